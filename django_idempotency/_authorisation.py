@@ -1,0 +1,76 @@
+"""Whether the caller may still see a stored response."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist, PermissionDenied
+from django.db import Error, connections
+from django.http import Http404
+from rest_framework.exceptions import APIException
+from rest_framework.generics import GenericAPIView
+
+from ._internals import reading_own_writes
+from ._transactions import Block
+
+
+def authorise_replay(view: Any, alias: str, *, hidden: bool) -> None:
+    if hasattr(view, "authorize_replay"):
+        with _fresh_reads(view, alias):
+            view.authorize_replay(view.request)
+    elif _is_detail_route(view) and not hidden:
+        _look_for_object(view, alias)
+
+
+def object_view(view: Any) -> Any:
+    """A copy to ask after the handler, free of what the handler caches. None if not needed."""
+    if _is_detail_route(view) and not hasattr(view, "authorize_replay"):
+        return copy.copy(view)
+    return None
+
+
+def object_is_hidden(view: Any, alias: str) -> bool:
+    try:
+        _look_for_object(view, alias)
+    except Error:
+        raise
+    except Exception as error:
+        # DRF asserts when a view has no queryset. Any other surprise keeps the check on.
+        unfindable = ObjectDoesNotExist | MultipleObjectsReturned | AssertionError
+        return is_4xx(error) or isinstance(error, unfindable)
+    return False
+
+
+def _look_for_object(view: Any, alias: str) -> None:
+    with _fresh_reads(view, alias) as blocks:
+        view.get_object()
+        for block in blocks:
+            block.rollback()  # A get_object that creates would undo a DELETE.
+
+
+def is_4xx(error: Exception) -> bool:
+    if isinstance(error, APIException):
+        return 400 <= error.status_code < 500
+    return isinstance(error, Http404 | PermissionDenied)
+
+
+def _is_detail_route(view: Any) -> bool:
+    return isinstance(view, GenericAPIView) and (
+        (view.lookup_url_kwarg or view.lookup_field) in view.kwargs
+        or getattr(view, "detail", None) is True
+    )
+
+
+@contextmanager
+def _fresh_reads(view: Any, alias: str) -> Iterator[list[Block]]:
+    """On the write database, and in a transaction, since the view may `select_for_update`."""
+    with reading_own_writes(), ExitStack() as stack:
+        aliases = {alias}
+        if len(connections.settings) > 1:
+            # Only a hint: `get_object` meets the same error, if it matters.
+            with suppress(Exception):
+                aliases.add(view.get_queryset().db)
+        yield [stack.enter_context(Block(each)) for each in aliases]

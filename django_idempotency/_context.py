@@ -1,0 +1,90 @@
+"""What is known about one attempt, and the part of it that a handler sees."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from django.core.serializers.json import DjangoJSONEncoder
+from django.http import HttpRequest
+
+from . import _keys, _settings
+from ._text import header, storable
+
+if TYPE_CHECKING:
+    from ._policy import Policy
+    from ._store import Claim
+
+MAX_NOTES_BYTES = 16 * 1024
+_REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+
+
+@dataclass
+class Attempt:
+    request_id: str
+    key: str | None = None
+    claim: Claim | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+    save_notes: Callable[[], None] | None = None
+    no_effect: bool = False
+    # The policy under which the key is held, while its handler runs.
+    holding: Policy | None = None
+
+    @classmethod
+    def of(cls, request: HttpRequest) -> Attempt:
+        incoming = header(request, _settings.request_id_header())
+        return cls(incoming if incoming and _REQUEST_ID.fullmatch(incoming) else _keys.new_id())
+
+    @cached_property
+    def command_id(self) -> str:
+        return _keys.new_id()
+
+
+class IdempotencyContext:
+    """The type of `request.idempotency`."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @property
+    def key(self) -> str | None:
+        """The client's key, if it sent one that counts."""
+        return self._attempt.key
+
+    @property
+    def command_id(self) -> UUID:
+        """Names the stored record. Business rows may keep it."""
+        return UUID(self._attempt.command_id)
+
+    @property
+    def request_id(self) -> str:
+        """Names this attempt."""
+        return self._attempt.request_id
+
+    def downstream_key(self, name: str) -> str:
+        """A key to send to a provider: the same whenever this request comes with this key."""
+        if claim := self._attempt.claim:
+            return _keys.downstream_key(claim.digest, claim.fingerprint, name)
+        return _keys.downstream_key(self._attempt.command_id, "", name)
+
+    def note(self, **facts: Any) -> None:
+        """Save evidence for whoever reconciles this request."""
+        attempt = self._attempt
+        text = json.dumps({**attempt.notes, **facts}, cls=DjangoJSONEncoder, allow_nan=False)
+        if len(text) > MAX_NOTES_BYTES:
+            raise ValueError(
+                f"A request's notes may take {MAX_NOTES_BYTES} bytes as JSON, and these would "
+                f"take {len(text)}. Note a reference to the data instead."
+            )
+        attempt.notes = storable(json.loads(text))
+        if attempt.save_notes:
+            attempt.save_notes()
+
+    def mark_no_effect(self) -> None:
+        """Vouch that nothing happened, so that the key is freed however the handler ends."""
+        self._attempt.no_effect = True

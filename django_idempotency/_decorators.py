@@ -1,0 +1,91 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar, overload
+
+from django.core.exceptions import ImproperlyConfigured
+
+from . import _internals
+from ._lookup import MARKS, Mark
+from ._mixin import IdempotentMixin, guard_class, require_drf_view, require_sync
+from ._policy import Policy
+from ._text import dotted_name
+from ._transactions import with_request_blocks
+from ._visit import Visit
+
+_Target = TypeVar("_Target", bound=Callable[..., Any])
+
+
+@overload
+def idempotent(policy: Policy | None = None, /, **fields: Any) -> Callable[[_Target], _Target]: ...
+@overload
+def idempotent(target: _Target, /) -> _Target: ...
+def idempotent(policy: Any = None, /, **fields: Any) -> Any:
+    """Protect a DRF view class, one of its handlers, or an `@api_view` function.
+
+    Keywords override the fields of `policy`, or else those of the enclosing policy.
+    """
+    if callable(policy):
+        return idempotent(**fields)(policy)
+    if policy is not None and not isinstance(policy, Policy):
+        raise TypeError(f"idempotent() takes a Policy, not {policy!r}.")
+    derived = (policy or Policy()).replace(**fields)  # A bad keyword fails here, at import.
+    return partial(_apply, Mark(derived) if policy else Mark(fields=fields))
+
+
+def idempotency_exempt(target: _Target, /) -> _Target:
+    """Ignore keys for this handler or view."""
+    return _apply(Mark(exempt=True), target)
+
+
+def _apply(mark: Mark, target: Any) -> Any:
+    if isinstance(target, type):
+        return _mark_class(mark, target)
+    if hasattr(target, "cls") or hasattr(target, "view_class"):
+        return _mark_view_function(mark, target)
+    return _mark_handler(mark, target)
+
+
+def _mark_class(mark: Mark, cls: type) -> type:
+    require_drf_view(cls)
+    if not issubclass(cls, IdempotentMixin):
+        # Returning a subclass instead would send `super(TheClass, self)` into a loop.
+        cls.__bases__ = (IdempotentMixin, *cls.__bases__)
+        guard_class(cls)
+    setattr(cls, MARKS, (*cls.__dict__.get(MARKS, ()), mark))
+    return cls
+
+
+def _mark_view_function(mark: Mark, view: Any) -> Any:
+    cls = getattr(view, "cls", None) or view.view_class
+    if not _internals.is_function_view(cls):
+        raise ImproperlyConfigured(
+            f"The result of {cls.__name__}.as_view() cannot be made idempotent. "
+            "Decorate the class, which must be a DRF view."
+        )
+    already_protected = issubclass(cls, IdempotentMixin)
+    _mark_class(mark, cls)
+    return view if already_protected else with_request_blocks(view)
+
+
+def _mark_handler(mark: Mark, handler: Callable[..., Any]) -> Callable[..., Any]:
+    require_sync(dotted_name(handler), handler)
+    marks = (*getattr(handler, MARKS, ()), mark)
+
+    @wraps(handler)
+    def protected(*args: Any, **kwargs: Any) -> Any:
+        from rest_framework.request import Request
+
+        candidates = (*args[:2], kwargs.get("request"))
+        request: Any = next((each for each in candidates if isinstance(each, Request)), None)
+        if request is None or "view" not in request.parser_context:
+            raise ImproperlyConfigured(
+                f"{dotted_name(handler)} is not called with a DRF request, so it cannot be made "
+                "idempotent. Decorate a DRF view, a handler such as create, or an @api_view."
+            )
+        visit = Visit.of(request.parser_context["view"], _internals.http_request(request))
+        return visit.call(request, partial(handler, *args, **kwargs), marks)
+
+    setattr(protected, MARKS, marks)
+    return protected

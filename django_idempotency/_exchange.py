@@ -1,0 +1,185 @@
+"""All that the two modes need from a DRF view, for one request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from uuid import UUID
+
+from django.core import exceptions as django_exceptions
+from django.db import Error
+from django.dispatch import Signal
+from django.http import Http404, HttpResponseBase
+from django.http.multipartparser import MultiPartParserError
+from rest_framework.exceptions import APIException
+from rest_framework.request import Request
+
+from . import _authorisation, _internals, _refusals, _responses, _wording, signals
+from ._context import Attempt
+from ._database_errors import is_passing
+from ._policy import Policy
+from ._refusals import Refused
+from ._store import Holder
+from ._text import dotted_name
+from ._transactions import Block
+
+
+class Exchange:
+    def __init__(
+        self,
+        view: Any,
+        request: Request,
+        handler: Callable[[], Any],
+        policy: Policy,
+        attempt: Attempt,
+        blocks: dict[str, Block],
+    ) -> None:
+        self.request = request
+        self.policy = policy
+        self.attempt = attempt
+        self.alias = ""
+        self.original_request_id: str | None = None
+        self.blocks = blocks
+        match = _internals.http_request(request).resolver_match
+        self.view_name = match.view_name if match else f"{view.__module__}.{type(view).__name__}"
+        self._view = view
+        self._handler = handler
+        self._finalised: HttpResponseBase | None = None
+        self._unhandled: Exception | None = None
+        self._object_view = _authorisation.object_view(view)
+
+    def run_handler(self) -> HttpResponseBase:
+        self.original_request_id = self.attempt.request_id
+        result = self._handler()
+        # Some projects' finalize_response makes the response; DRF's own explains the mistake.
+        return result if isinstance(result, HttpResponseBase) else self.finalise(result)
+
+    def finalise(self, response: Any) -> HttpResponseBase:
+        if self._finalised is None or response is not self._finalised:
+            view = self._view
+            response = view.finalize_response(self.request, response, *view.args, **view.kwargs)
+            self._finalised = view.response = response
+        return response
+
+    def render(self, response: HttpResponseBase) -> HttpResponseBase:
+        final: Any = self.finalise(response)
+        return final.render() if hasattr(final, "render") else final
+
+    def answer(self, error: Exception) -> HttpResponseBase:
+        """The response of the project's exception handler. Raises if it has none."""
+        self._shield_outer_transactions()
+        try:
+            return self.finalise(self._view.handle_exception(error))
+        except Exception as unhandled:
+            self._unhandled = unhandled
+            raise
+
+    def refuse(self, refused: Refused) -> HttpResponseBase:
+        dialect = self.policy.dialect
+        refusal = _wording.word(refused, dialect, self.attempt.request_id, self.request.headers)
+        self.original_request_id = refusal.original_request_id or self.original_request_id
+        self.announce(signals.refused, None, refusal.status, refusal.code)
+        if dialect.refusal_body:
+            response: HttpResponseBase = _wording.vendor_response(refusal, dialect)
+        else:
+            error = _wording.RefusalError(refusal)
+            error.__cause__ = refused.__cause__
+            response = self.answer(error)
+        for name, value in _wording.headers(refusal, dialect).items():
+            response[name] = value
+        return response
+
+    def replay(self, holder: Holder) -> HttpResponseBase:
+        _authorisation.authorise_replay(self._view, self.alias, hidden=holder.object_hidden)
+        self.original_request_id = holder.request_id
+        if holder.response_body is None:
+            raise _refusals.response_gone(holder.response_status)
+        response = _responses.Replay(holder)
+        response[self.policy.dialect.replay_header] = "true"
+        self.announce(signals.replayed, holder.command_id, response.status_code)
+        return response
+
+    def object_is_hidden(self) -> bool:
+        view = self._object_view
+        return view is not None and _authorisation.object_is_hidden(view, self.alias)
+
+    def announce(
+        self, signal: Signal, command_id: UUID | str | None, status: int | None, reason: str = ""
+    ) -> None:
+        event = signals.Event(
+            mode=self.policy.mode,
+            key=self.attempt.key,
+            command_id=UUID(str(command_id)) if command_id else None,
+            request_id=self.attempt.request_id,
+            view_name=self.view_name,
+            database=self.alias or None,
+            status=status,
+            reason=reason,
+        )
+        signal.send_robust(signals.Event, event=event)
+
+    def id_headers(self, id_header: str) -> dict[str, str]:
+        headers = {id_header: self.attempt.request_id}
+        if self.policy.dialect.original_request_header and self.original_request_id:
+            headers[self.policy.dialect.original_request_header] = self.original_request_id
+        return headers
+
+    def let_through(self, finished: HttpResponseBase) -> None:
+        """Keep DRF's dispatch from finalising it again, which would wrap an envelope twice."""
+        finalize = self._view.finalize_response
+        self._view.finalize_response = lambda request, response, *args, **kwargs: (
+            response if response is finished else finalize(request, response, *args, **kwargs)
+        )
+
+    def let_raise(self, raised: Exception) -> None:
+        """Keep it from the exception handler if that has seen it, or might make a 4xx of it."""
+        self._shield_outer_transactions()
+        if raised is not self._unhandled and not _internals.raised_by_commit_hook(raised):
+            return
+        handle = self._view.handle_exception
+
+        def handle_exception(error: Exception) -> Any:
+            if error is raised:
+                raise error
+            return handle(error)
+
+        self._view.handle_exception = handle_exception
+
+    def _shield_outer_transactions(self) -> None:
+        # DRF's exception handler dooms whichever transaction is open. It must not be a TestCase's.
+        for block in self.blocks.values():
+            if block.connection.in_atomic_block:
+                block.begin()
+
+
+def is_client_error(error: Exception) -> bool:
+    return _authorisation.is_4xx(error) and not _internals.raised_by_commit_hook(error)
+
+
+_DJANGO_4XX = (
+    Http404,
+    MultiPartParserError,
+    django_exceptions.BadRequest,
+    django_exceptions.PermissionDenied,
+    django_exceptions.SuspiciousOperation,
+)
+
+
+def as_server_error(hook_error: Exception) -> Exception:
+    """A hook runs after the commit, and a 4xx would tell the client that nothing happened."""
+    if not isinstance(hook_error, (APIException, *_DJANGO_4XX)):
+        return hook_error
+    error = RuntimeError(f"An on_commit hook raised {dotted_name(hook_error)} after the commit.")
+    error.__cause__ = hook_error
+    return error.with_traceback(hook_error.__traceback__)
+
+
+@contextmanager
+def unavailable_if_passing() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if is_passing(error) and not _internals.raised_by_commit_hook(error):
+            raise _refusals.unavailable() from error
+        raise

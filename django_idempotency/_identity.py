@@ -1,0 +1,115 @@
+"""Reads from a request its key, whose it is, and where it is stored."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+from uuid import UUID
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db.models import Model
+from django.utils.encoding import escape_uri_path
+from rest_framework.request import Request
+
+from . import _internals, _keys, _refusals, _settings, scopes
+from ._context import Attempt
+from ._fingerprint import fingerprint
+from ._policy import Policy
+from ._store import Claim
+from ._text import header, storable
+
+# A structured-field string (RFC 8941).
+_QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*+)"')
+
+
+def surely_has_no_key(request: Request, policy: Policy) -> bool:
+    """True for a request that needs no key and, by its headers alone, has none."""
+    name = policy.dialect.key_header
+    if policy.required or policy.key_from or name is None:
+        return False
+    return header(_internals.http_request(request), name) is None
+
+
+def read_key(request: Request, policy: Policy) -> str | None:
+    name = policy.dialect.key_header
+    key: object
+    if policy.key_from:
+        try:
+            key = policy.key_from(request)
+        except KeyError:
+            key = None
+        except (AttributeError, IndexError, TypeError) as error:
+            # A body of another shape, or a bug. Neither may pass for "no key was sent".
+            raise _refusals.identifier_required() from error
+        if key is None and policy.required:
+            raise _refusals.identifier_required()
+    elif name is None:
+        raise ImproperlyConfigured("This policy has no key header. Give it key_from=...")
+    else:
+        key = _from_header(request, name, quoted=policy.dialect.quoted_key)
+        if key is None and policy.required:
+            raise _refusals.header_required(name)
+    if key is None:
+        return None
+    if type(key) in (int, UUID):
+        key = str(key)
+    if not isinstance(key, str) or not _keys.fits(key, policy.key_format):
+        raise _refusals.key_invalid(policy.key_format)
+    return _keys.normalised(key)
+
+
+def _from_header(request: Request, name: str, *, quoted: bool) -> str | None:
+    value = header(_internals.http_request(request), name)
+    if value is None:
+        return None
+    value = str(value).strip(" \t")
+    if not (quoted and value.startswith('"')):
+        return value
+    if not (match := _QUOTED.fullmatch(value)):
+        raise _refusals.key_badly_quoted()
+    return re.sub(r"\\(.)", r"\1", match[1])
+
+
+def database(request: Request, policy: Policy) -> str:
+    alias = policy.using(request) if callable(policy.using) else policy.using
+    if policy.using is None:
+        alias = _settings.default_database()
+    if alias is None or alias not in _settings.databases():
+        raise ImproperlyConfigured(
+            f"This policy stores its keys in the database {alias!r}, which the admin and the "
+            "purge would miss. Add it to IDEMPOTENCY_DATABASES."
+        )
+    return alias
+
+
+def claim(request: Request, policy: Policy, attempt: Attempt, key: str, view_name: str) -> Claim:
+    http_request = _internals.http_request(request)
+    return Claim(
+        digest=_keys.digest(scopes._evaluate(policy.scope or _settings.scope(), request), key),
+        fingerprint=fingerprint(request, policy.fingerprint),
+        mode=policy.mode,
+        key=key,
+        command_id=attempt.command_id,
+        request_id=attempt.request_id,
+        actor=storable(_actor(request.user, request.auth)),
+        view_name=view_name,
+        method=str(request.method),
+        path=escape_uri_path(http_request.path),
+        retention=policy.retention,
+        abandon_after=policy.abandon_after if policy.mode == "reservation" else None,
+    )
+
+
+def _actor(user: Any, credential: Any) -> str:
+    """Who called, for people to read. A token's str() and primary key can be its secret."""
+    parts = []
+    if getattr(user, "is_authenticated", False):
+        name = user.get_username() if hasattr(user, "get_username") else ""
+        parts.append(str(name or f"{user.__class__.__name__} {getattr(user, 'pk', '')}"))
+    if application := getattr(credential, "application_id", None):
+        parts.append(f"application {application}")
+    elif isinstance(credential, Model) and isinstance(credential.pk, int):
+        parts.append(f"{type(credential).__name__} {credential.pk}")
+    elif isinstance(credential, Model) and not parts:
+        parts.append(type(credential).__name__)
+    return ", ".join(parts) or "anonymous"

@@ -1,0 +1,84 @@
+"""What a key looks like, and the identifiers derived from it.
+
+Users have the results of `digest` and `downstream_key` in their databases and at their
+providers. Neither may ever change.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from django.utils.functional import Promise
+from django.utils.translation import gettext_lazy as _
+
+if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
+
+MAX_KEY_LENGTH = 255
+
+
+@dataclass(frozen=True)
+class KeyFormat:
+    """The keys that a policy accepts.
+
+    `pattern` must match the whole key. `description` ends the sentence "The key must be ...".
+    """
+
+    pattern: str
+    description: StrOrPromise
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pattern, str) or not isinstance(self.description, str | Promise):
+            raise ValueError("A KeyFormat needs a pattern, as a string, and a description.")
+        try:
+            re.compile(self.pattern, re.ASCII)
+        except re.error as error:
+            raise ValueError(f"KeyFormat.pattern is no regular expression: {error}") from error
+
+
+PRINTABLE_ASCII = KeyFormat(r"[ -~]{1,255}", _("1 to 255 printable ASCII characters"))
+ANY_UUID = KeyFormat(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}", _("a UUID"))
+
+
+def fits(key: str, key_format: KeyFormat) -> bool:
+    # Whatever a pattern allows, the key has to fit its column and be safe to show.
+    return (
+        0 < len(key) <= MAX_KEY_LENGTH
+        and key.isprintable()
+        and re.fullmatch(key_format.pattern, key, re.ASCII) is not None
+    )
+
+
+def normalised(key: str) -> str:
+    return key if key.islower() or not fits(key, ANY_UUID) else key.lower()
+
+
+def digest(scope: str, key: str) -> str:
+    return _hashed("key", scope, key)
+
+
+def downstream_key(key_digest: str, fingerprint: str, name: str) -> str:
+    return _hashed("downstream", key_digest, fingerprint, name)
+
+
+def new_id() -> str:
+    """A version 7 UUID: ordered by time, so that an index over such ids grows at one end."""
+    return _uuid(f"{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}", version=7)
+
+
+def _hashed(*parts: str) -> str:
+    # Marked as version 4, because MariaDB and some providers refuse other bit patterns.
+    return _uuid(hashlib.sha256(json.dumps(parts).encode()).hexdigest(), version=4)
+
+
+def _uuid(digits: str, version: int) -> str:
+    """As text, which is what headers and SQL want: `uuid.UUID` costs more than the hash."""
+    variant = "89ab"[int(digits[16], 16) % 4]
+    middle = f"{digits[8:12]}-{version}{digits[13:16]}-{variant}{digits[17:20]}"
+    return f"{digits[:8]}-{middle}-{digits[20:32]}"

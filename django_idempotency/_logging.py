@@ -1,0 +1,54 @@
+"""Log lines hold ids and type names only.
+
+A key can unlock a response, and a database error's text can quote a body, so neither is logged.
+"""
+
+import logging
+from functools import partial
+from typing import Any
+
+from . import signals
+from ._store import Claim
+from ._text import dotted_name
+
+logger = logging.getLogger("django_idempotency")
+
+_LEVELS = {
+    "completed": logging.DEBUG,
+    "replayed": logging.INFO,
+    "refused": logging.INFO,
+    "reconciled": logging.INFO,
+    "became_indeterminate": logging.ERROR,
+}
+
+
+def connect() -> None:
+    for name, level in _LEVELS.items():
+        receiver = partial(_log_event, name, level)
+        getattr(signals, name).connect(receiver, weak=False, dispatch_uid=__name__)
+
+
+def _log_event(name: str, level: int, /, *, event: signals.Event, **kwargs: Any) -> None:
+    logger.log(
+        level,
+        "%s: view=%s request_id=%s command_id=%s status=%s reason=%r",
+        name,
+        event.view_name,
+        event.request_id,
+        event.command_id,
+        event.status,
+        event.reason,
+    )
+
+
+def log_store_failure(claim: Claim, error: Exception) -> None:
+    _log_error(f"could not store the outcome ({dotted_name(error)})", claim)
+
+
+def log_late_result(claim: Claim) -> None:
+    _log_error("a handler ended after its key was reconciled; see the audit trail", claim)
+
+
+def _log_error(what: str, claim: Claim) -> None:
+    message = "%s: view=%s request_id=%s command_id=%s"
+    logger.error(message, what, claim.view_name, claim.request_id, claim.command_id)

@@ -1,0 +1,88 @@
+"""Finds the policy that a view has for an HTTP method."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from . import _internals, _settings
+from ._policy import Policy
+
+MARKS = "_idempotency_marks"
+
+# How DRF's generic views hand a request on.
+_DELEGATES = {
+    "post": ("create",),
+    "put": ("update",),
+    "patch": ("partial_update", "update"),
+    "partial_update": ("update",),
+    "delete": ("destroy",),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Mark:
+    """What one decorator said."""
+
+    policy: Policy | None = None
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    exempt: bool = False
+
+
+def policy_for(view: Any, method: str, marks: Sequence[Mark] | None = None) -> Policy | None:
+    """The policy, or None if the method is exempt or ignored.
+
+    `marks` stands in for the look-up, for a method that the view reaches by a way of its own.
+    """
+    marks = [*_class_marks(view), *(handler_marks(view, method) if marks is None else marks)]
+    if marks and marks[-1].exempt:
+        return None
+    policy = None
+    for mark in marks:
+        policy = mark.policy or policy
+        if mark.fields:
+            policy = (policy or _settings.policy()).replace(**mark.fields)
+    policy = policy or _settings.policy()
+    return policy if method in policy.methods else None
+
+
+def handler_names(view: Any, method: str) -> tuple[str, ...]:
+    """The view's methods that a request passes through, outermost first."""
+    name = (getattr(view, "action_map", None) or {}).get(method.lower(), method.lower())
+    return (name, *_DELEGATES.get(name, ()))
+
+
+def handler_marks(view: Any, method: str) -> list[Mark]:
+    """The marks on those methods and on the ones that they override, weakest first."""
+    marks: list[Mark] = []
+    for name in reversed(handler_names(view, method)):
+        if marks and is_users_own(getattr(type(view), name, None)):
+            # It may never call the exempt method, and would then be unprotected by accident.
+            marks = [mark for mark in marks if not mark.exempt]
+        for owner in reversed(type(view).__mro__):
+            if name in owner.__dict__:
+                marks += getattr(_internals.written_handler(owner, owner.__dict__[name]), MARKS, ())
+    return marks
+
+
+def is_users_own(handler: Any) -> bool:
+    return handler is not None and not str(handler.__module__).startswith("rest_framework.")
+
+
+def _class_marks(view: Any) -> list[Mark]:
+    marks = []
+    # The instance comes last: `as_view()` and `@action` can set the attribute on it.
+    for owner in (*reversed(type(view).__mro__), view):
+        attributes = owner.__dict__
+        if (policy := attributes.get("idempotency_policy")) is not None:
+            if not isinstance(policy, Policy):
+                raise ImproperlyConfigured(
+                    f"{type(view).__name__}.idempotency_policy must be a Policy, not {policy!r}."
+                )
+            marks.append(Mark(policy))
+        if MARKS in attributes:
+            marks += attributes[MARKS]
+    return marks

@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+
+from ._dialect import Dialect
+from ._keys import PRINTABLE_ASCII, KeyFormat
+
+if TYPE_CHECKING:
+    from rest_framework.request import Request
+
+Scope: TypeAlias = "Callable[[Request], str]"
+
+WRITE_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})
+# Far longer and the sum with today's date overflows a database's timestamp.
+_LONGEST = timedelta(days=36_500)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """How a view treats idempotency keys. `Policy()` is `presets.RESERVATION`."""
+
+    mode: Literal["reservation", "receipt"] = "reservation"
+    methods: Collection[str] = WRITE_METHODS
+    required: bool = False
+    key_format: KeyFormat = PRINTABLE_ASCII
+    key_from: Callable[[Request], object] | None = None
+    scope: Scope | None = None
+    fingerprint: Callable[[Request], object] | None = None
+    retention: timedelta | None = timedelta(hours=24)
+    commit_client_errors: bool = False
+    wait: timedelta = timedelta(0)
+    abandon_after: timedelta = timedelta(minutes=5)
+    using: str | Callable[[Request], str] | None = None
+    dialect: Dialect = dataclasses.field(default_factory=Dialect)
+
+    def __post_init__(self) -> None:
+        for name, (is_valid, expected) in _RULES.items():
+            if not is_valid(value := getattr(self, name)):
+                raise ValueError(f"Policy.{name} must be {expected}, not {value!r}.")
+        object.__setattr__(self, "methods", frozenset(name.upper() for name in self.methods))
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with these fields changed."""
+        return dataclasses.replace(self, **fields)
+
+
+def _is_duration(value: object) -> bool:
+    return isinstance(value, timedelta) and timedelta(0) < value <= _LONGEST
+
+
+def _are_write_methods(value: object) -> bool:
+    return (
+        isinstance(value, Collection)
+        and len(value) > 0
+        and all(str(name).upper() in WRITE_METHODS for name in value)
+    )
+
+
+_FLAG = (lambda value: isinstance(value, bool), "True or False")
+_HOOK = (lambda value: value is None or callable(value), "None or a callable(request)")
+_DURATION = "a positive timedelta of at most 100 years"
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "mode": (lambda value: value in ("reservation", "receipt"), '"reservation" or "receipt"'),
+    "methods": (_are_write_methods, "a collection of POST, PUT, PATCH and DELETE"),
+    "required": _FLAG,
+    "key_format": (lambda value: isinstance(value, KeyFormat), "a KeyFormat"),
+    "key_from": _HOOK,
+    "scope": _HOOK,
+    "fingerprint": _HOOK,
+    "retention": (lambda value: value is None or _is_duration(value), f"None or {_DURATION}"),
+    "commit_client_errors": _FLAG,
+    "wait": (lambda value: value == timedelta(0) or _is_duration(value), f"zero or {_DURATION}"),
+    "abandon_after": (_is_duration, _DURATION),
+    "using": (
+        lambda value: value is None or isinstance(value, str) or callable(value),
+        "None, a database alias or a callable(request)",
+    ),
+    "dialect": (lambda value: isinstance(value, Dialect), "a Dialect"),
+}

@@ -1,0 +1,98 @@
+"""The statements of every request, written out for PostgreSQL.
+
+Building them through the ORM costs more than running them.
+"""
+
+from __future__ import annotations
+
+import json
+from datetime import timedelta
+from typing import Any
+
+from . import _internals
+from ._store import Holder, Store, StoredResponse
+from .models import Record
+
+_TABLE = Record._meta.db_table
+_LATER = "statement_timestamp() + %s::interval"
+
+# The lock only spares a duplicate the wait for an uncommitted row: the primary key is what
+# guarantees one owner. It ends with the transaction, as PgBouncer needs.
+_INSERT = f"""
+INSERT INTO {_TABLE} (
+    digest, fingerprint, mode, key, command_id, request_id, actor, view_name, method, path,
+    retention, abandon_at, created_at, state, failure, notes, response_headers, object_hidden
+)
+SELECT %s, %s, %s, %s, %s, %s, %s, %s, %s, %s,
+    %s, {_LATER}, statement_timestamp(), 'running', '', '{{}}', '', false
+WHERE pg_try_advisory_xact_lock(%s)
+ON CONFLICT DO NOTHING
+"""
+_FIND = f"""
+SELECT state, mode, fingerprint, method, path, command_id::text, request_id,
+    response_status, response_headers, response_body, object_hidden,
+    abandon_at <= statement_timestamp(), expires_at <= statement_timestamp()
+FROM {_TABLE} WHERE digest = %s
+"""
+_DELETE_EXPIRED = f"""
+DELETE FROM {_TABLE}
+WHERE digest = %s AND expires_at <= statement_timestamp() AND pg_try_advisory_xact_lock(%s)
+"""
+# IS TRUE hides two indexed columns from the planner, which then weighs only the primary key.
+_COMPLETE = f"""
+UPDATE {_TABLE}
+SET state = 'completed', response_status = %s, response_headers = %s, response_body = %s,
+    notes = %s, object_hidden = %s, completed_at = statement_timestamp(), expires_at = {_LATER}
+WHERE digest = %s AND (command_id = %s AND state = 'running') IS TRUE
+"""
+
+
+class PostgresStore(Store):
+    _is_alone_in_transaction = False
+
+    def complete(self, response: StoredResponse, notes: dict[str, Any], *, hidden: bool) -> bool:
+        claim = self.claim
+        result = (*response, json.dumps(notes) if notes else "{}", hidden, claim.retention)
+        return self._write(_COMPLETE, *result, claim.digest, claim.command_id)
+
+    def _insert(self) -> bool:
+        params = [*map(_as_text, self.claim), self._lock_id()]
+        with self.connection.cursor() as cursor:
+            self._is_alone_in_transaction = _internals.owes_plain_begin(self.connection)
+            if self._is_alone_in_transaction:
+                _internals.execute_with_begin(self.connection, cursor, _INSERT, params)
+            else:
+                cursor.execute(_INSERT, params)
+            return cursor.rowcount == 1
+
+    def _find(self) -> Holder | None:
+        with self.connection.cursor() as cursor:
+            if self._is_alone_in_transaction:
+                # It holds only the INSERT that did nothing, so its end needs no trip of its own.
+                cursor.execute(f"ROLLBACK;{_FIND}", [self.claim.digest])
+                cursor.nextset()
+            else:
+                cursor.execute(_FIND, [self.claim.digest])
+            row = cursor.fetchone()
+        return Holder._make(row) if row else None
+
+    def _delete_expired(self) -> None:
+        self._write(_DELETE_EXPIRED, self.claim.digest, self._lock_id())
+
+    def _lock_id(self) -> str:
+        return str(int(self.claim.digest.replace("-", "")[:15], 16))
+
+    def _write(self, sql: str, *params: Any) -> bool:
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql, [*map(_as_text, params)])
+            return cursor.rowcount == 1
+
+
+def _as_text(value: object) -> str | None:
+    """The driver sets up an adapter for each type in each statement, so give it one type."""
+    if isinstance(value, timedelta):
+        # In seconds, because an interval in days stretches with daylight saving time.
+        return f"{value.total_seconds():f} seconds"
+    if isinstance(value, bytes):
+        return f"\\x{value.hex()}"
+    return None if value is None else str(value)

@@ -1,0 +1,103 @@
+"""A protected request, from the end of DRF's own checks to the response."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
+from django.http import HttpResponseBase
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from . import _identity, _internals, _receipt, _reservation, _settings
+from ._context import Attempt
+from ._exchange import Exchange, as_server_error
+from ._policy import Policy
+from ._postgres import PostgresStore
+from ._refusals import Refused
+from ._store import Store
+from ._transactions import Block, Watch
+
+
+def protect(
+    view: APIView,
+    request: Request,
+    handler: Callable[[], Any],
+    policy: Policy,
+    attempt: Attempt,
+    blocks: dict[str, Block],
+) -> Any:
+    id_header = policy.dialect.request_id_header or _settings.request_id_header()
+    if policy.mode == "reservation" and _identity.surely_has_no_key(request, policy):
+        view.headers[id_header] = attempt.request_id
+        return handler()
+
+    exchange = Exchange(view, request, handler, policy, attempt, blocks)
+    try:
+        response = _respond(exchange)
+    except Exception as error:
+        view.headers.update(exchange.id_headers(id_header))
+        exchange.let_raise(error)
+        raise
+    finally:
+        attempt.holding = None
+    for name, value in exchange.id_headers(id_header).items():
+        response[name] = value
+    exchange.let_through(response)
+    return response
+
+
+def run_nested(
+    request: Request, handler: Callable[[], Any], policy: Policy, attempt: Attempt
+) -> Any:
+    """A protected handler, called by one that holds the key and so answers for both."""
+    outer = attempt.holding or policy
+    alias = _identity.database(request, policy)
+    rolls_back_too = policy.mode == "receipt" and alias == _identity.database(request, outer)
+    if outer.mode == "receipt" and not rolls_back_too:
+        raise ImproperlyConfigured(
+            "A handler with a receipt calls one whose effects its rollback cannot undo: a "
+            "reservation, or a receipt in another database. Give the caller a reservation."
+        )
+    vouched = attempt.no_effect
+    try:
+        if policy.mode == "reservation":
+            return handler()
+        with Block(alias) as block, Watch(block) as watch:
+            response = handler()
+            if _receipt.commits(response, policy, attempt, watch):
+                watch.require_intact()
+            else:
+                block.rollback()
+            return response
+    finally:
+        attempt.no_effect = vouched  # It cannot vouch for what its caller did.
+
+
+def _respond(exchange: Exchange) -> HttpResponseBase:
+    try:
+        return _run(exchange)
+    except Refused as refused:
+        return exchange.refuse(refused)
+    except Exception as error:
+        if _internals.raised_by_commit_hook(error):
+            raise as_server_error(error)  # noqa: B904 (it is the error itself, or chained to it)
+        raise
+
+
+def _run(exchange: Exchange) -> HttpResponseBase:
+    request, policy, attempt = exchange.request, exchange.policy, exchange.attempt
+    attempt.key = _identity.read_key(request, policy)
+    if attempt.key is None:
+        if policy.mode == "receipt":
+            return _receipt.run_without_key(exchange, _identity.database(request, policy))
+        return exchange.finalise(exchange.run_handler())
+
+    attempt.claim = _identity.claim(request, policy, attempt, attempt.key, exchange.view_name)
+    attempt.holding = policy
+    exchange.alias = alias = _identity.database(request, policy)
+    store_class = PostgresStore if connections[alias].vendor == "postgresql" else Store
+    mode = _receipt if policy.mode == "receipt" else _reservation
+    return mode.run(exchange, store_class(alias, attempt.claim))

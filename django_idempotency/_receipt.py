@@ -1,0 +1,118 @@
+"""Receipt mode: the key, the handler's writes and the response commit together or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from django.db import Error
+from django.db.transaction import TransactionManagementError
+from django.http import HttpResponseBase
+
+from . import _internals, _refusals, _responses, signals
+from ._context import Attempt
+from ._database_errors import is_contention
+from ._decision import claim_or_wait
+from ._exchange import Exchange, as_server_error, unavailable_if_passing
+from ._logging import log_store_failure
+from ._policy import Policy
+from ._store import Holder, Store
+from ._text import dotted_name
+from ._transactions import Block, Watch, commits_at_once, reconnect_if_lost
+
+
+def run(exchange: Exchange, store: Store) -> HttpResponseBase:
+    block = _block(exchange, store.alias)
+    try:
+        with unavailable_if_passing():
+            take_key = partial(_take_key, store, block, keep_open=block.is_open)
+            if holder := claim_or_wait(store.claim, exchange.policy.wait, take_key):
+                return exchange.replay(holder)
+            return _run_in(block, exchange, partial(_write_receipt, exchange, store))
+    except BaseException:
+        block.rollback()
+        raise
+
+
+def run_without_key(exchange: Exchange, alias: str) -> HttpResponseBase:
+    with _block(exchange, alias) as block:
+        return _run_in(block, exchange, lambda response: None)
+
+
+def commits(response: HttpResponseBase, policy: Policy, attempt: Attempt, watch: Watch) -> bool:
+    """Whether the handler that returned this meant its writes to stand."""
+    if attempt.no_effect or watch.deliberate or response.status_code >= 500:
+        return False
+    if response.status_code >= 400:
+        return policy.commit_client_errors and not _internals.is_doomed(watch.connection)
+    return True
+
+
+def _block(exchange: Exchange, alias: str) -> Block:
+    """The transaction of ATOMIC_REQUESTS if it is ours to end, else a new one."""
+    block = exchange.blocks.get(alias)
+    return block if block and block.is_innermost else Block(alias)
+
+
+def _take_key(store: Store, block: Block, *, keep_open: bool) -> Holder | None:
+    can_start_over = commits_at_once(store.alias)
+    try:
+        block.begin()
+        holder = store.take_key()
+    except Error as error:
+        if can_start_over and is_contention(error):
+            block.rollback()
+            raise _refusals.unavailable() from error
+        raise
+    if holder and not keep_open:
+        block.commit()
+    return holder
+
+
+def _run_in(
+    block: Block, exchange: Exchange, before_commit: Callable[[HttpResponseBase], None]
+) -> HttpResponseBase:
+    with Watch(block) as watch:
+        response = exchange.run_handler()
+    if not commits(response, exchange.policy, exchange.attempt, watch):
+        block.rollback()
+        return exchange.finalise(response)
+    response = exchange.render(response)
+    watch.require_intact()
+    before_commit(response)
+    block.commit()
+    return response
+
+
+def _write_receipt(exchange: Exchange, store: Store, response: HttpResponseBase) -> None:
+    in_body = exchange.policy.dialect.meta_command_id
+    _responses.add_command_id(response, store.claim.command_id, in_body=in_body)
+    hidden = exchange.object_is_hidden()
+    if not store.complete(_responses.to_stored(response), exchange.attempt.notes, hidden=hidden):
+        raise TransactionManagementError(
+            "The receipt's transaction was rolled back while the handler ran, "
+            "so the handler's writes are lost."
+        )
+    _internals.wrap_commit_hooks(store.connection, partial(_saving_its_failure, store))
+    announce = partial(
+        exchange.announce, signals.completed, store.claim.command_id, response.status_code
+    )
+    _internals.when_committed(store.alias, announce)
+
+
+def _saving_its_failure(store: Store, hook: Any) -> Callable[[], None]:
+    @wraps(hook)
+    def run_hook() -> None:
+        try:
+            hook()
+        except Exception as error:
+            try:
+                reconnect_if_lost(store.alias)
+                hook_name = dotted_name(getattr(hook, "func", hook))
+                store.mark_hook_failed(f"{dotted_name(error)} ({hook_name})")
+            except Error as store_error:
+                log_store_failure(store.claim, store_error)
+            raise as_server_error(error)  # noqa: B904 (it is the error itself, or chained to it)
+
+    return run_hook

@@ -1,0 +1,141 @@
+"""Reservation mode: the key commits before the handler runs, so it runs at most once."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db import Error, connections
+from django.http import HttpResponseBase
+
+from . import _responses, signals
+from ._decision import claim_or_wait
+from ._exchange import Exchange, is_client_error, unavailable_if_passing
+from ._logging import log_late_result, log_store_failure
+from ._store import Holder, Store, StoredResponse
+from ._text import dotted_name
+from ._transactions import Watch, commits_at_once, reconnect_if_lost
+
+
+def run(exchange: Exchange, store: Store) -> HttpResponseBase:
+    _require_own_commits(exchange, store.alias)
+    with unavailable_if_passing():
+        if holder := _reserve(exchange, store):
+            return exchange.replay(holder)
+
+    exchange.attempt.save_notes = partial(_save_notes, exchange, store)
+    try:
+        response, failure = _run_handler(exchange)
+    except BaseException as error:  # Also SystemExit, which a worker's time-out raises.
+        for block in exchange.blocks.values():
+            block.rollback()
+        _settle(exchange, store, None, dotted_name(error))
+        raise
+    _settle(exchange, store, response, failure)
+    return response
+
+
+def _require_own_commits(exchange: Exchange, alias: str) -> None:
+    # A transaction on another database counts too: were it to commit after the response is
+    # stored, and fail, a lost write would replay as a success.
+    in_use = connections.all(initialized_only=True)
+    for each in (alias, *(other.alias for other in in_use if other.in_atomic_block)):
+        if not commits_at_once(each, after_ending=exchange.blocks.get(each)):
+            raise ImproperlyConfigured(
+                f"A reservation must commit before its handler runs, but {exchange.view_name} "
+                f"is inside a transaction on {each!r} that it cannot end. Put @idempotent on the "
+                "class or above @api_view, and any atomic() inside the handler."
+            )
+
+
+def _reserve(exchange: Exchange, store: Store) -> Holder | None:
+    block = exchange.blocks.get(store.alias)
+    if block:
+        block.commit()
+    store.connection.ensure_connection()
+    try:
+        holder = claim_or_wait(store.claim, exchange.policy.wait, store.take_key)
+        if block:
+            block.begin()
+    except Error:
+        # The claim may have committed unheard. The handler has not run, so take it back.
+        with suppress(Error):
+            reconnect_if_lost(store.alias)
+            store.free_key()
+        raise
+    return holder
+
+
+def _run_handler(exchange: Exchange) -> tuple[HttpResponseBase, str]:
+    """The rendered response, once the request's transactions have ended, and any failure."""
+    blocks = list(exchange.blocks.values())
+    failure = ""
+    try:
+        with ExitStack() as stack:
+            watches = [stack.enter_context(Watch(block)) for block in blocks]
+            response = exchange.run_handler()
+    except Exception as error:
+        if not is_client_error(error):
+            raise
+        response = exchange.answer(error)
+    else:
+        status = response.status_code
+        response = exchange.finalise(response)
+        if status >= 500:
+            failure = f"HTTP {status}"
+        elif status < 400:
+            for watch in watches:
+                if not watch.deliberate:
+                    watch.require_intact()
+    for block in blocks:
+        block.commit()
+    return exchange.render(response), failure
+
+
+def _settle(
+    exchange: Exchange, store: Store, response: HttpResponseBase | None, failure: str
+) -> None:
+    """Store the outcome. Whatever goes wrong here, the client gets what the handler gave."""
+    exchange.attempt.save_notes = None
+    try:
+        reconnect_if_lost(store.alias)
+        stored = None if response is None else _responses.to_stored(response)
+        if not _write_outcome(exchange, store, stored, failure):
+            no_effect = "mark_no_effect()" if exchange.attempt.no_effect else ""
+            log_late_result(store.claim)
+            store.audit_late_result(stored, no_effect or failure, exchange.attempt.notes)
+    except Exception as error:
+        log_store_failure(store.claim, error)
+        # If this fails too, the reservation stays running and is abandoned in time.
+        with suppress(Error):
+            reconnect_if_lost(store.alias)
+            failure = failure or f"HTTP {response and response.status_code}, {dotted_name(error)}"
+            _mark_indeterminate(exchange, store, failure)
+
+
+def _write_outcome(
+    exchange: Exchange, store: Store, response: StoredResponse | None, failure: str
+) -> bool:
+    """False if the reservation was reconciled while the handler ran."""
+    if exchange.attempt.no_effect:
+        return store.free_key()
+    if response is None or failure:
+        return _mark_indeterminate(exchange, store, failure)
+    if not store.complete(response, exchange.attempt.notes, hidden=exchange.object_is_hidden()):
+        return False
+    exchange.announce(signals.completed, store.claim.command_id, response.status)
+    return True
+
+
+def _mark_indeterminate(exchange: Exchange, store: Store, failure: str) -> bool:
+    marked = store.mark_indeterminate(failure, exchange.attempt.notes)
+    if marked:
+        exchange.announce(signals.became_indeterminate, store.claim.command_id, None, failure)
+    return marked
+
+
+def _save_notes(exchange: Exchange, store: Store) -> None:
+    if commits_at_once(store.alias):
+        reconnect_if_lost(store.alias)
+        store.save_notes(exchange.attempt.notes)

@@ -1,0 +1,34 @@
+"""The project's views, as far as they can be known without a request."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.urls import URLResolver, get_resolver
+
+from ._lookup import handler_marks, handler_names
+from ._mixin import IdempotentMixin
+
+
+def routed_views(resolver: URLResolver | None = None) -> Iterator[Any]:
+    for pattern in (resolver or get_resolver()).url_patterns:
+        if isinstance(pattern, URLResolver):
+            yield from routed_views(pattern)
+        elif callback := getattr(pattern, "callback", None):
+            yield callback
+
+
+def is_protected(view: Any, method: str) -> bool:
+    """Whether the mixin or a decorator stands before this method's handler."""
+    return (
+        method.lower() in view.http_method_names
+        and hasattr(view, handler_names(view, method)[0])
+        and (isinstance(view, IdempotentMixin) or bool(handler_marks(view, method)))
+    )
+
+
+def stand_in(callback: Any) -> Any:
+    """An instance of the view with its route's settings, made without running its __init__."""
+    view = object.__new__(callback.cls)
+    vars(view).update(getattr(callback, "initkwargs", {}))
+    view.action_map = getattr(callback, "actions", {})
+    return view

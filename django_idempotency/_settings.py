@@ -1,0 +1,75 @@
+"""The project's settings. `override_settings` works, since it empties the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from django.apps import apps
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.db import DEFAULT_DB_ALIAS, router
+from django.dispatch import receiver
+from django.utils.module_loading import import_string
+
+if TYPE_CHECKING:
+    from ._policy import Policy, Scope
+
+
+def policy() -> Policy:
+    return _imported("IDEMPOTENCY_POLICY", "django_idempotency.presets.RESERVATION")
+
+
+def scope() -> Scope:
+    return _imported("IDEMPOTENCY_SCOPE", "django_idempotency.scopes.per_credential")
+
+
+def scope_is_set() -> bool:
+    return hasattr(settings, "IDEMPOTENCY_SCOPE")
+
+
+def reconciler() -> Callable[[Any], object] | None:
+    return _imported("IDEMPOTENCY_RECONCILER", None)
+
+
+def default_database() -> str:
+    if not router.routers:
+        return DEFAULT_DB_ALIAS
+    return router.db_for_write(apps.get_model("django_idempotency", "Record"))
+
+
+def databases() -> Sequence[str]:
+    aliases = _read("IDEMPOTENCY_DATABASES", None)
+    return [default_database()] if aliases is None else aliases
+
+
+def chosen_databases(alias: str | None) -> Sequence[str]:
+    if alias is not None and alias not in databases():
+        raise ValueError(f"{alias!r} is not in IDEMPOTENCY_DATABASES ({', '.join(databases())}).")
+    return databases() if alias is None else [alias]
+
+
+def request_id_header() -> str:
+    return _read("IDEMPOTENCY_REQUEST_ID_HEADER", "X-Request-Id")
+
+
+def max_response_bytes() -> int:
+    return _read("IDEMPOTENCY_MAX_RESPONSE_BYTES", 10 * 1024 * 1024)
+
+
+@cache
+def _read(name: str, default: Any) -> Any:
+    return getattr(settings, name, default)
+
+
+@cache
+def _imported(name: str, default: str | None) -> Any:
+    value = _read(name, default)
+    return import_string(value) if isinstance(value, str) else value
+
+
+@receiver(setting_changed)
+def _forget(**kwargs: Any) -> None:
+    _read.cache_clear()
+    _imported.cache_clear()

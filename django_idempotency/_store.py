@@ -1,0 +1,211 @@
+"""Claims and completions, on any database. It knows nothing of requests or of DRF."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from django.db import IntegrityError, OperationalError, connections, transaction
+from django.db.models import Q
+
+from ._database_errors import MYSQL_LOCK_TIMEOUT
+from ._internals import delete_rows
+from ._keys import new_id
+from .models import Mode, Reconciliation, Record, State, UtcNow
+
+
+class Claim(NamedTuple):
+    """What an attempt stores in order to own a key."""
+
+    digest: str
+    fingerprint: str
+    mode: str
+    key: str
+    command_id: str
+    request_id: str
+    actor: str
+    view_name: str
+    method: str
+    path: str
+    retention: timedelta | None
+    abandon_after: timedelta | None
+
+
+class StoredResponse(NamedTuple):
+    status: int
+    headers: str
+    body: bytes | None
+
+    def columns(self) -> dict[str, Any]:
+        return {f"response_{name}": value for name, value in self._asdict().items()}
+
+
+class Holder(NamedTuple):
+    """The record that has the key, as much of it as the answer to a duplicate needs."""
+
+    state: str
+    mode: str
+    fingerprint: str = ""
+    method: str = ""
+    path: str = ""
+    command_id: UUID | str = ""
+    request_id: str = ""
+    response_status: int = 0
+    response_headers: str = ""
+    response_body: bytes | None = None
+    object_hidden: bool = False
+    is_abandoned: bool | None = None
+    is_expired: bool | None = None
+
+
+# Whoever is in the way but cannot be seen has not committed yet.
+_UNCOMMITTED = Holder(State.RUNNING, Mode.RECEIPT)
+
+
+class Store:
+    """One attempt's access to its record.
+
+    Every write after the claim names the command id, so an attempt that lost its key can never
+    touch the record of the attempt that has it now.
+    """
+
+    def __init__(self, alias: str, claim: Claim) -> None:
+        self.alias = alias
+        self.claim = claim
+        self.connection = connections[alias]
+
+    def take_key(self) -> Holder | None:
+        """None if the key is now ours, else its holder. Only an INSERT can make it ours."""
+        if self._insert():
+            return None
+        holder = self._find()
+        if holder is not None:
+            if not holder.is_expired:
+                return holder
+            self._delete_expired()
+        return None if self._insert() else _UNCOMMITTED
+
+    def complete(self, response: StoredResponse, notes: dict[str, Any], *, hidden: bool) -> bool:
+        columns = completion(response, self.claim.retention, hidden=hidden)
+        return bool(self._running().update(notes=notes, **columns))
+
+    def mark_indeterminate(self, failure: str, notes: dict[str, Any]) -> bool:
+        return bool(self._running().update(state=State.INDETERMINATE, failure=failure, notes=notes))
+
+    def mark_hook_failed(self, failure: str) -> None:
+        self._own().update(state=State.HOOK_FAILED, failure=failure)
+
+    def save_notes(self, notes: dict[str, Any]) -> None:
+        self._running().update(notes=notes)
+
+    def free_key(self) -> bool:
+        return bool(delete_rows(self._running()))
+
+    def audit_late_result(
+        self, response: StoredResponse | None, failure: str, notes: dict[str, Any]
+    ) -> None:
+        trail = Reconciliation.objects.using(self.alias)
+        erasures = trail.filter(digest=self.claim.digest, action=Reconciliation.Action.ERASED)
+        if erasures.exists():
+            response, notes = response and StoredResponse(response.status, "", None), {}
+        audit(
+            self.alias,
+            self.claim,
+            Reconciliation.Action.LATE_RESULT,
+            failure=failure,
+            notes=notes,
+            **(response.columns() if response else {}),
+        )
+
+    def _with_key(self) -> Any:
+        return Record.objects.using(self.alias).filter(digest=self.claim.digest)
+
+    def _own(self) -> Any:
+        return self._with_key().filter(command_id=self.claim.command_id)
+
+    def _running(self) -> Any:
+        return self._own().filter(state=State.RUNNING)
+
+    def _insert(self) -> bool:
+        columns = self.claim._asdict()
+        abandon_after = columns.pop("abandon_after")
+        record = Record(
+            state=State.RUNNING,
+            created_at=UtcNow(),
+            abandon_at=abandon_after and UtcNow() + abandon_after,
+            **columns,
+        )
+        try:
+            with self._giving_way(after_seconds=0), transaction.atomic(self.alias):
+                Record.objects.using(self.alias).bulk_create([record])
+                return True
+        except IntegrityError:
+            pass
+        return False
+
+    def _find(self) -> Holder | None:
+        holders = self._with_key().annotate(
+            is_abandoned=Q(abandon_at__lte=UtcNow()), is_expired=Q(expires_at__lte=UtcNow())
+        )
+        return next(map(Holder._make, holders.values_list(*Holder._fields)), None)
+
+    def _delete_expired(self) -> None:
+        # Two duplicates can each hold a read lock on it. Were both to give way, none would run.
+        with self._giving_way(after_seconds=1):
+            delete_rows(self._with_key().expired())
+
+    @contextmanager
+    def _giving_way(self, *, after_seconds: int) -> Iterator[None]:
+        """On MariaDB, skip a write that would have to wait for an uncommitted duplicate."""
+        if not getattr(self.connection, "mysql_is_mariadb", False):
+            yield
+            return
+
+        def impatient(execute: Any, sql: str, *args: Any) -> Any:
+            if sql.startswith(("INSERT", "DELETE")):
+                sql = f"SET STATEMENT innodb_lock_wait_timeout = {after_seconds} FOR {sql}"
+            return execute(sql, *args)
+
+        try:
+            with self.connection.execute_wrapper(impatient):
+                yield
+        except OperationalError as error:
+            if error.args[:1] != (MYSQL_LOCK_TIMEOUT,):
+                raise
+
+
+def completion(
+    response: StoredResponse, retention: timedelta | None, *, hidden: bool
+) -> dict[str, Any]:
+    return {
+        "state": State.COMPLETED,
+        "object_hidden": hidden,
+        "completed_at": UtcNow(),
+        "expires_at": retention and UtcNow() + retention,
+        **response.columns(),
+    }
+
+
+_AUDITED = (
+    "digest",
+    "mode",
+    "key",
+    "command_id",
+    "request_id",
+    "actor",
+    "view_name",
+    "method",
+    "path",
+)
+
+
+def audit(
+    alias: str, subject: Claim | Record | Reconciliation, action: str, **columns: Any
+) -> None:
+    identity = {name: getattr(subject, name) for name in _AUDITED}
+    entry = Reconciliation(id=new_id(), action=action, created_at=UtcNow(), **identity, **columns)
+    # Unlike save(), this hands no response body to the project's post_save receivers.
+    Reconciliation.objects.using(alias).bulk_create([entry])

@@ -1,0 +1,29 @@
+from typing import Any
+
+from django.http import HttpRequest
+
+
+def header(request: HttpRequest, name: str) -> str | None:
+    """One request header, without the cost of building `request.headers`."""
+    return request.META.get("HTTP_" + name.upper().replace("-", "_"))
+
+
+def storable(value: Any) -> Any:
+    """Text or JSON data, with what databases refuse (NUL, lone surrogates) spelled out."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode().replace("\0", r"\x00")
+    if isinstance(value, dict):
+        return {storable(name): storable(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [storable(item) for item in value]
+    return value
+
+
+def dotted_name(thing: Any) -> str:
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    return f"{named.__module__}.{named.__qualname__}".removeprefix("builtins.")
+
+
+def is_json(media_type: str) -> bool:
+    bare = media_type.partition(";")[0].strip().lower()
+    return bare == "application/json" or bare.endswith("+json")

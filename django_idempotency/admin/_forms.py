@@ -1,0 +1,82 @@
+from __future__ import annotations
+
+from typing import Any
+
+from django import forms
+from django.utils.translation import gettext_lazy as _
+
+from .._given_response import InvalidResponse, given_response
+
+
+class NoteForm(forms.Form):
+    note = forms.CharField(
+        label=_("Note"),
+        help_text=_("What you checked and what you found. It stays in the audit trail."),
+        max_length=2000,
+        widget=forms.Textarea({"rows": 3}),
+    )
+
+
+class StoppedWorkerForm(NoteForm):
+    worker_stopped = forms.BooleanField(
+        label=_("I have made sure that the worker has stopped"),
+        label_suffix="",
+        help_text=_("An abandoned request may only be slow. If so, releasing it runs it twice."),
+    )
+
+
+class CompleteForm(NoteForm):
+    status = forms.IntegerField(label=_("Status"))
+    content_type = forms.CharField(
+        label=_("Content type"), initial="application/json", required=False
+    )
+    body = forms.CharField(
+        label=_("Body"),
+        help_text=_("What the endpoint answers when it succeeds. It is sent as you write it."),
+        required=False,
+        widget=forms.Textarea({"rows": 6, "class": "idempotency-code"}),
+    )
+    headers = forms.CharField(
+        label=_("Headers"),
+        help_text=_("One on each line, such as Location: /payouts/7/"),
+        required=False,
+        widget=forms.Textarea({"rows": 2, "class": "idempotency-code"}),
+    )
+    object_hidden = forms.BooleanField(
+        label=_("The request deleted its object, or put it out of the caller's reach"),
+        label_suffix="",
+        help_text=_("A retry then gets this response even though the object cannot be found."),
+        required=False,
+    )
+    field_order = ("status", "content_type", "body", "headers", "object_hidden", "note")
+
+    def clean_body(self) -> str:
+        return self.cleaned_data["body"].replace("\r\n", "\n")
+
+    def clean_headers(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        for number, line in enumerate(self.cleaned_data["headers"].splitlines(), start=1):
+            if not line.strip():
+                continue
+            name, colon, value = line.partition(":")
+            if not colon or name[:1].isspace():
+                message = _(
+                    "Line %(number)s is not “Name: value”. A header cannot hold a line break."
+                )
+            elif name.strip().lower() in map(str.lower, headers):
+                message = _("Line %(number)s repeats a header.")
+            else:
+                headers[name.strip()] = value.strip()
+                continue
+            raise forms.ValidationError(message, params={"number": number})
+        return headers
+
+    def clean(self) -> dict[str, Any]:
+        data = self.cleaned_data
+        parts = ("status", "body", "headers", "content_type")
+        if all(part in data for part in parts):
+            try:
+                given_response(*(data[part] for part in parts))
+            except InvalidResponse as error:
+                self.add_error(error.part, str(error))
+        return data

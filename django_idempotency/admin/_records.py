@@ -1,0 +1,155 @@
+from __future__ import annotations
+
+from typing import Any
+
+from django.contrib import admin, messages
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import URLPattern
+from django.utils.timesince import timesince
+from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext
+
+from .. import _settings, reconciliation
+from .._backlog import backlog
+from ..models import FINISHED, Reconciliation
+from . import _display, _lists
+from ._base import OperationAdmin, posted
+from ._forms import CompleteForm, NoteForm, StoppedWorkerForm
+
+_MAX_RELEASED = 100
+_USUAL_STATUS = {"POST": 201, "DELETE": 204}
+
+
+class RecordAdmin(OperationAdmin):
+    # Not the primary key: a freed key that is claimed again is another operation.
+    id_field = "command_id"
+    detail_template = "record"
+    list_display = ("short_key", "state_badge", "age", "actor", "endpoint")
+
+    @admin.display(description=_("state"))
+    def state_badge(self, record: Any) -> str:
+        return _display.badge(record)
+
+    @admin.display(description=_("age"))
+    def age(self, record: Any) -> str:
+        return timesince(record.created_at, record.now)
+
+    def is_erasable(self, operation: Any) -> bool:
+        return operation.state in FINISHED and super().is_erasable(operation)
+
+    def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
+        trail = Reconciliation.objects.using(operation._state.db).filter(digest=operation.digest)
+        audit_admin = self.visible_admin(request, Reconciliation)
+        return {
+            "condition": _display.condition(operation),
+            "badge": _display.badge(operation),
+            "history": [
+                (entry, audit_admin.url_of(entry) if audit_admin else "")
+                for entry in trail.order_by("created_at").defer("response_body")
+            ],
+        }
+
+
+class CommandReceiptAdmin(RecordAdmin):
+    list_filter = (_lists.DatabaseFilter, _lists.ReceiptStateFilter, "created_at")
+
+
+class ReservationAdmin(RecordAdmin):
+    list_filter = (_lists.DatabaseFilter, _lists.ReservationStateFilter, "created_at")
+    actions = ("release_selected",)
+
+    def has_reconcile_permission(self, request: HttpRequest) -> bool:
+        return self.may(request, "reconcile")
+
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            self.route("release/", "release"),
+            self.route("<object_id>/complete/", "complete"),
+            *super().get_urls(),
+        ]
+
+    def list_context(self, request: HttpRequest) -> dict[str, Any]:
+        return {
+            "backlogs": [
+                {
+                    "database": _display.database(alias),
+                    "url": self.list_url(alias, state=""),
+                    "counts": backlog([alias]),
+                }
+                for alias in _settings.databases()
+            ]
+        }
+
+    def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
+        context = super().detail_context(request, operation)
+        if self.has_reconcile_permission(request):
+            context["release_url"] = f"{self.url('release')}?id={operation.command_id}"
+            context["complete_url"] = self.url_of(operation, "complete")
+        return context
+
+    @admin.action(description=_("Release: these did not happen"), permissions=["reconcile"])
+    def release_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
+        ids = queryset.values_list("command_id", flat=True)[: _MAX_RELEASED + 1]
+        return self._release(request, [str(command_id) for command_id in ids], None)
+
+    def release_view(self, request: HttpRequest) -> HttpResponse:
+        self.require(request, "reconcile")
+        data = posted(request)
+        return self._release(request, (data or request.GET).getlist("id"), data)
+
+    def _release(self, request: HttpRequest, ids: list[str], data: Any) -> HttpResponse:
+        if len(ids) > _MAX_RELEASED:
+            message = _("Release at most %(most)s reservations at a time.")
+            self.message_user(request, message % {"most": _MAX_RELEASED}, messages.ERROR)
+            return HttpResponseRedirect(self.list_url())
+        reservations = [each for id_ in dict.fromkeys(ids) if (each := self._waiting(request, id_))]
+        if not reservations:
+            return HttpResponseRedirect(self.list_url())
+        any_abandoned = "abandoned" in map(_display.condition, reservations)
+        form = (StoppedWorkerForm if any_abandoned else NoteForm)(data)
+        if not form.is_valid():
+            title, action = _("It did not happen"), self.url("release")
+            return self.confirmation(request, "release", title, form, reservations, action=action)
+        released = 0
+        for reservation in reservations:
+            try:
+                reconciliation.release(reservation, by=request.user, **form.cleaned_data)
+                released += 1
+            except reconciliation.StateChanged:
+                self.say_too_late(request, str(reservation.command_id))
+        if released:
+            done = ngettext(
+                "Released %(count)s reservation. The client's retry will run the request.",
+                "Released %(count)s reservations. The clients' retries will run the requests.",
+                released,
+            )
+            self.message_user(request, done % {"count": released}, messages.SUCCESS)
+        return HttpResponseRedirect(self.list_url(reservations[0]._state.db))
+
+    def complete_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        self.require(request, "reconcile")
+        if not (reservation := self._waiting(request, object_id)):
+            return HttpResponseRedirect(self.list_url())
+        initial = {
+            "status": _USUAL_STATUS.get(reservation.method, 200),
+            "object_hidden": reservation.method == "DELETE",
+        }
+        form = CompleteForm(posted(request), initial=initial)
+        if not form.is_valid():
+            return self.confirmation(request, "complete", _("It happened"), form, [reservation])
+        try:
+            reconciliation.complete(reservation, by=request.user, **form.cleaned_data)
+        except reconciliation.StateChanged:
+            return self.too_late(request, object_id)
+        message = _("Completed. The client's retry will get this response.")
+        self.message_user(request, message, messages.SUCCESS)
+        return HttpResponseRedirect(self.url_of(reservation))
+
+    def _waiting(self, request: HttpRequest, object_id: str) -> Any:
+        """The reservation if it can be reconciled; otherwise the operator is told why not."""
+        reservation = self.get_object(request, object_id)
+        if reservation and _display.condition(reservation) in ("indeterminate", "abandoned"):
+            reservation.badge = _display.badge(reservation)
+            return reservation
+        self.say_too_late(request, object_id)
+        return None

@@ -1,0 +1,17 @@
+from django.apps import AppConfig
+from django.core import checks
+from django.utils.translation import gettext_lazy as _
+
+
+class IdempotencyConfig(AppConfig):
+    name = "django_idempotency"
+    verbose_name = _("Idempotency")
+    # Pinned, so that the project's DEFAULT_AUTO_FIELD never asks for a migration of ours.
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from . import _checks, _logging
+
+        checks.register(_checks.check_settings, self.label)
+        checks.register(_checks.check_views, self.label, checks.Tags.urls)
+        _logging.connect()

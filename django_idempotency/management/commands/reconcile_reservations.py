@@ -1,0 +1,75 @@
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+
+from ... import _settings
+from ..._text import dotted_name
+from ..._transactions import reconnect_if_lost
+from ...models import UNRESOLVED, Reservation
+from ...reconciliation import StateChanged, WorkerMayBeRunning
+
+_OUTCOMES = ("released", "completed", "left", "skipped", "failed")
+
+
+class Command(BaseCommand):
+    help = "Calls IDEMPOTENCY_RECONCILER for each indeterminate reservation, oldest first."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--dry-run", action="store_true", help="List them and call nothing.")
+        parser.add_argument("--database", metavar="ALIAS", help="Only this database.")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        try:
+            reservations = _indeterminate(_settings.chosen_databases(options["database"]))
+        except ValueError as error:
+            raise CommandError(error) from error
+        if options["dry_run"]:
+            count = 0
+            for reservation in reservations:
+                self._report(reservation, reservation.failure or "abandoned")
+                count += 1
+            self.stdout.write(f"{count} indeterminate reservation(s).")
+            return
+
+        if (reconciler := _settings.reconciler()) is None:
+            raise CommandError("Set IDEMPOTENCY_RECONCILER to a callable(reservation).")
+        totals: Counter[str] = Counter()
+        for reservation in reservations:
+            outcome = self._reconcile(reconciler, reservation)
+            self._report(reservation, outcome)
+            totals[outcome] += 1
+        self.stdout.write(", ".join(f"{totals[outcome]} {outcome}" for outcome in _OUTCOMES) + ".")
+        if totals["failed"]:
+            raise CommandError(f"The reconciler raised for {totals['failed']} reservation(s).")
+
+    def _reconcile(self, reconciler: Callable[[Any], object], reservation: Reservation) -> str:
+        alias = str(reservation._state.db)
+        try:
+            reconciler(reservation)
+        except (StateChanged, WorkerMayBeRunning):
+            return "skipped"
+        except Exception as error:
+            # Without its message, which can quote a provider's credential or a body.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            self.stderr.write(f"{frames}{dotted_name(error)} for {reservation.command_id}")
+            reconnect_if_lost(alias)
+            return "failed"
+        stored = Reservation.objects.using(alias).filter(command_id=reservation.command_id)
+        if (state := stored.values_list("state", flat=True).first()) is None:
+            return "released"
+        return "left" if state in UNRESOLVED else "completed"
+
+    def _report(self, reservation: Reservation, outcome: str) -> None:
+        endpoint = f"{reservation.method} {reservation.path}"
+        self.stdout.write(f"{reservation.command_id}  {endpoint}  {outcome}")
+
+
+def _indeterminate(aliases: Sequence[str]) -> Iterator[Reservation]:
+    for alias in aliases:
+        waiting = Reservation.objects.using(alias).indeterminate()
+        # Each is read when its turn comes, since an operator may have settled it by then.
+        for digest in list(waiting.order_by("created_at").values_list("digest", flat=True)):
+            yield from waiting.filter(digest=digest)

@@ -1,0 +1,208 @@
+"""One table of keys, seen as reservations and receipts, and the audit trail."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Self, TypeVar
+
+from django.db import models, router
+from django.db.models import Q
+from django.db.models.functions import Now
+from django.utils.translation import gettext_lazy as _
+
+from . import _keys
+
+__all__ = ["CommandReceipt", "Reconciliation", "Reservation"]
+
+_Model = TypeVar("_Model", bound=models.Model)
+
+
+class UtcNow(Now):
+    """The database's clock. App servers' clocks disagree, so none of them decides anything."""
+
+    def as_mysql(self, compiler: Any, connection: Any, **context: Any) -> Any:
+        return self.as_sql(compiler, connection, template="UTC_TIMESTAMP(6)", **context)
+
+
+class Mode(models.TextChoices):
+    RESERVATION = "reservation"
+    RECEIPT = "receipt"
+
+
+class State(models.TextChoices):
+    """What is stored. "Abandoned" and "expired" are these states plus the passing of time."""
+
+    RUNNING = "running"
+    INDETERMINATE = "indeterminate"
+    COMPLETED = "completed"
+    # A completed receipt, one of whose on_commit hooks then raised.
+    HOOK_FAILED = "hook_failed"
+
+
+UNRESOLVED = (State.RUNNING, State.INDETERMINATE)
+FINISHED = (State.COMPLETED, State.HOOK_FAILED)
+
+
+class RecordQuerySet(models.QuerySet[_Model]):
+    def running(self) -> Self:
+        return self.filter(state=State.RUNNING, abandon_at__gt=UtcNow())
+
+    def failed(self) -> Self:
+        return self.filter(state=State.INDETERMINATE)
+
+    def abandoned(self) -> Self:
+        return self.filter(state=State.RUNNING, abandon_at__lte=UtcNow())
+
+    def indeterminate(self) -> Self:
+        """Those that wait to be reconciled: the failed and the abandoned."""
+        return self.filter(
+            Q(state=State.INDETERMINATE) | Q(abandon_at__lte=UtcNow()), state__in=UNRESOLVED
+        )
+
+    def expired(self) -> Self:
+        return self.filter(state__in=FINISHED, expires_at__lte=UtcNow())
+
+
+class WriteDatabaseManager(models.Manager[_Model]):
+    """Reads from the write database: a replica may not know yet that a key is taken."""
+
+    def get_queryset(self) -> Any:
+        return super().get_queryset().using(self._db or router.db_for_write(self.model))
+
+
+class RecordManager(WriteDatabaseManager.from_queryset(RecordQuerySet)):  # type: ignore[misc]
+    def get_queryset(self) -> Any:
+        records = super().get_queryset()
+        return records.filter(mode=self.model.only_mode) if self.model.only_mode else records
+
+
+class Operation(models.Model):
+    """Who asked for what, and the answer."""
+
+    key = models.CharField(_("key"), max_length=_keys.MAX_KEY_LENGTH)
+    command_id = models.UUIDField(_("command id"))
+    request_id = models.CharField(_("request id"), max_length=128)
+    actor = models.TextField(_("caller"))
+    view_name = models.TextField(_("view"))
+    method = models.TextField(_("method"))
+    path = models.TextField(_("path"))
+    failure = models.TextField(_("failure"), blank=True)
+    notes = models.JSONField(_("notes"), default=dict, blank=True)
+    response_status = models.SmallIntegerField(_("status"), null=True)
+    # JSON, but kept as text: a header may hold what a JSON column refuses.
+    response_headers = models.TextField(_("headers"), blank=True)
+    response_body = models.BinaryField(_("body"), null=True)
+
+    class Meta:
+        abstract = True
+
+    def refresh_from_db(self, using: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super().refresh_from_db(using or self._state.db, *args, **kwargs)
+
+
+class Record(Operation):
+    only_mode: ClassVar[Mode | None] = None
+
+    digest = models.UUIDField(primary_key=True)
+    fingerprint = models.TextField()
+    mode = models.CharField(max_length=11, choices=Mode)
+    state = models.CharField(max_length=13, choices=State)
+    # The operation itself put its object out of the caller's reach.
+    object_hidden = models.BooleanField(default=False)
+    # Kept here, so that a reservation can be completed without its view.
+    retention = models.DurationField(null=True)
+    created_at = models.DateTimeField(_("start time"))
+    abandon_at = models.DateTimeField(null=True)
+    completed_at = models.DateTimeField(_("completed"), null=True)
+    expires_at = models.DateTimeField(_("expires"), null=True)
+
+    objects: ClassVar[Any] = RecordManager()
+
+    class Meta:
+        default_permissions = ()
+        indexes = (
+            models.Index(fields=["key"], name="idempotency_key"),
+            models.Index(fields=["command_id"], name="idempotency_command_id"),
+            models.Index(fields=["request_id"], name="idempotency_request_id"),
+            models.Index(fields=["mode", "created_at"], name="idempotency_mode_created"),
+            models.Index(fields=["state", "expires_at"], name="idempotency_state_expires"),
+        )
+        constraints = (
+            # One, and without IN: PostgreSQL parses and plans it anew for every statement.
+            models.CheckConstraint(
+                name="idempotency_possible_state",
+                condition=(
+                    Q(response_status=None, response_body=None, expires_at=None)
+                    & (Q(state=State.RUNNING) | Q(state=State.INDETERMINATE, mode=Mode.RESERVATION))
+                    | Q(response_status__isnull=False)
+                    & (Q(state=State.COMPLETED) | Q(state=State.HOOK_FAILED, mode=Mode.RECEIPT))
+                )
+                & (Q(mode=Mode.RECEIPT) | Q(mode=Mode.RESERVATION, abandon_at__isnull=False)),
+            ),
+        )
+
+    def __str__(self) -> str:
+        return self.key
+
+    def downstream_key(self, name: str) -> str:
+        """What `request.idempotency.downstream_key(name)` gave the handler."""
+        return _keys.downstream_key(str(self.digest), self.fingerprint, name)
+
+
+class Reservation(Record):
+    only_mode = Mode.RESERVATION
+
+    class Meta:
+        proxy = True
+        verbose_name = _("reservation")
+        verbose_name_plural = _("reservations")
+        default_permissions = ("view",)
+        permissions = (
+            ("reconcile", "Can release or complete an indeterminate reservation"),
+            ("view_response", "Can view stored responses"),
+            ("erase_response", "Can erase stored responses"),
+        )
+
+
+class CommandReceipt(Record):
+    only_mode = Mode.RECEIPT
+
+    class Meta:
+        proxy = True
+        verbose_name = _("receipt")
+        verbose_name_plural = _("receipts")
+        default_permissions = ("view",)
+
+
+class Reconciliation(Operation):
+    """An entry of the audit trail. It has no foreign keys, so it outlives record and operator."""
+
+    class Action(models.TextChoices):
+        RELEASED = "released", _("Released")
+        COMPLETED = "completed", _("Completed")
+        ERASED = "erased", _("Response erased")
+        LATE_RESULT = "late_result", _("Late result")
+
+    id = models.UUIDField(primary_key=True)
+    digest = models.UUIDField()
+    mode = models.CharField(max_length=11, choices=Mode)
+    action = models.CharField(_("action"), max_length=11, choices=Action)
+    operator = models.TextField(_("operator"), blank=True)
+    note = models.TextField(_("note"), blank=True)
+    created_at = models.DateTimeField(_("time"))
+
+    objects: ClassVar[Any] = WriteDatabaseManager()
+
+    class Meta:
+        verbose_name = _("audit entry")
+        verbose_name_plural = _("audit trail")
+        default_permissions = ("view",)
+        indexes = (
+            models.Index(fields=["digest"], name="idempotency_audit_digest"),
+            models.Index(fields=["key"], name="idempotency_audit_key"),
+            models.Index(fields=["command_id"], name="idempotency_audit_command_id"),
+            models.Index(fields=["request_id"], name="idempotency_audit_request_id"),
+            models.Index(fields=["created_at"], name="idempotency_audit_created"),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.get_action_display()}: {self.key}"

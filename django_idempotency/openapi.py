@@ -1,0 +1,196 @@
+"""Documents protected operations in a drf-spectacular schema. Needs the `openapi` extra."""
+
+from __future__ import annotations
+
+import copy
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from drf_spectacular import openapi
+from drf_spectacular.plumbing import ResolvedComponent
+
+from . import _keys, _refusals, _settings, _wording
+from ._dialect import Refusal
+from ._lookup import policy_for
+from ._policy import Policy
+from ._responses import COMMAND_ID_HEADER
+from ._routes import is_protected
+from ._text import is_json
+
+__all__ = ["AutoSchema", "IdempotencySchemaMixin"]
+
+_Json = dict[str, Any]
+
+_SAMPLE_ID = "0193f1a2-7c3e-7b10-9d42-5a6b7c8d9e0f"
+# A dialect that echoes a trace would otherwise invent one, and the schema would never repeat.
+_SAMPLE_HEADERS = {"traceparent": f"00-{_SAMPLE_ID.replace('-', '')}-9d425a6b7c8d9e0f-00"}
+_UUID = {"type": "string", "format": "uuid"}
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
+
+
+class IdempotencySchemaMixin:
+    """For a project that has its own AutoSchema. It adds to an operation and replaces nothing."""
+
+    view: Any
+    method: str
+    registry: Any
+
+    def get_operation(self, *args: Any, **kwargs: Any) -> _Json | None:
+        operation = super().get_operation(*args, **kwargs)  # type: ignore[misc]
+        if not operation or not is_protected(self.view, self.method):
+            return operation
+        if (policy := policy_for(self.view, self.method)) is None:
+            return operation
+        # Parts of it can be the user's own dictionaries, shared with other operations.
+        operation = copy.deepcopy(operation)
+        _add_key(operation, policy)
+        responses = operation.setdefault("responses", {})
+        for status, response in responses.items():
+            if "$ref" not in response and _is_stored(str(status), policy):
+                _add_replay_headers(response, policy)
+                if str(status).startswith("2"):
+                    _add_meta(response, policy, self.registry)
+        _add_refusals(responses, policy, self.registry)
+        return operation
+
+
+class AutoSchema(IdempotencySchemaMixin, openapi.AutoSchema):
+    """The value for REST_FRAMEWORK["DEFAULT_SCHEMA_CLASS"]."""
+
+
+def _add_key(operation: _Json, policy: Policy) -> None:
+    name = policy.dialect.key_header
+    if policy.key_from or name is None:
+        return
+    parameters = operation.setdefault("parameters", [])
+    if any(
+        each.get("in") == "header" and each["name"].lower() == name.lower() for each in parameters
+    ):
+        return
+    pattern = f"(?:{policy.key_format.pattern})"
+    if policy.dialect.quoted_key:
+        pattern = f'(?:{pattern}|"{pattern}")'
+    schema = {"type": "string", "pattern": f"^{pattern}$"}
+    if policy.key_format == _keys.ANY_UUID and not policy.dialect.quoted_key:
+        schema["format"] = "uuid"
+    # No example: an API console would send the same key for everyone.
+    parameters.append(
+        {
+            "in": "header",
+            "name": name,
+            "required": policy.required,
+            "schema": schema,
+            "description": f"Names this operation: {policy.key_format.description}. "
+            "Send the same key with every retry, and a new one for each new operation.",
+        }
+    )
+
+
+def _is_stored(status: str, policy: Policy) -> bool:
+    if status.startswith("4"):
+        return policy.mode == "reservation" or policy.commit_client_errors
+    return status.startswith(("2", "3"))
+
+
+def _add_replay_headers(response: _Json, policy: Policy) -> None:
+    dialect = policy.dialect
+    _add_header(response, dialect.replay_header, "`true` if this is a stored response.")
+    id_header = dialect.request_id_header or _settings.request_id_header()
+    _add_header(response, id_header, "Names this attempt.")
+    if dialect.original_request_header:
+        _add_header(response, dialect.original_request_header, "Names the attempt that ran.")
+    if policy.mode == "receipt":
+        _add_header(response, COMMAND_ID_HEADER, "Names the receipt.")
+
+
+def _add_header(response: _Json, name: str, description: str) -> None:
+    headers = response.setdefault("headers", {})
+    if name.lower() not in map(str.lower, headers):
+        headers[name] = {"description": description, "schema": {"type": "string"}}
+
+
+def _add_meta(response: _Json, policy: Policy, registry: Any) -> None:
+    if policy.mode != "receipt" or not policy.dialect.meta_command_id:
+        return
+    for media_type, content in response.get("content", {}).items():
+        schema = resolved = content.get("schema", {})
+        if name := schema.get("$ref", "").rpartition("/")[2]:
+            resolved = registry.build({}).get("schemas", {}).get(name, {})
+        if is_json(media_type) and resolved.get("type") == "object":
+            meta = {"type": "object", "properties": {"command_id": dict(_UUID)}}
+            addition = {"type": "object", "properties": {"meta": meta}}
+            content["schema"] = {"allOf": [schema, addition]}
+
+
+def _add_refusals(responses: _Json, policy: Policy, registry: Any) -> None:
+    dialect = policy.dialect
+    samples = {
+        refusal.code: (refusal, dict(_wording.body(refusal, dialect)))
+        for refusal in _sample_refusals(policy)
+    }
+    shape = _shape([body for _, body in samples.values()])
+    reference = _register(shape, registry, is_default=dialect.refusal_body is None)
+    media_type = dialect.refusal_content_type
+    if not policy.required:
+        del samples[_refusals.KEY_REQUIRED]
+    if policy.mode == "receipt":
+        del samples[_refusals.INDETERMINATE]
+
+    for status in sorted({refusal.status for refusal, _ in samples.values()}):
+        cases = [(refusal, body) for refusal, body in samples.values() if refusal.status == status]
+        description = " ".join(refusal.message for refusal, _ in cases)
+        response = responses.setdefault(str(status), {"description": description})
+        if "$ref" in response:
+            continue
+        contents = response.setdefault("content", {})
+        if media_type not in contents:
+            examples = {refusal.code: {"value": body} for refusal, body in cases}
+            contents[media_type] = {"schema": dict(reference), "examples": examples}
+        elif declared := contents[media_type].get("schema"):
+            contents[media_type]["schema"] = {"anyOf": [declared, dict(reference)]}
+        for refusal, _ in cases:
+            for name in _wording.headers(refusal, dialect):
+                _add_header(response, name, "Says whether or when to retry with the same key.")
+
+
+def _sample_refusals(policy: Policy) -> Iterator[Refusal]:
+    name = None if policy.key_from else policy.dialect.key_header
+    for refused in (
+        _refusals.header_required(name) if name else _refusals.identifier_required(),
+        _refusals.key_invalid(policy.key_format),
+        _refusals.conflict(same_method=True, same_path=True),
+        _refusals.response_gone(200),
+        _refusals.in_progress(),
+        _refusals.indeterminate(_SAMPLE_ID),
+        _refusals.unavailable(),
+    ):
+        yield _wording.word(refused, policy.dialect, _SAMPLE_ID, _SAMPLE_HEADERS)
+
+
+def _shape(samples: list[Any]) -> _Json:
+    """The schema that these values have in common."""
+    if all(isinstance(sample, Mapping) for sample in samples):
+        names = dict.fromkeys(name for sample in samples for name in sample)
+        required = [name for name in names if all(name in sample for sample in samples)]
+        properties = {
+            name: _shape([sample[name] for sample in samples if name in sample]) for name in names
+        }
+        return {"type": "object", "properties": properties} | (
+            {"required": required} if required else {}
+        )
+    if all(isinstance(sample, list) for sample in samples):
+        items = [item for sample in samples for item in sample]
+        return {"type": "array", "items": _shape(items) if items else {}}
+    kind, *others = {_JSON_TYPES.get(type(sample)) for sample in samples}
+    return {"type": kind} if kind and not others else {}
+
+
+def _register(schema: _Json, registry: Any, *, is_default: bool) -> _Json:
+    # Dialects have no names, so their shapes name their components.
+    suffix = "" if is_default else f"{zlib.crc32(json.dumps(schema).encode()):08X}"
+    name = f"IdempotencyRefusal{suffix}"
+    component = ResolvedComponent(name, ResolvedComponent.SCHEMA, schema, object=name)
+    registry.register_on_missing(component)
+    return component.ref

@@ -1,0 +1,138 @@
+"""Ready-made policies, one for each wire contract."""
+
+import re
+import secrets
+from datetime import timedelta
+from http import HTTPStatus
+from typing import Any
+
+from django.utils.translation import gettext_lazy as _
+
+from . import _refusals, scopes
+from ._dialect import Dialect, Refusal
+from ._keys import ANY_UUID, KeyFormat
+from ._policy import Policy
+
+__all__ = ["IETF", "LIQI", "MUCANDA", "RECEIPT", "RESERVATION", "STRIPE", "WEBHOOK"]
+
+RESERVATION = Policy()
+
+RECEIPT = Policy(mode="receipt", required=True, key_format=ANY_UUID, retention=None)
+
+WEBHOOK = Policy(
+    mode="receipt",
+    methods={"POST"},
+    required=True,
+    scope=scopes._per_endpoint,
+    # Senders change delivery metadata between attempts, so the event id alone decides.
+    fingerprint=lambda request: b"",
+    retention=timedelta(days=30),
+    wait=timedelta(seconds=10),
+    dialect=Dialect(key_header=None, meta_command_id=False),
+)
+
+LIQI = Policy(
+    methods={"POST", "PUT", "PATCH"},
+    key_format=KeyFormat(r"[A-Za-z0-9_.:/-]{1,64}", _("1 to 64 letters, digits or -_.:/")),
+    dialect=Dialect(
+        key_header="X-Idempotency-Key",
+        replay_header="X-Idempotent-Replayed",
+        meta_command_id=False,
+        refusal_body=lambda refusal: {
+            "statusCode": refusal.status,
+            "message": refusal.message,
+            "error": HTTPStatus(refusal.status).phrase,
+        },
+    ),
+)
+
+IETF = Policy(
+    methods={"POST", "PATCH"},
+    dialect=Dialect(
+        quoted_key=True,
+        replay_header="Idempotent-Replayed",
+        meta_command_id=False,
+        statuses={_refusals.CONFLICT: 422, _refusals.IN_PROGRESS: 409},
+        refusal_content_type="application/problem+json",
+        refusal_body=lambda refusal: {
+            "type": "about:blank",
+            "title": HTTPStatus(refusal.status).phrase,
+            "detail": refusal.message,
+            "status": refusal.status,
+            "code": refusal.code,
+        },
+    ),
+)
+
+
+def _stripe_error(refusal: Refusal) -> dict[str, Any]:
+    kind = "api_error" if refusal.status >= 500 else "invalid_request_error"
+    code = refusal.code
+    if code == _refusals.CONFLICT:
+        kind = "idempotency_error"
+    elif code == _refusals.IN_PROGRESS:
+        code = "idempotency_key_in_use"
+    return {"error": {"type": kind, "code": code, "message": refusal.message}}
+
+
+STRIPE = Policy(
+    methods={"POST"},
+    dialect=Dialect(
+        replay_header="Idempotent-Replayed",
+        request_id_header="Request-Id",
+        original_request_header="Original-Request",
+        meta_command_id=False,
+        statuses={
+            _refusals.CONFLICT: 400,
+            _refusals.IN_PROGRESS: 409,
+            _refusals.INDETERMINATE: 500,
+        },
+        refusal_body=_stripe_error,
+        refusal_headers=lambda refusal: {"Stripe-Should-Retry": str(refusal.retryable).lower()},
+    ),
+)
+
+_MUCANDA_PROBLEMS = {
+    _refusals.KEY_REQUIRED: ("IDEMPOTENCIA_CHAVE_OBRIGATORIA", "Chave em falta"),
+    _refusals.KEY_INVALID: ("IDEMPOTENCIA_CHAVE_INVALIDA", "Chave inválida"),
+    _refusals.CONFLICT: ("IDEMPOTENCIA_CONFLITO", "Conflito"),
+    _refusals.RESPONSE_GONE: ("IDEMPOTENCIA_RESPOSTA_INDISPONIVEL", "Resposta indisponível"),
+    _refusals.IN_PROGRESS: ("IDEMPOTENCIA_EM_CURSO", "Pedido em curso"),
+    _refusals.INDETERMINATE: ("IDEMPOTENCIA_INDETERMINADA", "Resultado indeterminado"),
+    _refusals.UNAVAILABLE: ("IDEMPOTENCIA_INDISPONIVEL", "Serviço indisponível"),
+}
+# W3C Trace Context forbids the version ff and ids of zeros alone.
+_TRACEPARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
+)
+
+
+def _mucanda_problem(refusal: Refusal) -> dict[str, Any]:
+    code, title = _MUCANDA_PROBLEMS[refusal.code]
+    trace = refusal.request_headers.get("traceparent", "")
+    if not _TRACEPARENT.fullmatch(trace):
+        trace = f"00-{secrets.token_hex(16)}-{secrets.token_hex(8)}-00"
+    return {
+        "title": title,
+        "status": refusal.status,
+        "detail": refusal.message,
+        "codigo": code,
+        "traceId": trace,
+    }
+
+
+MUCANDA = Policy(
+    mode="receipt",
+    methods={"POST", "PATCH"},
+    key_format=KeyFormat(r"[A-Za-z0-9_-]{1,100}", "um texto de 1 a 100 letras, dígitos, - ou _"),
+    scope=scopes._supplied_by_project,
+    retention=timedelta(hours=72),
+    wait=timedelta(seconds=30),
+    dialect=Dialect(
+        replay_header="Idempotency-Replayed",
+        meta_command_id=False,
+        refusal_content_type="application/problem+json",
+        refusal_body=_mucanda_problem,
+        language="pt-br",
+    ),
+)

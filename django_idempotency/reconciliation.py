@@ -1,0 +1,118 @@
+"""Settling a reservation whose outcome is unknown, and erasing a stored response."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from django.db import transaction
+
+from . import _internals, signals
+from ._given_response import given_response
+from ._store import audit, completion
+from ._text import storable
+from .models import FINISHED, Reconciliation, Record, Reservation
+
+__all__ = ["StateChanged", "WorkerMayBeRunning", "complete", "erase_response", "release"]
+
+_Action = Reconciliation.Action
+
+
+class StateChanged(Exception):
+    """The record is not, or is no longer, in the state that the call needs."""
+
+
+class WorkerMayBeRunning(Exception):
+    """The reservation is only abandoned: its handler may still have its effect."""
+
+
+def release(
+    reservation: Reservation, *, note: str, by: object = None, worker_stopped: bool = False
+) -> None:
+    """It did not happen: free the key, so that a retry runs the handler."""
+    stored = _stored(reservation)
+    with transaction.atomic(stored.db):
+        if not _internals.delete_rows(
+            stored.indeterminate() if worker_stopped else stored.failed()
+        ):
+            if stored.abandoned().exists():
+                raise WorkerMayBeRunning(
+                    f"The worker of {reservation.command_id} never reported back. "
+                    "Make sure that it has stopped, then pass worker_stopped=True."
+                )
+            raise StateChanged(f"{reservation.command_id} is not indeterminate.")
+        _account_for(reservation, _Action.RELEASED, note, by)
+
+
+def complete(
+    reservation: Reservation,
+    *,
+    status: int,
+    body: object = None,
+    headers: Mapping[str, str] | None = None,
+    content_type: str | None = None,
+    object_hidden: bool | None = None,
+    note: str,
+    by: object = None,
+) -> None:
+    """It happened: store the response that a retry will get."""
+    response = given_response(status, body, headers or {}, content_type)
+    hidden = reservation.method == "DELETE" if object_hidden is None else object_hidden
+    columns = completion(response, reservation.retention, hidden=hidden)
+    stored = _stored(reservation)
+    with transaction.atomic(stored.db):
+        if not stored.indeterminate().update(**columns):
+            raise StateChanged(f"{reservation.command_id} is not indeterminate.")
+        _account_for(reservation, _Action.COMPLETED, note, by, status)
+
+
+def erase_response(record: Record | Reconciliation, *, note: str, by: object = None) -> None:
+    """Drop the body, headers and notes of a completed record. Its key stays used.
+
+    An audit entry can stand for a record that is gone.
+    """
+    blank: dict[str, Any] = {"response_body": None, "response_headers": "", "notes": {}}
+    stored = _stored(record)
+    with transaction.atomic(stored.db):
+        erased = stored.filter(state__in=FINISHED).update(**blank)
+        if not erased and isinstance(record, Record):
+            raise StateChanged(f"{record.command_id} is not a completed record.")
+        Reconciliation.objects.using(stored.db).filter(digest=record.digest).update(**blank)
+        _account_for(record, _Action.ERASED, note, by)
+
+
+def _stored(record: Record | Reconciliation) -> Any:
+    # By command id too: the key may have been freed and claimed again since it was read.
+    records = Record.objects.db_manager(record._state.db)
+    return records.filter(digest=record.digest, command_id=record.command_id)
+
+
+def _account_for(
+    record: Record | Reconciliation, action: str, note: str, by: Any, status: int | None = None
+) -> None:
+    if not note.strip():
+        raise ValueError("The audit trail needs a note that says why.")
+    alias = _stored(record).db
+    operator = by.get_username() if hasattr(by, "get_username") else by or ""
+    audit(
+        alias,
+        record,
+        action,
+        operator=storable(str(operator)),
+        note=storable(note),
+        failure=record.failure,
+        response_status=status,
+    )
+    event = signals.Event(
+        mode=record.mode,
+        key=record.key,
+        command_id=record.command_id,
+        request_id=record.request_id,
+        view_name=record.view_name,
+        database=alias,
+        status=status,
+        reason=str(action),
+    )
+    send = partial(signals.reconciled.send_robust, signals.Event, event=event)
+    _internals.when_committed(alias, send)

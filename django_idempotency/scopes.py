@@ -1,0 +1,135 @@
+"""Whose key it is. Callers in different scopes never see each other's keys.
+
+A scope's text is hashed into the stored digest and kept nowhere else, so it may hold a secret.
+For the same reason, the text that these functions give may never change.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.db.models import Model
+from django.http.request import split_domain_port
+
+from . import _keys, _refusals, _settings
+from ._dialect import is_header_name
+
+if TYPE_CHECKING:
+    from rest_framework.request import Request
+
+    from ._policy import Scope
+
+__all__ = ["combine", "per_credential", "per_header", "per_user", "shared"]
+
+
+def per_credential(request: Request) -> str:
+    """The token or API key row that authenticated the request, or the identity behind it."""
+    credential: Any = request.auth
+    if not isinstance(credential, Model):
+        return per_user(request)
+    user = _user(request)
+    # An OAuth access token is replaced at each refresh; its application and user stay.
+    if hasattr(credential, "application_id") and hasattr(credential, "expires"):
+        application = credential.application_id
+        if application is not None or user:
+            return f"oauth:{application or ''}:{user}"
+    return f"credential:{_row(credential)}:{user}"
+
+
+def per_user(request: Request) -> str:
+    """The authenticated user, whichever credential they used."""
+    return _user(request) or _anonymous(request)
+
+
+def per_header(name: str) -> Scope:
+    """The value of a header. A key sent without that header is refused."""
+    if not is_header_name(name):
+        raise ValueError(f"{name!r} is not a header name.")
+
+    def scope(request: Request) -> str:
+        if not (value := request.headers.get(name, "").strip()):
+            raise _refusals.scope_header_missing(name)
+        return f"header:{name.lower()}:{value}"
+
+    return scope
+
+
+def shared(name: str) -> Scope:
+    """One scope for everyone whom the view lets in."""
+    if not name:
+        raise ValueError("A shared scope needs a name.")
+    return lambda request: f"shared:{name}"
+
+
+def combine(first: Scope, second: Scope, /, *more: Scope) -> Scope:
+    """Callers share keys only if they agree in every one of these scopes."""
+    return _Combined((first, second, *more))
+
+
+@dataclass(frozen=True)
+class _Combined:
+    parts: tuple[Scope, ...]
+
+    def __call__(self, request: Request) -> str:
+        return json.dumps([_evaluate(part, request) for part in self.parts])
+
+
+def _per_endpoint(request: Request) -> str:
+    host, _ = split_domain_port(request.get_host())
+    return f"endpoint:{host}{request.path}"
+
+
+def _supplied_by_project(request: Request) -> str:
+    if not _settings.scope_is_set():
+        raise ImproperlyConfigured(
+            "This policy has no scope of its own. Give it scope=..., or set IDEMPOTENCY_SCOPE."
+        )
+    return _evaluate(_settings.scope(), request)
+
+
+def _evaluate(scope: Callable[[Request], object], request: Request) -> str:
+    value = scope(request)
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID) or value == "":
+        raise ImproperlyConfigured(
+            f"The idempotency scope {scope!r} gave an empty or unusable {type(value).__name__}. "
+            "It must give a string that says whose key this is."
+        )
+    return str(value)
+
+
+def _user(request: Request) -> str:
+    user: Any = request.user
+    if not getattr(user, "is_authenticated", False):
+        return ""
+    if getattr(user, "pk", None) is None:
+        raise ImproperlyConfigured(
+            "request.user has no pk to tell it from other users. Give the policy its own scope."
+        )
+    return _row(user) if isinstance(user, Model) else f"{user.__class__.__name__}:{user.pk}"
+
+
+def _row(instance: Model) -> str:
+    label = (instance._meta.concrete_model or instance)._meta.label_lower
+    return f"{'user' if label == settings.AUTH_USER_MODEL.lower() else label}:{instance.pk}"
+
+
+def _anonymous(request: Any) -> str:
+    from rest_framework.permissions import AllowAny
+
+    view = request.parser_context["view"]
+    is_open = all(type(permission) is AllowAny for permission in view.get_permissions())
+    if request.auth is not None or not is_open:
+        raise ImproperlyConfigured(
+            f"{type(view).__name__} admits callers by a permission or a token but has no user, so "
+            "their idempotency keys cannot be told apart. Use scopes.per_header(...) with the "
+            "header that identifies them, or scopes.shared(...) if they are all one caller."
+        )
+    if not _keys.fits(request.idempotency.key, _keys.ANY_UUID):
+        raise _refusals.key_guessable()
+    return "anonymous"

@@ -1,0 +1,27 @@
+"""Signals for metrics and alerts. Each passes one `event`, once its fact is committed."""
+
+from dataclasses import dataclass
+from uuid import UUID
+
+from django.dispatch import Signal
+
+__all__ = ["Event", "became_indeterminate", "completed", "reconciled", "refused", "replayed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    mode: str
+    key: str | None
+    command_id: UUID | None
+    request_id: str
+    view_name: str
+    database: str | None
+    status: int | None
+    reason: str
+
+
+completed = Signal(use_caching=True)
+replayed = Signal(use_caching=True)
+refused = Signal(use_caching=True)
+became_indeterminate = Signal(use_caching=True)
+reconciled = Signal(use_caching=True)
