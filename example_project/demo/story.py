@@ -1,0 +1,115 @@
+"""Five things that go wrong between a client and a ledger, each shown and checked."""
+
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from io import StringIO
+from threading import Barrier
+from typing import Any
+from uuid import uuid4
+
+from django.contrib.auth.models import User
+from django.core.management import CommandError, call_command
+from rest_framework.authtoken.models import Token
+
+from django_idempotency.models import Reservation
+from example_project.ledger import provider
+from example_project.ledger.models import Account, Company, Membership
+
+from .client import Answer, Client
+from .server import Server
+
+_DUPLICATES = 20
+
+
+class Story:
+    def __init__(self, server: Server, write: Callable[[str], None]) -> None:
+        self.server = server
+        self.write = write
+        # A new user each time, so that the demo can be run again and deletes nothing.
+        user = User.objects.create(username=f"alice-{uuid4().hex[:6]}")
+        Membership.objects.create(user=user, company=Company.objects.create(name="Demo Ltd"))
+        self.checking = Account.objects.create(owner=user, name="checking", balance=1000)
+        self.savings = Account.objects.create(owner=user, name="savings")
+        self.client = Client(server.port, Token.objects.create(user=user).key)
+
+    def tell(self) -> None:
+        self.write(f"A ledger is serving at {self.server.url}")
+        self._balances(1000, 0)
+        key = self._lost_response()
+        self._simultaneous_duplicates()
+        self._reused_key(key)
+        self._killed_server()
+        self._indeterminate_payout()
+        self.write("\nEvery operation happened exactly once.")
+
+    def payout_body(self, amount: int) -> dict[str, object]:
+        return {"account": self.checking.pk, "amount": amount, "destination": "bank-0042"}
+
+    def payout(self, key: str, amount: int, fault: str = "") -> Answer | None:
+        return self.client.send("POST", "/payouts/", self.payout_body(amount), key=key, fault=fault)
+
+    def _transfer(self, key: str, amount: int, fault: str = "") -> Answer | None:
+        body = {"source": self.checking.pk, "target": self.savings.pk, "amount": amount}
+        return self.client.send("POST", "/transfers/", body, key=key, fault=fault)
+
+    def _lost_response(self) -> str:
+        self.write("\n1. The response to a transfer is lost")
+        key = str(uuid4())
+        self._show("transfer 100", self._transfer(key, 100, "lose-response"), "no answer")
+        self._show("retry, same key", self._transfer(key, 100), "201 replayed")
+        self._balances(900, 100)
+        return key
+
+    def _simultaneous_duplicates(self) -> None:
+        self.write(f"\n2. {_DUPLICATES} copies of one transfer arrive at once")
+        key, start = str(uuid4()), Barrier(_DUPLICATES)
+
+        def send(_: int) -> str:
+            start.wait()
+            return str(self._transfer(key, 50))
+
+        with ThreadPoolExecutor(_DUPLICATES) as pool:
+            answers = Counter(pool.map(send, range(_DUPLICATES)))
+        held_back = answers["201 replayed"] + answers["503 idempotency_in_progress"]
+        self._show("transfers of 50 that ran", answers["201"], "1")
+        self._show("replayed or told to retry", held_back, str(_DUPLICATES - 1))
+        self._balances(850, 150)
+
+    def _reused_key(self, key: str) -> None:
+        self.write("\n3. The first key is reused for another amount")
+        self._show("transfer 500", self._transfer(key, 500), "409 idempotency_conflict")
+        self._balances(850, 150)
+
+    def _killed_server(self) -> None:
+        self.write("\n4. The server is killed between the debit and the credit")
+        key = str(uuid4())
+        self._show("transfer 200", self._transfer(key, 200, "die-mid-transfer"), "no answer")
+        self.server.stop()
+        self.server.start()
+        self._balances(850, 150, "balances after a restart")
+        self._show("retry, same key", self._transfer(key, 200), "201")
+        self._balances(650, 350)
+
+    def _indeterminate_payout(self) -> None:
+        self.write("\n5. The payout provider pays, but its answer never comes")
+        key = str(uuid4())
+        self._show("pay out 25", self.payout(key, 25, "provider-pays-then-times-out"), "500")
+        self._show("retry, same key", self.payout(key, 25), "503 idempotency_indeterminate")
+        call_command("reconcile_reservations", stdout=StringIO())
+        self._show("reconcile, then retry", self.payout(key, 25), "201 replayed")
+        payments = provider.references(Reservation.objects.get(key=key).downstream_key("payout"))
+        self._show("payments at the provider", len(payments), "1")
+        self._balances(625, 350)
+
+    def _balances(self, checking: int, savings: int, label: str = "balances") -> None:
+        answer = self.client.send("GET", "/accounts/")
+        accounts = answer.data if answer and answer.status == 200 else []
+        found = ", ".join(f"{account['name']} {account['balance']}" for account in accounts)
+        self._show(label, found, f"checking {checking}, savings {savings}")
+
+    def _show(self, label: str, found: Any, expected: str) -> None:
+        text = "no answer" if found is None else str(found)
+        self.write(f"   {label:<28}{text}")
+        if text != expected:
+            raise CommandError(f"That is wrong: expected {expected}.")

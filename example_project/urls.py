@@ -1,0 +1,21 @@
+from django.contrib import admin
+from django.urls import path
+from drf_spectacular.views import SpectacularAPIView
+from rest_framework.routers import SimpleRouter
+
+from .ledger import contracts, views
+
+router = SimpleRouter()
+router.register("accounts", views.AccountViewSet)
+router.register("transfers", views.TransferViewSet)
+router.register("customers", views.CustomerViewSet)
+router.register("payouts", views.PayoutViewSet)
+router.register("credit-batches", contracts.CreditBatchViewSet)
+router.register("clientes", contracts.CompanyCustomerViewSet, basename="cliente")
+
+urlpatterns = [
+    *router.urls,
+    path("webhooks/deposits/", contracts.DepositWebhook.as_view(), name="deposit-webhook"),
+    path("schema/", SpectacularAPIView.as_view(), name="schema"),
+    path("admin/", admin.site.urls),
+]

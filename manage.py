@@ -1,0 +1,10 @@
+#!/usr/bin/env python
+"""Runs the example project's commands. Start with `demo`."""
+
+import os
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "example_project.settings")
+    execute_from_command_line()
