@@ -1,0 +1,14 @@
+from django.db import models
+
+
+class Entry(models.Model):
+    """A business write."""
+
+    amount = models.IntegerField(default=0)
+    owner = models.CharField(max_length=150, blank=True)
+    unique_number = models.IntegerField(null=True, unique=True)
+    parent = models.ForeignKey("self", models.CASCADE, null=True)
+    archived = models.BooleanField(default=False)
+
+    def __str__(self):
+        return f"entry {self.pk}"

@@ -1,0 +1,47 @@
+"""Measures the package on a PostgreSQL and a Redis of its own, on loopback."""
+
+import argparse
+import logging
+import os
+import platform
+
+import django
+from django.core.management import call_command
+
+from tests.support.servers import Postgres, Redis
+
+PARTS = ("latency", "throughput", "growth", "fingerprints")
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.benchmark", description=__doc__)
+    parser.add_argument("--only", action="append", choices=PARTS)
+    parser.add_argument("--quick", action="store_true", help="too short to measure anything")
+    options = parser.parse_args()
+    with Postgres(durable=True) as postgres, Redis() as redis:
+        os.environ["DATABASE_URL"] = postgres.url
+        os.environ["REDIS_URL"] = f"redis://127.0.0.1:{redis.port}"
+        os.environ["DJANGO_SETTINGS_MODULE"] = "tests.benchmark.settings"
+        django.setup()
+        logging.getLogger("asyncpg").setLevel(logging.CRITICAL)  # It mourns the server at exit.
+        call_command("migrate", run_syncdb=True, verbosity=0)
+        print(
+            f"{os.cpu_count()} cores, Python {platform.python_version()}, Django "
+            f"{django.get_version()}, PostgreSQL {postgres.query('SHOW server_version')[0][0]}"
+        )
+        from . import fingerprints, growth, latency, throughput
+
+        quick = options.quick
+        sizes = (1000, 2000) if quick else (10_000, 100_000, 1_000_000)
+        parts = {
+            "latency": lambda: latency.measure(postgres, rounds=2 if quick else 300),
+            "throughput": lambda: throughput.measure(turns=1 if quick else 4),
+            "growth": lambda: growth.measure(postgres, sizes, rounds=2 if quick else 200),
+            "fingerprints": lambda: fingerprints.measure(rounds=1 if quick else 9),
+        }
+        for name in options.only or PARTS:
+            parts[name]()
+
+
+if __name__ == "__main__":
+    main()

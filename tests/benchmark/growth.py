@@ -1,0 +1,135 @@
+"""The same work against tables of different sizes, each in a database of its own."""
+
+import os
+import time
+import tracemalloc
+from functools import partial
+from io import StringIO
+from itertools import cycle
+from statistics import median
+from uuid import uuid4
+
+from django.core.management import call_command
+from django.db import connection, connections
+from django.test import RequestFactory
+from django.urls import resolve
+
+from django_idempotency.maintenance import purge_expired
+from tests.support.concurrency import fork
+from tests.support.seed import seed
+
+from .harness import InProcessClient, interleaved_medians, print_table
+
+ADMIN = "/console/admin/django_idempotency"
+PAGES = {
+    "Admin: needs attention": f"{ADMIN}/reservation/",
+    "Admin: all reservations": f"{ADMIN}/reservation/?state=all",
+    "Admin: completed": f"{ADMIN}/reservation/?state=completed",
+    "Admin: expired": f"{ADMIN}/reservation/?state=expired",
+    "Admin: receipts": f"{ADMIN}/commandreceipt/",
+    "Admin: failed hooks": f"{ADMIN}/commandreceipt/?state=hook_failed",
+}
+
+
+class Table:
+    def __init__(self, postgres, size):
+        name = f"records_{size}"
+        postgres.query(f"CREATE DATABASE {name}")
+        self.connection = connection.copy()
+        self.connection.settings_dict["NAME"] = name
+        self.use()
+        call_command("migrate", run_syncdb=True, verbosity=0)
+        self.client = InProcessClient()
+        # Made first, so that replays ask for the table's oldest rows.
+        old_keys = [str(uuid4()) for _ in range(500)]
+        for key in old_keys:
+            self.client.post("receipt", key)
+        self.old_keys = cycle(old_keys)
+        seed(size)
+        with connection.cursor() as cursor:
+            cursor.execute(
+                "SELECT pg_total_relation_size('django_idempotency_record') / count(*) "
+                "FROM django_idempotency_record"
+            )
+            (self.bytes_per_record,) = cursor.fetchone()
+
+    def use(self):
+        connections["default"] = self.connection
+
+    def request(self, view, *, replay=False):
+        self.use()
+        return partial(self.client.post, view, next(self.old_keys) if replay else str(uuid4()))
+
+    def page(self, address=None):
+        self.use()
+        request = RequestFactory(HTTP_HOST="localhost").get(
+            address or f"{ADMIN}/commandreceipt/?q={next(self.old_keys)}"
+        )
+        request.user = self.client.token.user
+        return lambda: resolve(request.path).func(request).render()
+
+    def status(self):
+        self.use()
+        return partial(call_command, "idempotency_status", stdout=StringIO())
+
+    def purge(self):
+        """In another process, while this one goes on serving."""
+
+        def run():
+            connections["default"] = self.connection.copy()
+            tracemalloc.start()
+            start = time.perf_counter()
+            deleted = purge_expired().deleted
+            results.put((deleted, time.perf_counter() - start, tracemalloc.get_traced_memory()[1]))
+            os._exit(0)  # Without closing the connections that belong to the parent.
+
+        results, times = fork.SimpleQueue(), []
+        process = fork.Process(target=run)
+        process.start()
+        while process.is_alive():
+            request, start = self.request("receipt"), time.perf_counter()
+            request()
+            times.append(time.perf_counter() - start)
+        assert process.exitcode == 0
+        deleted, seconds, peak = results.get()
+        return {
+            "Purge, µs a record": f"{seconds / deleted * 1e6:.0f}",
+            "Purge, peak Python memory, MB": f"{peak / 1e6:.1f}",
+            "Requests during the purge: count": len(times),
+            "Requests during the purge: median, ms": f"{median(times) * 1000:.2f}",
+            "Requests during the purge: slowest, ms": f"{max(times) * 1000:.0f}",
+        }
+
+
+def measure(postgres, sizes, rounds):
+    original = connections["default"]
+    tables = {size: Table(postgres, size) for size in sizes}
+    postgres.query("CHECKPOINT")
+
+    def timed(jobs, rounds, batch):
+        cases = {
+            (label, size): partial(job, table)
+            for label, job in jobs.items()
+            for size, table in tables.items()
+        }
+        seconds = interleaved_medians(cases, rounds, batch)
+        return [
+            [f"{label}, ms", *(f"{seconds[label, size] * 1000:.2f}" for size in sizes)]
+            for label in jobs
+        ]
+
+    requests = {
+        "First request, `RECEIPT`": lambda table: table.request("receipt"),
+        "First request, `RESERVATION`": lambda table: table.request("reservation"),
+        "Replay": lambda table: table.request("receipt", replay=True),
+    }
+    pages = {label: partial(Table.page, address=address) for label, address in PAGES.items()}
+    pages |= {"Admin: search": Table.page, "`idempotency_status`": Table.status}
+    # Pages first, while the tables still hold the stated number of records.
+    page_rows = timed(pages, max(rounds // 10, 3), batch=1)
+    rows = timed(requests, rounds, batch=5) + page_rows
+    rows.append(["Bytes a record, with indexes", *(t.bytes_per_record for t in tables.values())])
+    purges = [table.purge() for table in tables.values()]
+    rows += [[label, *(purge[label] for purge in purges)] for label in purges[0]]
+    connections["default"] = original
+    print_table("Medians by stored records.", ["", *(f"{size:,}" for size in sizes)], rows)

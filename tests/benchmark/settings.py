@@ -1,0 +1,17 @@
+import os
+
+import dj_database_url
+
+from example_project.settings import *  # noqa: F403
+from example_project.settings import INSTALLED_APPS
+
+ROOT_URLCONF = "tests.benchmark.views"
+MIDDLEWARE = []
+INSTALLED_APPS = [*INSTALLED_APPS, "tests.app"]
+DATABASES = {"default": dj_database_url.config(conn_max_age=None)}
+IDEMPOTENCY = {
+    "BACKEND": "drf_idempotency.backends.redis.RedisBackend",
+    "BACKEND_OPTIONS": {"url": os.environ["REDIS_URL"]},
+}
+# A refusal is no news here.
+LOGGING = {"version": 1, "disable_existing_loggers": False, "loggers": {"django": {"level": 50}}}

@@ -1,0 +1,200 @@
+from datetime import timedelta
+
+import pytest
+from django.conf import settings as django_settings
+from django.contrib.auth.models import User
+from django.db import connection, connections, transaction
+from django.test.utils import setup_databases, teardown_databases
+from django.urls import clear_url_caches, path
+from model_bakery import baker
+from rest_framework.authtoken.models import Token
+from rest_framework.routers import SimpleRouter
+from rest_framework.views import APIView
+
+from django_idempotency import Policy, idempotent, signals
+from django_idempotency.models import Reservation
+from tests import urls
+from tests.support.api import KEY, Caller, Handler, create
+from tests.support.servers import IN_CI, NotInstalled, find_program
+
+_FILLED_BY_MIGRATE = {"auth_permission", "django_content_type", "django_migrations"}
+
+
+def pytest_collection_modifyitems(config, items):
+    if connection.vendor != "sqlite":
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("once")])
+        items[:] = [item for item in items if not item.get_closest_marker("once")]
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_test_environment, django_db_blocker):
+    with django_db_blocker.unblock():
+        created = setup_databases(verbosity=0, interactive=False, serialized_aliases=())
+        tables = set(connection.introspection.table_names()) - _FILLED_BY_MIGRATE
+    yield tables
+    with django_db_blocker.unblock():
+        connections.close_all()
+        teardown_databases(created, verbosity=0)
+
+
+@pytest.fixture(autouse=True)
+def real_transactions(request, django_db_setup, django_db_blocker):
+    """Tests commit for real. Deleting their rows is far quicker than Django's flush."""
+    if request.node.get_closest_marker("django_db") or request.cls:
+        yield
+        return
+    with django_db_blocker.unblock():
+        yield
+        django_settings.PROVIDER_STORE.unlink(missing_ok=True)
+        for alias in ("default", "other"):
+            database = connections[alias]
+            assert not database.in_atomic_block
+            with (
+                database.constraint_checks_disabled(),
+                transaction.atomic(alias),
+                database.cursor() as cursor,
+            ):
+                for table in django_db_setup:
+                    cursor.execute(f"DELETE FROM {table}")
+
+
+@pytest.fixture(params=["receipt", "reservation"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def set_atomic_requests(monkeypatch):
+    def set_for(alias="default", *, on=True):
+        monkeypatch.setitem(connections.settings[alias], "ATOMIC_REQUESTS", on)
+
+    return set_for
+
+
+@pytest.fixture(params=[False, True], ids=["autocommit", "atomic_requests"])
+def atomic_requests(request, set_atomic_requests):
+    set_atomic_requests(on=request.param)
+    return request.param
+
+
+@pytest.fixture
+def side_by_side(request, mode, atomic_requests):
+    if mode == "receipt" or atomic_requests:
+        request.getfixturevalue("row_locks")
+
+
+@pytest.fixture
+def row_locks():
+    if connection.vendor == "sqlite":
+        pytest.skip("SQLite has one writer, so a second request can only wait")
+
+
+@pytest.fixture
+def postgresql():
+    if connection.vendor != "postgresql":
+        pytest.skip("needs PostgreSQL")
+
+
+@pytest.fixture(scope="session")
+def program():
+    def find(*names):
+        for name in names:
+            try:
+                return find_program(name)
+            except NotInstalled:
+                continue
+        return (pytest.fail if IN_CI else pytest.skip)(f"{names[0]} is not installed")
+
+    return find
+
+
+@pytest.fixture
+def mount():
+    """Route a view at /x/ for one test."""
+    original = list(urls.urlpatterns)
+
+    def add(view, route="x/"):
+        if hasattr(view, "get_extra_actions"):
+            router = SimpleRouter()
+            router.register(route.strip("/"), view, basename=route.strip("/"))
+            urls.urlpatterns[:0] = router.urls
+        else:
+            urls.urlpatterns.insert(
+                0, path(route, view.as_view() if isinstance(view, type) else view)
+            )
+        return view
+
+    yield add
+    urls.urlpatterns[:] = original
+    clear_url_caches()
+
+
+@pytest.fixture
+def policy(request):
+    """Optional keys kept for a day, in the test's mode if it has one."""
+    mode = request.getfixturevalue("mode") if "mode" in request.fixturenames else "reservation"
+    return Policy(mode=mode, retention=timedelta(hours=24))
+
+
+@pytest.fixture
+def serve(mount, policy):
+    """Mount a protected handler at /x/ and below. Keywords override the policy's fields."""
+
+    def add(act=create, policy=policy, *, view=None, **fields):
+        handler = Handler(act)
+        methods = dict.fromkeys(
+            ("get", "post", "put", "patch", "delete"),
+            lambda self, request, **kwargs: handler(request),
+        )
+        cls = idempotent(policy, **fields)(type("X", (APIView,), {**methods, **(view or {})}))
+        mount(cls, "x/<path:rest>")
+        mount(cls)
+        return handler
+
+    return add
+
+
+@pytest.fixture
+def new_caller():
+    def make(name, **options):
+        user = baker.make(User, username=name)
+        token = Token.objects.create(user=user)
+        caller = Caller(f"Token {token.key}", **options)
+        caller.user, caller.token = user, token
+        return caller
+
+    return make
+
+
+@pytest.fixture
+def alice(new_caller):
+    return new_caller("alice")
+
+
+@pytest.fixture
+def make_stuck(serve, alice):
+    """Leave a reservation indeterminate. The endpoint works again afterwards."""
+
+    def fail(request):
+        request.idempotency.note(provider_reference="pay_77")
+        raise TimeoutError
+
+    def make(key=KEY, *, using="default", method="POST", path="/x/", **options):
+        handler = serve(fail, Policy(using=using))
+        assert alice.send(method, path, key=key, **options).status_code == 500
+        handler.act = create
+        return Reservation.objects.using(using).get(key=key)
+
+    return make
+
+
+@pytest.fixture
+def events():
+    """The signals sent, as (name, event)."""
+    sent, receivers = [], {}
+    for name in ("completed", "replayed", "refused", "became_indeterminate", "reconciled"):
+        receivers[name] = lambda event, name=name, **kwargs: sent.append((name, event))
+        getattr(signals, name).connect(receivers[name])
+    yield sent
+    for name, receiver in receivers.items():
+        getattr(signals, name).disconnect(receiver)

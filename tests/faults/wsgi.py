@@ -1,0 +1,31 @@
+"""The example ledger, with a worker that dies at the moment that X-Die-At names."""
+
+import os
+import signal
+from contextlib import nullcontext
+from uuid import uuid4
+
+from django.urls import get_resolver
+
+from django_idempotency._crashes import Crash
+from example_project.wsgi import application as ledger
+
+from . import shards
+
+get_resolver().url_patterns  # noqa: B018 (loaded before the fork, so that workers start at once)
+
+
+class Sigkill(Crash):
+    def _pass(self, moment):
+        if self.moments_passed == self._at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        super()._pass(moment)
+
+
+def application(environ, start_response):
+    # The reconciler learns from the request id which worker has to be dead.
+    environ["HTTP_X_REQUEST_ID"] = f"{os.getpid()}.{uuid4().hex}"
+    shards.current.set(environ.get("HTTP_X_SHARD", "default"))
+    moment = environ.get("HTTP_X_DIE_AT")
+    with Sigkill(int(moment)).armed() if moment else nullcontext():
+        return ledger(environ, start_response)

@@ -1,0 +1,37 @@
+"""The example's settings, plus the packages and the extra databases that the tests need."""
+
+import atexit
+import copy
+import os
+import shutil
+import tempfile
+
+if "EXAMPLE_DATA_DIR" not in os.environ:
+    os.environ["EXAMPLE_DATA_DIR"] = tempfile.mkdtemp(prefix="idempotency-tests-")
+    atexit.register(shutil.rmtree, os.environ["EXAMPLE_DATA_DIR"], ignore_errors=True)
+
+from example_project import settings as example
+from example_project.settings import *  # noqa: F403
+
+SECRET_KEY = "only-for-the-tests-and-long-enough-for-hs256"
+ROOT_URLCONF = "tests.urls"
+INSTALLED_APPS = [*example.INSTALLED_APPS, "oauth2_provider", "rest_framework_api_key", "tests.app"]
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+
+
+def _database(alias):
+    database = copy.deepcopy(example.DATABASES["default"])
+    if database["ENGINE"].endswith("sqlite3"):
+        # A file, so that threads and processes share it.
+        name = str(example.DATA_DIR / f"test_{alias}.sqlite3")
+        database["OPTIONS"]["init_command"] = "PRAGMA synchronous = OFF"
+    else:
+        name = f"test_idempotency_{alias}"
+    database["TEST"] = {"NAME": name, "MIGRATE": alias == "default"}
+    if os.environ.get("SERVING_TESTS"):
+        database["NAME"] = name
+    return database
+
+
+# Nothing is ever copied to the replica: it lags for ever.
+DATABASES = {alias: _database(alias) for alias in ("default", "other", "replica")}

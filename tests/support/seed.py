@@ -1,0 +1,35 @@
+"""Fills PostgreSQL with records like those of a month of traffic."""
+
+from django.db import connection
+
+_SEED = """
+INSERT INTO django_idempotency_record (
+    digest, fingerprint, mode, state, key, command_id, request_id, actor, view_name, method, path,
+    failure, notes, object_hidden, retention, created_at, abandon_at, completed_at, expires_at,
+    response_status, response_headers, response_body
+)
+SELECT gen_random_uuid(), 'v1:' || encode(sha256(n::text::bytea), 'hex'), mode, state,
+    gen_random_uuid(), id, id, 'alice', 'transfer-list', 'POST', '/transfers/',
+    '', '{}', false, interval '24 hours', at, CASE WHEN mode = 'reservation' THEN at END,
+    CASE WHEN done THEN at END, CASE WHEN done THEN at + interval '24 hours' END,
+    CASE WHEN done THEN 201 END,
+    '{"Content-Type": "application/json", "Allow": "POST, OPTIONS"}',
+    CASE WHEN done THEN convert_to(rpad(n::text, 100, '.'), 'UTF8') END
+FROM generate_series(1, %(count)s) n,
+LATERAL (
+    SELECT now() - interval '30 days' * (1 - n::float / %(count)s) AS at,
+        (lpad(to_hex(n), 12, '0') || left(md5(n::text), 20))::uuid AS id,
+        CASE WHEN mod(n, 2) = 0 THEN 'reservation' ELSE 'receipt' END AS mode,
+        CASE mod(n, %(count)s / 50)
+            WHEN 0 THEN 'indeterminate' WHEN 1 THEN 'hook_failed' ELSE 'completed'
+        END AS state
+) derived,
+LATERAL (SELECT state <> 'indeterminate' AS done) finished
+"""
+
+
+def seed(count):
+    """Half are receipts. Fifty are indeterminate, fifty have a failed hook, most have expired."""
+    with connection.cursor() as cursor:
+        cursor.execute(_SEED, {"count": count})
+        cursor.execute("VACUUM ANALYZE django_idempotency_record")

@@ -1,0 +1,101 @@
+"""Extreme input, in a process that is killed if it takes too much memory or processor time."""
+
+import resource
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from rest_framework.parsers import FileUploadParser
+from rest_framework.response import Response
+
+from django_idempotency import idempotent
+from django_idempotency.models import Record
+from tests.support.api import Entries, refusal, replayed
+from tests.support.concurrency import PATIENCE, fork, start_process
+
+pytestmark = [
+    pytest.mark.once,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits"),
+]
+MB = 1_000_000
+
+
+def capped(function, cpu_seconds):
+    """The function's result, and how far it raised the process's peak memory."""
+
+    def run():
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + 150 * MB,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (cpu_seconds,) * 2)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        result = function()
+        results.put((result, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024))
+
+    results = fork.SimpleQueue()
+    process = start_process(run)
+    process.join(PATIENCE * 2)
+    assert process.exitcode == 0
+    return results.get()
+
+
+@pytest.mark.parametrize("content_type", ["multipart/form-data; boundary=b", "application/json"])
+def test_a_200_mb_upload_adds_under_20_mb(serve, alice, content_type):
+    is_multipart = content_type.startswith("multipart")
+    view = {} if is_multipart else {"parser_classes": [FileUploadParser]}
+    serve(lambda request: Response(request.FILES["file"].size), view=view)
+
+    def upload_twice():
+        with tempfile.TemporaryFile() as body:
+            if is_multipart:
+                body.write(
+                    b'--b\r\nContent-Disposition: form-data; name="file"; filename="f"\r\n\r\n'
+                )
+            body.seek(200 * MB - 1, 1)
+            body.write(b"x\r\n--b--\r\n" if is_multipart else b"x")
+            stream = {"wsgi.input": body, "CONTENT_LENGTH": str(body.tell())}
+            answers = []
+            for _ in range(2):
+                body.seek(0)
+                name = {"Content-Disposition": "attachment; filename=f"}
+                response = alice.post(content_type=content_type, headers=name, **stream)
+                answers.append((response.json(), replayed(response)))
+            return answers
+
+    alice.post(key="warm-up")
+    answers, memory = capped(upload_twice, cpu_seconds=60)
+    print(f"{memory / MB:.1f} MB")
+    assert answers == [(200 * MB, False), (200 * MB, True)]
+    assert memory < 20 * MB
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "[" * 100_000 + "]" * 100_000,
+        '{"amount": ' + "7" * MB + "}",
+        '{"amount": 1e' + "9" * MB + "}",
+    ],
+    ids=["100,000 deep", "a million digits", "a huge exponent"],
+)
+@pytest.mark.parametrize("parses", [True, False])
+def test_extreme_json_gets_the_unprotected_views_answer(mode, policy, mount, alice, body, parses):
+    plain = type("Plain", (Entries,), {} if parses else {"create": lambda *args: Response()})
+    mount(plain, "plain/")
+    mount(idempotent(policy)(type("View", (plain,), {})))
+    (expected, found), _ = capped(
+        lambda: [alice.post(body, path=path).status_code for path in ("/plain/", "/x/")], 5
+    )
+    assert found == expected
+    assert parses or found == 200
+
+
+def test_a_64_kb_key_is_refused(serve, alice):
+    serve()
+    assert capped(lambda: refusal(alice.post(key="k" * 65_536)), 5)[0] == (400, "key_invalid")
+
+
+def test_json_over_djangos_limit_is_refused_unread_and_unclaimed(serve, alice):
+    serve()
+    assert alice.post(CONTENT_LENGTH=str(10_000 * MB)).status_code == 400
+    assert not Record.objects.exists()

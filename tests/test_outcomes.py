@@ -1,0 +1,335 @@
+"""What becomes of the key and of the writes, for each way in which a handler can end."""
+
+from contextlib import suppress
+
+import pytest
+from django.core.exceptions import BadRequest, PermissionDenied
+from django.db import DatabaseError, IntegrityError, OperationalError, connection, transaction
+from django.http import Http404, HttpResponseRedirect
+from rest_framework.exceptions import APIException, NotFound, ValidationError
+from rest_framework.response import Response
+
+from django_idempotency.models import CommandReceipt, Record, Reservation
+from tests.app.models import Entry
+from tests.support.api import create, fail_next_commit, refusal, replayed, write_then
+
+pytestmark = pytest.mark.usefixtures("atomic_requests")
+
+
+def returning(status, data=None):
+    return lambda request: Response(data or {"status": status}, status=status)
+
+
+@pytest.fixture
+def assert_failed(mode, alice):
+    """A failed receipt left nothing and runs again. A failed reservation is blocked."""
+
+    def check(handler):
+        handler.act = create
+        if mode == "receipt":
+            assert (Entry.objects.count(), Record.objects.count()) == (0, 0)
+            assert alice.post().status_code == 201
+        else:
+            assert refusal(alice.post()) == (503, "indeterminate")
+            assert handler.runs == 1
+
+    return check
+
+
+@pytest.mark.parametrize("ending", [returning(200), lambda request: HttpResponseRedirect("/y/")])
+def test_a_success_commits_and_replays(mode, serve, alice, ending):
+    serve(write_then(ending))
+    first, second = alice.post(), alice.post()
+    assert first.status_code == second.status_code < 400
+    assert replayed(second)
+    assert Entry.objects.count() == 1
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        (returning(400), 400),
+        (ValidationError("no"), 400),
+        (NotFound(), 404),
+        (Http404(), 404),
+        (PermissionDenied(), 403),
+    ],
+)
+def test_a_client_error(mode, atomic_requests, serve, alice, ending, status):
+    handler = serve(write_then(ending))
+    first, second = alice.post(), alice.post()
+    assert (first.status_code, second.status_code) == (status, status)
+    if mode == "receipt":
+        assert (handler.runs, Entry.objects.count(), Record.objects.count()) == (2, 0, 0)
+    else:
+        assert (handler.runs, replayed(second), second.content) == (1, True, first.content)
+        rolled_back = atomic_requests and isinstance(ending, Exception)
+        assert Entry.objects.count() == (0 if rolled_back else 1)
+
+
+@pytest.mark.parametrize(
+    ("ending", "commits"),
+    [(returning(402), True), (ValidationError("no"), False), (returning(502), False)],
+)
+def test_commit_client_errors_covers_only_a_returned_4xx(serve, alice, ending, commits):
+    serve(write_then(ending), mode="receipt", commit_client_errors=True)
+    first, second = alice.post(), alice.post()
+    assert (replayed(second), Entry.objects.count()) == (commits, int(commits))
+    assert ("Command-Id" in first) == commits
+    assert "meta" not in first.json()
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "failure"),
+    [
+        (ZeroDivisionError(), 500, "ZeroDivisionError"),
+        (APIException(), 500, "rest_framework.exceptions.APIException"),
+        (BadRequest(), 400, "django.core.exceptions.BadRequest"),
+        (returning(502), 502, "HTTP 502"),
+        (returning(201, {"rate": float("nan")}), 500, "ValueError"),
+        (lambda request: None, 500, "AssertionError"),
+    ],
+)
+def test_a_failure(mode, serve, alice, assert_failed, ending, status, failure):
+    handler = serve(write_then(ending))
+    assert alice.post().status_code == status
+    assert_failed(handler)
+    if mode == "reservation":
+        assert Reservation.objects.get().failure == failure
+
+
+def test_an_unhandled_exception_reaches_django(mode, serve, new_caller):
+    seen = []
+    handlers = {"get_exception_handler": lambda self: lambda error, context: seen.append(error)}
+    serve(write_then(ZeroDivisionError()), view=handlers)
+    with pytest.raises(ZeroDivisionError):
+        new_caller("bob", raise_request_exception=True).post()
+    assert len(seen) == 1
+
+
+def test_a_worker_that_exits_has_failed(mode, serve, alice, assert_failed):
+    handler = serve(write_then(SystemExit(1)))
+    with pytest.raises(SystemExit):
+        alice.post()
+    assert_failed(handler)
+
+
+def answering_errors_with(status):
+    return {"get_exception_handler": lambda self: lambda *args: Response({}, status=status)}
+
+
+@pytest.mark.parametrize("status", [200, 400])
+def test_an_exception_handler_cannot_disguise_a_failure(mode, serve, alice, status):
+    serve(write_then(KeyError()), view=answering_errors_with(status))
+    assert alice.post().status_code == status
+    states = list(Record.objects.values_list("state", flat=True))
+    assert states == ([] if mode == "receipt" else ["indeterminate"])
+
+
+def test_an_exception_handler_cannot_disguise_a_client_error(mode, serve, alice):
+    serve(write_then(NotFound()), view=answering_errors_with(200))
+    assert alice.post().status_code == 200
+    assert replayed(alice.post()) == (mode == "reservation")
+    assert mode == "reservation" or not Entry.objects.exists()
+
+
+def test_the_handlers_own_integrity_error_is_its_own(mode, serve, new_caller):
+    Entry.objects.create(unique_number=1)
+    serve(lambda request: Entry.objects.create(unique_number=1))
+    with pytest.raises(IntegrityError):
+        new_caller("bob", raise_request_exception=True).post()
+
+
+def test_a_passing_database_error_in_the_handler(mode, serve, alice, assert_failed):
+    handler = serve(write_then(OperationalError("deadlock detected")))
+    response = alice.post()
+    if mode == "receipt":
+        assert (refusal(response), response["Retry-After"]) == ((503, "unavailable"), "2")
+    else:
+        assert response.status_code == 500
+    assert_failed(handler)
+
+
+def test_without_a_key_a_database_error_invites_no_retry(mode, serve, alice):
+    serve(write_then(OperationalError("deadlock detected")))
+    assert alice.post(key=None).status_code == 500
+
+
+@pytest.mark.parametrize(
+    ("ending", "kept"),
+    [(returning(201), 1), (returning(400), 0), (returning(500), 0), (KeyError(), 0)],
+)
+def test_without_a_key_receipt_mode_is_still_atomic(serve, alice, ending, kept):
+    serve(write_then(ending), mode="receipt")
+    response = alice.post(key=None)
+    assert (Entry.objects.count(), Record.objects.count()) == (kept, 0)
+    assert "Command-Id" not in response
+
+
+def test_a_commit_that_fails(mode, serve, alice, assert_failed):
+    def act(request):
+        with transaction.atomic():
+            fail_next_commit()
+            return create(request)
+
+    handler = serve(act)
+    response = alice.post()
+    assert response.status_code == (503 if mode == "receipt" else 500)
+    assert not Entry.objects.exists()
+    assert_failed(handler)
+
+
+def swallow_orm_error():
+    with suppress(IntegrityError):
+        Entry.objects.create(amount=None)
+
+
+def swallow_bulk_error():
+    with suppress(IntegrityError):
+        Entry.objects.bulk_create([Entry(), Entry(amount=None)], batch_size=1)
+
+
+def swallow_error_in_block_without_savepoint():
+    with suppress(KeyError), transaction.atomic(savepoint=False):
+        raise KeyError
+
+
+def swallow_error_then_ask_for_rollback():
+    swallow_orm_error()
+    transaction.set_rollback(True)
+
+
+def swallow_error_after_an_inner_dry_run():
+    with transaction.atomic():
+        transaction.set_rollback(True)
+    swallow_orm_error()
+
+
+def swallow_raw_error():
+    with suppress(DatabaseError), connection.cursor() as cursor:
+        # The other databases survive a bad statement, but not the rollback of a deadlock.
+        cursor.execute("SELECT 1 / 0" if connection.vendor == "postgresql" else "ROLLBACK")
+
+
+@pytest.mark.parametrize(
+    "doom",
+    [
+        swallow_orm_error,
+        swallow_bulk_error,
+        swallow_error_in_block_without_savepoint,
+        swallow_error_then_ask_for_rollback,
+        swallow_error_after_an_inner_dry_run,
+        swallow_raw_error,
+    ],
+)
+@pytest.mark.parametrize("with_key", [True, False])
+def test_a_doomed_transaction_is_never_a_success(
+    mode, atomic_requests, serve, alice, assert_failed, doom, with_key
+):
+    if mode == "reservation" and not (atomic_requests and with_key):
+        pytest.skip("no transaction of ours is around this handler")
+    handler = serve(write_then(lambda request: Response(doom(), status=201)))
+    assert (alice.post() if with_key else alice.post(key=None)).status_code == 500
+    assert not Entry.objects.exists()
+    if with_key:
+        assert_failed(handler)
+
+
+def test_an_error_handled_in_its_own_atomic_dooms_nothing(mode, serve, alice):
+    def act(request):
+        with suppress(IntegrityError), transaction.atomic():
+            Entry.objects.create(amount=None)
+        return create(request)
+
+    serve(act)
+    assert alice.post().status_code == 201
+    assert replayed(alice.post())
+
+
+@pytest.mark.parametrize("after_a_handled_error", [False, True])
+def test_a_dry_run_is_delivered(mode, atomic_requests, serve, alice, after_a_handled_error):
+    def dry_run(request):
+        with transaction.atomic(savepoint=False):
+            if after_a_handled_error:
+                with suppress(IntegrityError), transaction.atomic():
+                    Entry.objects.create(amount=None)
+            response = create(request)
+            transaction.set_rollback(True)
+        return response
+
+    serve(dry_run)
+    first, second = alice.post(), alice.post()
+    assert (first.status_code, second.status_code, Entry.objects.count()) == (201, 201, 0)
+    assert replayed(second) == (mode == "reservation")
+    assert "meta" not in first.json()
+
+
+def test_the_store_fails_after_the_handler_succeeded(mode, serve, alice, assert_failed):
+    def fail_completion(execute, sql, *args):
+        if sql.lstrip().startswith("UPDATE") and "response_body" in sql:
+            raise OperationalError("the server closed the connection")
+        return execute(sql, *args)
+
+    handler = serve()
+    with connection.execute_wrapper(fail_completion):
+        response = alice.post()
+    if mode == "receipt":
+        assert refusal(response) == (503, "unavailable")
+    else:
+        assert response.json() == {"id": Entry.objects.get().pk}
+        assert Reservation.objects.get().failure == "HTTP 201, django.db.utils.OperationalError"
+    assert_failed(handler)
+
+
+@pytest.mark.parametrize(
+    "error", [KeyError(), ValidationError("no"), Http404(), OperationalError()]
+)
+def test_a_commit_hook_that_raises(mode, serve, alice, error):
+    calls = []
+
+    def send_receipt_email():
+        calls.append(1)
+        raise error
+
+    def act(request):
+        with transaction.atomic():
+            transaction.on_commit(send_receipt_email)
+            return create(request)
+
+    serve(act)
+    assert alice.post().status_code == 500
+    retry = alice.post()
+    if mode == "receipt":
+        assert (retry.status_code, replayed(retry)) == (201, True)
+        failure = CommandReceipt.objects.get(state="hook_failed").failure
+        assert type(error).__name__ in failure
+        assert "send_receipt_email" in failure
+    else:
+        assert refusal(retry) == (503, "indeterminate")
+    assert (len(calls), Entry.objects.count()) == (1, 1)
+
+
+def test_a_robust_hook_may_fail(mode, serve, alice):
+    def act(request):
+        transaction.on_commit(lambda: 1 / 0, robust=True)
+        return create(request)
+
+    serve(act)
+    assert alice.post().status_code == 201
+    assert Record.objects.get().state == "completed"
+
+
+@pytest.mark.parametrize("ending", [returning(201), returning(502), NotFound(), KeyError()])
+def test_mark_no_effect_frees_the_key(mode, serve, alice, ending):
+    def act(request):
+        request.idempotency.note(tried=True)
+        request.idempotency.mark_no_effect()
+        return write_then(ending)(request)
+
+    handler = serve(act)
+    alice.post()
+    assert not Record.objects.exists()
+    assert mode == "reservation" or not Entry.objects.exists()
+    handler.act = create
+    assert alice.post({"amount": 99}).status_code == 201
+    assert Record.objects.get().notes == {}

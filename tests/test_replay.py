@@ -1,0 +1,236 @@
+"""What a replay holds, and who may have it."""
+
+import json
+from decimal import Decimal
+
+import pytest
+from django.db import transaction
+from django.http import HttpResponse
+from rest_framework.decorators import action
+from rest_framework.exceptions import PermissionDenied
+from rest_framework.permissions import BasePermission, IsAuthenticated
+from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
+from rest_framework.response import Response
+from rest_framework.viewsets import GenericViewSet
+
+from django_idempotency import idempotent, reconciliation
+from django_idempotency.models import Record
+from tests.app.models import Entry
+from tests.support.api import Entries, create, replayed
+
+pytestmark = pytest.mark.usefixtures("atomic_requests")
+
+
+def lasting_headers(response):
+    fleeting = ("X-Request-Id", "Idempotent-Replay")
+    return {name: value for name, value in response.items() if name not in fleeting}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Response({"amount": Decimal("10.10"), "name": "ação\0"}),
+        lambda: Response({}),
+        lambda: Response([]),
+        lambda: Response(status=204),
+        lambda: HttpResponse(bytes(range(256)), content_type="application/octet-stream"),
+        lambda: HttpResponse("ação", content_type="text/plain; charset=latin-1"),
+        lambda: HttpResponse(headers={"X-Odd": "é \0 ключ"}),
+    ],
+)
+def test_a_replay_is_the_same_byte_for_byte(mode, serve, alice, make):
+    serve(lambda request: make())
+    first, second = alice.post(), alice.post()
+    assert replayed(second)
+    assert (second.status_code, second.content) == (first.status_code, first.content)
+    assert lasting_headers(second) == lasting_headers(first)
+    assert second["X-Request-Id"] != first["X-Request-Id"]
+
+
+def test_headers_are_replayed_but_cookies_are_never_stored(mode, serve, alice):
+    def act(request):
+        headers = {"Location": "/x/7/", "ETag": '"v1"', "Set-Cookie": "raw=cookie-secret"}
+        response = Response(status=201, headers=headers)
+        response.set_cookie("session", "cookie-secret")
+        return response
+
+    serve(act)
+    first, second = alice.post(), alice.post()
+    assert "session" in first.cookies
+    assert (second["Location"], second["ETag"]) == ("/x/7/", '"v1"')
+    assert not second.cookies
+    assert "cookie-secret" not in str(Record.objects.values().get())
+
+
+def test_envelopes_are_put_on_once(mode, serve, alice):
+    class Enveloping(JSONRenderer):
+        def render(self, data, *args):
+            return super().render({"rendered": data}, *args)
+
+    def finalize_response(self, request, response, **kwargs):
+        response.data = {"finalised": response.data}
+        return super(type(self), self).finalize_response(request, response, **kwargs)
+
+    view = {"renderer_classes": [Enveloping], "finalize_response": finalize_response}
+    serve(lambda request: Response(1), view=view)
+    for response in (alice.post(), alice.post()):
+        body = response.json()
+        assert (body.pop("meta", None) is not None) == (mode == "receipt")
+        assert body == {"rendered": {"finalised": 1}}
+    assert alice.post({"amount": 99}).json()["rendered"]["finalised"]["code"]
+
+
+def test_response_data_works_in_tests(mode, serve, alice):
+    serve()
+    first, second = alice.post(), alice.post()
+    assert first.data == second.data == first.json()
+
+
+def test_the_browsable_api_renders_and_replays(mode, policy, mount, alice):
+    mount(
+        idempotent(policy)(
+            type("View", (Entries,), {"renderer_classes": [BrowsableAPIRenderer, JSONRenderer]})
+        )
+    )
+    first, second = (alice.post(headers={"Accept": "text/html"}) for _ in range(2))
+    assert (first.status_code, second.content, Entry.objects.count()) == (201, first.content, 1)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("{}", '{"meta":{"command_id":"ID"}}'),
+        ('{"n": 1.10, "e": 1E400}\n', '{"n": 1.10, "e": 1E400,"meta":{"command_id":"ID"}}\n'),
+        ('{"meta": {"n": 0.10}, "z": "é}"}', '{"meta": {"n": 0.10,"command_id":"ID"}, "z": "é}"}'),
+        (
+            '{"a": {"meta": 1}, "m\\u0065ta": {}}',
+            '{"a": {"meta": 1}, "m\\u0065ta": {"command_id":"ID"}}',
+        ),
+        ('{"meta": {"command_id": 1, "b": 2}}', '{"meta": {"command_id": "ID", "b": 2}}'),
+        ('{"meta": null}', '{"meta": null}'),
+        ('[{"a": 1}]', '[{"a": 1}]'),
+        ("{not json}", "{not json}"),
+    ],
+)
+def test_a_receipt_adds_its_id_and_changes_nothing_else(serve, alice, body, expected):
+    headers = {"Content-Type": "application/json", "Content-Length": len(body.encode())}
+    serve(lambda request: HttpResponse(body, headers=headers), mode="receipt")
+    first, second = alice.post(), alice.post()
+    command_id = str(Record.objects.get().command_id)
+    assert first.content == second.content == expected.replace("ID", command_id).encode()
+    assert first["Command-Id"] == second["Command-Id"] == command_id
+    assert int(first["Content-Length"]) == len(first.content)
+
+
+def test_json_under_another_media_type_is_left_alone(serve, alice):
+    serve(lambda request: HttpResponse("{}", content_type="text/plain"), mode="receipt")
+    assert json.loads(alice.post().content) == {}
+
+
+class IsOwner(BasePermission):
+    def has_object_permission(self, request, view, entry):
+        return entry.owner == request.user.username
+
+
+@pytest.fixture
+def owned(policy, mount):
+    @mount
+    @idempotent(policy)
+    class View(Entries):
+        queryset = Entry.objects.filter(archived=False).select_for_update()
+        permission_classes = [IsAuthenticated, IsOwner]
+
+        def get_object(self):
+            if not hasattr(self, "cached"):
+                with transaction.atomic():
+                    self.cached = super().get_object()
+            return self.cached
+
+        @action(detail=True, methods=["post"])
+        def archive(self, request, pk):
+            return Response(Entry.objects.filter(pk=self.get_object().pk).update(archived=True))
+
+        @action(detail=True, methods=["post"])
+        def give_away(self, request, pk):
+            return Response(Entry.objects.filter(pk=self.get_object().pk).update(owner="bob"))
+
+    return f"/x/{Entry.objects.create(owner='alice').pk}/"
+
+
+@pytest.mark.parametrize(("loss", "status"), [({"owner": "bob"}, 403), ({"archived": True}, 404)])
+def test_a_caller_who_lost_access_gets_no_replay(mode, owned, alice, loss, status):
+    assert alice.send("PATCH", owned).status_code == 200
+    Entry.objects.update(**loss)
+    assert alice.send("PATCH", owned).status_code == status
+    Entry.objects.update(owner="alice", archived=False)
+    assert replayed(alice.send("PATCH", owned))
+
+
+def test_a_revoked_token_gets_no_replay(mode, owned, alice):
+    alice.send("PATCH", owned)
+    alice.token.delete()
+    assert (alice.send("PATCH", owned).status_code, Record.objects.count()) == (401, 1)
+
+
+def test_access_is_checked_before_a_gone_response_is_admitted(mode, owned, alice):
+    alice.send("PATCH", owned)
+    reconciliation.erase_response(Record.objects.get(), note="asked")
+    Entry.objects.update(owner="bob")
+    assert alice.send("PATCH", owned).status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("method", "suffix", "status"),
+    [("DELETE", "", 204), ("POST", "archive/", 200), ("POST", "give_away/", 200)],
+)
+def test_an_operation_that_hid_its_object_still_replays(mode, owned, alice, method, suffix, status):
+    first, second = alice.send(method, owned + suffix), alice.send(method, owned + suffix)
+    assert (first.status_code, second.status_code, replayed(second)) == (status, status, True)
+
+
+def test_get_object_may_lock_its_row(mode, policy, mount, alice):
+    @mount
+    @idempotent(policy)
+    class View(Entries):
+        queryset = Entry.objects.select_for_update()
+        update = transaction.atomic(Entries.update)
+
+    path = f"/x/{Entry.objects.create().pk}/"
+    assert [replayed(alice.send("PUT", path)) for _ in range(2)] == [False, True]
+
+
+def test_a_detail_route_without_a_queryset_replays(mode, policy, mount, alice):
+    @mount
+    @idempotent(policy)
+    class View(GenericViewSet):
+        def update(self, request, pk):
+            return create(request)
+
+    assert [replayed(alice.send("PUT", "/x/1/")) for _ in range(2)] == [False, True]
+
+
+def test_authorize_replay_replaces_the_rule(mode, policy, mount, alice):
+    @mount
+    @idempotent(policy)
+    class View(Entries):
+        def authorize_replay(self, request):
+            if request.headers.get("X-Locked-Out"):
+                raise PermissionDenied
+
+    path = f"/x/{Entry.objects.create().pk}/"
+    locked_out = {"X-Locked-Out": "1"}
+    assert alice.send("PATCH", path, headers=locked_out).status_code == 200
+    Entry.objects.all().delete()
+    assert alice.send("PATCH", path, headers=locked_out).status_code == 403
+    assert replayed(alice.send("PATCH", path))
+
+
+def test_looking_for_the_object_writes_nothing(mode, policy, mount, alice):
+    @mount
+    @idempotent(policy)
+    class View(Entries):
+        def get_object(self):
+            return Entry.objects.get_or_create(owner="alice")[0]
+
+    assert [replayed(alice.send("DELETE", "/x/mine/")) for _ in range(2)] == [False, True]
+    assert not Entry.objects.exists()

@@ -1,0 +1,141 @@
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+from rest_framework.authentication import BaseAuthentication
+from rest_framework.permissions import AllowAny, BasePermission
+
+from django_idempotency import scopes
+from django_idempotency.models import Record
+from tests.support.api import Caller, refusal, replayed
+
+
+class Everyone(BasePermission):
+    pass
+
+
+def test_two_callers_never_share_a_response(mode, atomic_requests, serve, alice, new_caller):
+    serve()
+    bob = new_caller("bob")
+    for_alice, for_bob = alice.post(), bob.post()
+    assert for_alice.content != for_bob.content
+    assert (alice.post().content, bob.post().content) == (for_alice.content, for_bob.content)
+
+
+@pytest.mark.parametrize(
+    ("scope", "same"), [(scopes.per_credential, False), (scopes.per_user, True)]
+)
+def test_a_new_token_is_a_new_credential_of_the_same_user(serve, alice, scope, same):
+    serve(scope=scope)
+    alice.post()
+    alice.token.delete()
+    token = type(alice.token).objects.create(user=alice.user)
+    assert replayed(Caller(f"Token {token.key}").post()) == same
+
+
+def test_no_secret_is_stored(serve, alice):
+    serve(scope=scopes.combine(scopes.per_credential, scopes.per_header("X-Api-Key")))
+    alice.post(
+        {"card": "4242-secret"}, path="/x/?token=query-secret", headers={"X-Api-Key": "secret"}
+    )
+    stored = str(Record.objects.values().get())
+    assert alice.token.key not in stored
+    assert "secret" not in stored
+    assert Record.objects.get().actor == "alice"
+
+
+def test_deleting_a_user_deletes_no_record(serve, alice):
+    serve()
+    alice.post()
+    alice.user.delete()
+    assert Record.objects.get().actor == "alice"
+
+
+def test_a_header_scope(serve, alice, new_caller):
+    handler = serve(scope=scopes.per_header("X-Tenant"))
+    assert not replayed(alice.post(headers={"X-Tenant": "a"}))
+    assert replayed(new_caller("bob").post(headers={"X-Tenant": "a"}))
+    assert not replayed(alice.post(headers={"X-Tenant": "b"}))
+    missing = alice.post()
+    assert (refusal(missing), handler.runs) == ((400, "key_invalid"), 2)
+    assert "X-Tenant" in missing.json()["detail"]
+    assert alice.post(key=None).status_code == 201
+
+
+def test_combined_scopes_cannot_run_into_each_other(serve, alice):
+    serve(scope=scopes.combine(*(lambda request, n=n: request.headers[n] for n in "AB")))
+    alice.post(headers={"A": "1:2", "B": "3"})
+    assert not replayed(alice.post(headers={"A": "1", "B": "2:3"}))
+
+
+def test_the_projects_scope_is_the_default(serve, alice, new_caller, settings):
+    settings.IDEMPOTENCY_SCOPE = "tests.test_scopes.one_company"
+    serve()
+    alice.post()
+    assert replayed(new_caller("bob").post())
+
+
+one_company = scopes.shared("company")
+
+NEEDING_A_USER = [
+    scopes.per_credential,
+    scopes.per_user,
+    scopes.combine(scopes.shared("eu"), scopes.per_user),
+    lambda request: f"eu/{scopes.per_user(request)}",
+]
+
+
+@pytest.mark.parametrize("scope", NEEDING_A_USER)
+def test_anonymous_callers_need_a_uuid(serve, scope):
+    serve(scope=scope, view={"permission_classes": [AllowAny]})
+    guessable = Caller().post(key="order-1")
+    assert refusal(guessable) == (400, "key_invalid")
+    assert "Anonymous callers share" in guessable.json()["detail"]
+    assert [replayed(Caller().post()) for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize("scope", NEEDING_A_USER)
+def test_anonymous_callers_behind_a_permission_are_a_configuration_error(serve, scope):
+    handler = serve(scope=scope, view={"permission_classes": [Everyone]})
+    with pytest.raises(ImproperlyConfigured, match=r"per_header.*shared"):
+        Caller(raise_request_exception=True).post()
+    assert handler.runs == 0
+
+
+@pytest.mark.parametrize("value", [None, "", False, object()])
+@pytest.mark.parametrize("combined", [False, True])
+def test_an_empty_scope_is_never_a_shared_one(serve, new_caller, value, combined):
+    def scope(request):
+        return value
+
+    handler = serve(scope=scopes.combine(scopes.per_user, scope) if combined else scope)
+    with pytest.raises(ImproperlyConfigured, match="whose key this is"):
+        new_caller("bob", raise_request_exception=True).post()
+    assert handler.runs == 0
+
+
+def authenticating_as(*users, credential=None):
+    queue = list(users)
+
+    class Authentication(BaseAuthentication):
+        def authenticate(self, request):
+            return queue.pop(0), credential
+
+    return {"authentication_classes": [Authentication]}
+
+
+def test_principals_of_different_kinds_with_one_id_are_apart(serve, alice):
+    device = type("Device", (), {"pk": alice.user.pk, "is_authenticated": True})()
+    serve(view=authenticating_as(alice.user, device, device))
+    assert [replayed(Caller().post()) for _ in range(3)] == [False, False, True]
+
+
+def test_a_principal_without_an_id_is_a_configuration_error(serve):
+    serve(view=authenticating_as(type("Partner", (), {"is_authenticated": True})()))
+    with pytest.raises(ImproperlyConfigured, match="no pk"):
+        Caller(raise_request_exception=True).post()
+
+
+def test_a_credential_without_a_user_is_not_anonymous(serve):
+    view = authenticating_as(None, credential={"client": "a"})
+    serve(view={**view, "permission_classes": [AllowAny]})
+    with pytest.raises(ImproperlyConfigured, match="per_header"):
+        Caller(raise_request_exception=True).post()
