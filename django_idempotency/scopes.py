@@ -35,8 +35,8 @@ def per_credential(request: Request) -> str:
         return per_user(request)
     user = _user(request)
     # An OAuth access token is replaced at each refresh; its application and user stay.
-    if hasattr(credential, "application_id") and hasattr(credential, "expires"):
-        application = credential.application_id
+    if any(base.__module__ == "oauth2_provider.models" for base in type(credential).__mro__):
+        application = getattr(credential, "application_id", None)
         if application is not None or user:
             return f"oauth:{application or ''}:{user}"
     return f"credential:{_row(credential)}:{user}"
@@ -115,6 +115,14 @@ def _user(request: Request) -> str:
 
 
 def _row(instance: Model) -> str:
+    # A missing pk would be the same for all callers, and a generated one new for each retry.
+    pk: Any = instance._meta.pk
+    is_generated = instance._state.adding and (pk.has_default() or pk.has_db_default())
+    if is_generated or instance.pk in (None, ""):
+        raise ImproperlyConfigured(
+            f"The {instance._meta.object_name} that authenticated this request is not a saved "
+            "row, so its pk does not tell who is calling. Give the policy its own scope."
+        )
     label = (instance._meta.concrete_model or instance)._meta.label_lower
     return f"{'user' if label == settings.AUTH_USER_MODEL.lower() else label}:{instance.pk}"
 

@@ -1,10 +1,12 @@
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from rest_framework.authentication import BaseAuthentication
+from rest_framework.authtoken.models import Token
 from rest_framework.permissions import AllowAny, BasePermission
 
 from django_idempotency import scopes
 from django_idempotency.models import Record
+from tests.app.models import Entry, PartnerKey
 from tests.support.api import Caller, refusal, replayed
 
 
@@ -139,3 +141,26 @@ def test_a_credential_without_a_user_is_not_anonymous(serve):
     serve(view={**view, "permission_classes": [AllowAny]})
     with pytest.raises(ImproperlyConfigured, match="per_header"):
         Caller(raise_request_exception=True).post()
+
+
+@pytest.mark.parametrize(
+    ("user", "credential"),
+    [(None, Entry()), (None, Token()), (None, PartnerKey()), (PartnerKey(), None)],
+    ids=["no pk", "an empty pk", "a random pk", "a user with a random pk"],
+)
+def test_an_unsaved_row_that_names_nobody_is_a_configuration_error(serve, user, credential):
+    view = authenticating_as(user, credential=credential)
+    handler = serve(view={**view, "permission_classes": [Everyone]})
+    with pytest.raises(ImproperlyConfigured, match="is not a saved row"):
+        Caller(raise_request_exception=True).post()
+    assert handler.runs == 0
+
+
+def test_two_keys_of_one_application_are_apart(serve):
+    class Authentication(BaseAuthentication):
+        def authenticate(self, request):
+            return None, PartnerKey.objects.get(pk=request.headers["Authorization"])
+
+    serve(view={"authentication_classes": [Authentication], "permission_classes": [Everyone]})
+    test, live = (Caller(str(PartnerKey.objects.create(application_id=1).pk)) for _ in range(2))
+    assert [replayed(caller.post()) for caller in (test, live, live)] == [False, False, True]

@@ -1,3 +1,5 @@
+from uuid import uuid4
+
 from django.db import models
 
 
@@ -12,3 +14,16 @@ class Entry(models.Model):
 
     def __str__(self):
         return f"entry {self.pk}"
+
+
+class PartnerKey(models.Model):
+    """A project's own credential, with the columns of an OAuth token."""
+
+    id = models.UUIDField(primary_key=True, default=uuid4)
+    application_id = models.IntegerField(null=True)
+    expires = models.DateTimeField(null=True)
+
+    is_authenticated = True
+
+    def __str__(self):
+        return f"partner key {self.pk}"
