@@ -204,7 +204,7 @@ def is_doomed(connection: Any) -> bool:
     )
 
 
-def owes_plain_begin(connection: Any) -> bool:
+def owes_plain_begin(connection: Any, cursor: Any) -> bool:
     """Whether psycopg 3 is about to spend a round trip on a BEGIN that we could send instead."""
     driver, options = connection.connection, connection.settings_dict["OPTIONS"]
     return (
@@ -212,6 +212,9 @@ def owes_plain_begin(connection: Any) -> bool:
         and driver.pgconn.transaction_status == _PQTRANS_IDLE
         and driver.isolation_level is driver.read_only is driver.deferrable is None
         and not options.get("server_side_binding")  # It takes one statement at a time.
+        # Code of the project's may send a SET LOCAL first, which would fall outside our BEGIN.
+        and not connection.execute_wrappers
+        and all(type(layer).__module__.startswith("django.") for layer in (cursor, cursor.cursor))
     )
 
 

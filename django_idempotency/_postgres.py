@@ -58,7 +58,7 @@ class PostgresStore(Store):
     def _insert(self) -> bool:
         params = [*map(_as_text, self.claim), self._lock_id()]
         with self.connection.cursor() as cursor:
-            self._is_alone_in_transaction = _internals.owes_plain_begin(self.connection)
+            self._is_alone_in_transaction = _internals.owes_plain_begin(self.connection, cursor)
             if self._is_alone_in_transaction:
                 _internals.execute_with_begin(self.connection, cursor, _INSERT, params)
             else:

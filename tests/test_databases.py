@@ -2,15 +2,18 @@
 
 from contextlib import closing
 from datetime import timedelta
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
 from django.db import IntegrityError, connection, connections, transaction
+from django.db.backends.utils import CursorWrapper
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
-from psycopg import IsolationLevel
+from psycopg import ClientCursor, IsolationLevel
+from psycopg.pq import TransactionStatus
 from rest_framework.response import Response
 
 from django_idempotency import idempotent, reconciliation
@@ -207,17 +210,55 @@ def test_a_handler_gets_the_connection_as_it_was_configured(
 
 
 def test_a_receipt_spends_no_round_trip_on_begin(postgresql, serve, alice):
-    def record(execute, sql, *args):
-        trips.append([part.split()[0] for part in sql.split(";")])
-        return execute(sql, *args)
-
-    trips = []
     serve(lambda request: Response(), mode="receipt")
-    with connection.execute_wrapper(record):
+    with CaptureQueriesContext(connection) as queries:
         alice.post()
         alice.post()
-    first = [["SELECT"], ["BEGIN", "INSERT"], ["UPDATE"]]
-    assert trips == [*first, ["SELECT"], ["BEGIN", "INSERT"], ["ROLLBACK", "SELECT"]]
+    trips = [[part.split()[0] for part in query["sql"].split(";")] for query in queries]
+    shared = [trip for trip in trips if len(trip) > 1]
+    assert shared == [["BEGIN", "INSERT"], ["BEGIN", "INSERT"], ["ROLLBACK", "SELECT"]]
+
+
+def set_tenant_at_begin(execute, *args):
+    """As row-level security is set up: once, ahead of a transaction's first statement."""
+    driver = connection.connection
+    if connection.in_atomic_block and driver.info.transaction_status == TransactionStatus.IDLE:
+        driver.execute("SET LOCAL app.tenant = 'acme'")
+    return execute(*args)
+
+
+class TenantWrapper(CursorWrapper):
+    def execute(self, *args):
+        return set_tenant_at_begin(super().execute, *args)
+
+
+class TenantCursor(ClientCursor):
+    def execute(self, sql, params=None, **options):
+        if sql.startswith("SET"):
+            return super().execute(sql)
+        return set_tenant_at_begin(super().execute, sql, params)
+
+
+@pytest.mark.parametrize(
+    "hooked",
+    [
+        lambda: connection.execute_wrapper(set_tenant_at_begin),
+        lambda: patch.object(connection, "make_cursor", partial(TenantWrapper, db=connection)),
+        lambda: patch.object(connection.connection, "cursor_factory", TenantCursor),
+    ],
+    ids=["execute_wrapper", "backend", "cursor_factory"],
+)
+def test_a_projects_set_local_reaches_the_handler(postgresql, mode, serve, alice, hooked):
+    @transaction.atomic
+    def act(request):
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT current_setting('app.tenant', true)")
+            return Response(cursor.fetchone())
+
+    serve(act)
+    with hooked():
+        first, second = alice.post(), alice.post()
+    assert (first.json(), replayed(second)) == (["acme"], True)
 
 
 def test_the_manuals_vacuum_setting(postgresql, db):
