@@ -19,6 +19,7 @@ from django.core.files.uploadhandler import FileUploadHandler
 from django.http import HttpRequest, QueryDict
 from django.http.multipartparser import MultiPartParser, MultiPartParserError
 from django.http.request import RawPostDataException, split_domain_port
+from django.utils.datastructures import MultiValueDict
 from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext
 from rest_framework.exceptions import ParseError
@@ -92,6 +93,8 @@ def _parsed_body(request: Any, media_type: str) -> str:
             "Read request.body instead, or give the policy a fingerprint=..."
         ) from error
     if media_type == _MULTIPART:
+        if not (isinstance(request.POST, QueryDict) and isinstance(files, MultiValueDict)):
+            return "json:" + canonical([request.POST, files])  # As a project's parser shaped it.
         hashes = {name: [*map(name_and_hash, each)] for name, each in files.lists()}
         return _form(request.POST, hashes)
     if list(data if files else ()) == ["file"]:  # FileUploadParser: the file is the body.

@@ -15,7 +15,7 @@ from django.test.client import encode_multipart
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rest_framework.authentication import SessionAuthentication, TokenAuthentication
-from rest_framework.parsers import FileUploadParser
+from rest_framework.parsers import DataAndFiles, FileUploadParser, MultiPartParser
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -214,6 +214,30 @@ def test_a_body_consumed_by_the_csrf_check_is_the_same_request(
     assert replayed(by_session(b"one"))
     assert replayed(alice.post(**request(b"one"), headers=name))
     assert refusal(by_session(b"two")) == (409, "conflict")
+
+
+@pytest.mark.parametrize(
+    "reshape",
+    [
+        lambda form: DataAndFiles(form.data.dict(), form.files),
+        lambda form: DataAndFiles(form.data, form.files.dict()),
+        lambda form: {"nested": {**form.data.dict(), **form.files.dict()}},
+    ],
+)
+def test_a_consumed_upload_may_have_the_shape_of_a_projects_parser(serve, alice, reshape):
+    class Parser(MultiPartParser):
+        def parse(self, *args):
+            return reshape(super().parse(*args))
+
+    class Parsing(BasePermission):
+        def has_permission(self, request, view):
+            return request.data
+
+    serve(view={"parser_classes": [Parser], "permission_classes": [Parsing]})
+    assert alice.post(**upload()).status_code == 201
+    assert replayed(alice.post(**upload("another")))
+    for change in ({"content": b"other"}, {"name": "b.pdf"}, {"note": "other"}):
+        assert refusal(alice.post(**upload(**change))) == (409, "conflict")
 
 
 def test_a_forms_csrf_token_is_not_content():

@@ -11,10 +11,12 @@ import pytest
 from django.contrib.auth.models import User
 from oauth2_provider.models import AccessToken
 from rest_framework.authtoken.models import Token
+from rest_framework.parsers import DataAndFiles, MultiPartParser
 from rest_framework.permissions import AllowAny
 from rest_framework.test import APIRequestFactory
 
 from django_idempotency import presets, scopes
+from django_idempotency._fingerprint import fingerprint
 from django_idempotency.models import Record
 from tests.support.api import KEY, Caller
 from tests.test_fingerprint import FORM, fingerprint_of, upload
@@ -74,6 +76,22 @@ ENDPOINT = '["POST","testserver","/x/"]'
 )
 def test_fingerprints(request_parts, text, expected):
     assert fingerprint_of(**request_parts) == f"v1:{sha256(ENDPOINT + text)}" == f"v1:{expected}"
+
+
+def test_the_fingerprint_of_a_reshaped_upload():
+    class Flat(MultiPartParser):
+        def parse(self, *args):
+            form = super().parse(*args)
+            return DataAndFiles(form.data.dict(), form.files.dict())
+
+    sent = APIRequestFactory().generic("POST", "/x/", *upload().values())
+    request = Request(sent, parsers=[Flat()])
+    assert request.data["note"] == "hello"
+    text = (
+        '[{},"multipart/form-data",null]json:[{"note":"hello"},'
+        f'{{"file":["a.pdf","{sha256("pdf bytes")}"]}}]'
+    )
+    assert fingerprint(request, None) == f"v1:{sha256(ENDPOINT + text)}"
 
 
 def caller(user=None, auth=None):
