@@ -26,13 +26,18 @@ def authorise_replay(view: Any, alias: str, *, hidden: bool) -> None:
 
 
 def object_view(view: Any) -> Any:
-    """A copy to ask after the handler, free of what the handler caches. None if not needed."""
-    if _is_detail_route(view) and not hasattr(view, "authorize_replay"):
-        return copy.copy(view)
-    return None
+    """A copy to ask after the handler, as fresh as a replay's view. None if not needed."""
+    if hasattr(view, "authorize_replay") or not _is_detail_route(view):
+        return None
+    fresh = copy.copy(view)
+    fresh.request, fresh.kwargs = copy.copy(view.request), dict(view.kwargs)
+    return fresh
 
 
-def object_is_hidden(view: Any, alias: str) -> bool:
+def object_is_hidden(view: Any, request: Any, alias: str) -> bool:
+    # The body can be parsed only once. Take that from the handler, but nothing that it added.
+    own = vars(view.request)
+    own.update({name: value for name, value in vars(request).items() if name in own})
     try:
         _look_for_object(view, alias)
     except Error:

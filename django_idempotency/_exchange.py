@@ -102,7 +102,7 @@ class Exchange:
 
     def object_is_hidden(self) -> bool:
         view = self._object_view
-        return view is not None and _authorisation.object_is_hidden(view, self.alias)
+        return view is not None and _authorisation.object_is_hidden(view, self.request, self.alias)
 
     def announce(
         self, signal: Signal, command_id: UUID | str | None, status: int | None, reason: str = ""

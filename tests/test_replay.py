@@ -234,3 +234,41 @@ def test_looking_for_the_object_writes_nothing(mode, policy, mount, alice):
 
     assert [replayed(alice.send("DELETE", "/x/mine/")) for _ in range(2)] == [False, True]
     assert not Entry.objects.exists()
+
+
+def test_a_delete_replays_though_its_object_was_cached_on_the_request(mode, policy, mount, alice):
+    @mount
+    @idempotent(policy)
+    class View(Entries):
+        def get_object(self):
+            if not hasattr(self.request, "entry"):
+                self.request.entry = super().get_object()
+            return self.request.entry
+
+    path = f"/x/{Entry.objects.create().pk}/"
+    assert [replayed(alice.send("DELETE", path)) for _ in range(2)] == [False, True]
+
+
+def test_a_handler_that_rewrites_the_look_up_replays(mode, policy, mount, alice):
+    @mount
+    @idempotent(policy)
+    class View(Entries):
+        def update(self, request, **kwargs):
+            self.kwargs["pk"] = Entry.objects.get().pk
+            return super().update(request, **kwargs)
+
+    Entry.objects.create()
+    assert [replayed(alice.send("PUT", "/x/me/")) for _ in range(2)] == [False, True]
+
+
+def test_access_that_depends_on_the_body_is_checked_again(mode, policy, mount, alice):
+    @mount
+    @idempotent(policy)
+    class View(Entries):
+        def get_queryset(self):
+            return Entry.objects.filter(owner=self.request.data["owner"])
+
+    path = f"/x/{Entry.objects.create(owner='alice').pk}/"
+    assert alice.send("PATCH", path, {"owner": "alice"}).status_code == 200
+    Entry.objects.update(owner="bob")
+    assert alice.send("PATCH", path, {"owner": "alice"}).status_code == 404
