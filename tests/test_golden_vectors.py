@@ -13,6 +13,7 @@ from oauth2_provider.models import AccessToken
 from rest_framework.authtoken.models import Token
 from rest_framework.parsers import DataAndFiles, MultiPartParser
 from rest_framework.permissions import AllowAny
+from rest_framework.request import Request
 from rest_framework.test import APIRequestFactory
 
 from django_idempotency import presets, scopes
