@@ -88,8 +88,6 @@ urlpatterns = [path("x/", OpenEntries.as_view({"post": "create"}))]
 
 @override_settings(ROOT_URLCONF=__name__)
 class WithUnittest(TransactionTestCase):
-    available_apps = ["django_idempotency", "tests.app"]
-
     def test_it_works_in_a_transaction_test_case(self):
         assert_idempotent(lambda key: Caller().post(key=key), Entry.objects.count)
         self.assertGreater(Entry.objects.count(), 3)
