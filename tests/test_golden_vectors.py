@@ -92,7 +92,8 @@ def test_the_fingerprint_of_a_reshaped_upload():
         '[{},"multipart/form-data",null]json:[{"note":"hello"},'
         f'{{"file":["a.pdf","{sha256("pdf bytes")}"]}}]'
     )
-    assert fingerprint(request, None) == f"v1:{sha256(ENDPOINT + text)}"
+    expected = "b922f7d122385163caec83ef1e45827c43cd79309880d412fd67ddc61257c125"
+    assert fingerprint(request, None) == f"v1:{sha256(ENDPOINT + text)}" == f"v1:{expected}"
 
 
 def caller(user=None, auth=None):
