@@ -21,6 +21,7 @@ from django_idempotency.models import CommandReceipt, Record, Reservation
 from tests.app.models import Entry
 from tests.support.api import Entries, replayed
 from tests.support.manual import examples
+from tests.support.sql import intercepted
 
 
 class FrozenReplica:
@@ -168,7 +169,7 @@ def test_a_replay_writes_nothing(postgresql, mode, atomic_requests, serve, alice
     serve()
     alice.post()
     before, transaction_ids = row_version(), set()
-    with connection.execute_wrapper(watch):
+    with intercepted(watch):
         assert replayed(alice.post())
     assert (row_version(), transaction_ids) == (before, {None})
 
@@ -210,12 +211,25 @@ def test_a_handler_gets_the_connection_as_it_was_configured(
 
 
 def test_a_receipt_spends_no_round_trip_on_begin(postgresql, serve, alice):
+    def verbs(sql):
+        return [part.split()[0] for part in sql.split(";")]
+
+    def record(execute, sql, *args):
+        trips.append(verbs(sql))
+        return execute(sql, *args)
+
+    trips = []
     serve(lambda request: Response(), mode="receipt")
-    with CaptureQueriesContext(connection) as queries:
+    with intercepted(record):
         alice.post()
         alice.post()
-    trips = [[part.split()[0] for part in query["sql"].split(";")] for query in queries]
-    shared = [trip for trip in trips if len(trip) > 1]
+    first = [["SELECT"], ["BEGIN", "INSERT"], ["UPDATE"]]
+    assert trips == [*first, ["SELECT"], ["BEGIN", "INSERT"], ["ROLLBACK", "SELECT"]]
+
+    with CaptureQueriesContext(connection) as queries:  # And with nothing in between.
+        alice.post(key="another")
+        alice.post(key="another")
+    shared = [verbs(query["sql"]) for query in queries if ";" in query["sql"]]
     assert shared == [["BEGIN", "INSERT"], ["BEGIN", "INSERT"], ["ROLLBACK", "SELECT"]]
 
 

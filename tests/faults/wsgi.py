@@ -2,13 +2,13 @@
 
 import os
 import signal
-from contextlib import nullcontext
 from uuid import uuid4
 
 from django.urls import get_resolver
 
 from django_idempotency._crashes import Crash
 from example_project.wsgi import application as ledger
+from tests.support.sql import as_if_unwrapped
 
 from . import shards
 
@@ -26,6 +26,7 @@ def application(environ, start_response):
     # The reconciler learns from the request id which worker has to be dead.
     environ["HTTP_X_REQUEST_ID"] = f"{os.getpid()}.{uuid4().hex}"
     shards.current.set(environ.get("HTTP_X_SHARD", "default"))
-    moment = environ.get("HTTP_X_DIE_AT")
-    with Sigkill(int(moment)).armed() if moment else nullcontext():
+    if not (moment := environ.get("HTTP_X_DIE_AT")):
+        return ledger(environ, start_response)
+    with as_if_unwrapped(), Sigkill(int(moment)).armed():
         return ledger(environ, start_response)
