@@ -17,6 +17,7 @@ from typing import IO, Any, Self
 from django.conf import settings
 from django.core.handlers.wsgi import LimitedStream
 from django.db import connections, router, transaction
+from django.db.backends import utils as cursors
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.http import HttpRequest
 
@@ -214,7 +215,18 @@ def owes_plain_begin(connection: Any, cursor: Any) -> bool:
         and not options.get("server_side_binding")  # It takes one statement at a time.
         # Code of the project's may send a SET LOCAL first, which would fall outside our BEGIN.
         and not connection.execute_wrappers
-        and all(type(layer).__module__.startswith("django.") for layer in (cursor, cursor.cursor))
+        and _is_djangos_own(cursor)
+    )
+
+
+def _is_djangos_own(cursor: Any) -> bool:
+    """Neither subclassed nor patched. A patch can copy a method's name, but not its globals."""
+    wrapper: Any = cursors.CursorWrapper
+    return (
+        type(cursor).__module__.startswith("django.")
+        and type(cursor.cursor).__module__.startswith("django.")
+        and getattr(wrapper.execute, "__globals__", None) is vars(cursors)
+        and getattr(wrapper._execute, "__globals__", None) is vars(cursors)
     )
 
 

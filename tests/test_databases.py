@@ -2,7 +2,7 @@
 
 from contextlib import closing
 from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from unittest.mock import patch
 
 import pytest
@@ -253,14 +253,22 @@ class TenantCursor(ClientCursor):
         return set_tenant_at_begin(super().execute, sql, params)
 
 
+def patched_for_tenants(method_name):
+    original = getattr(CursorWrapper, method_name)
+    method = wraps(original)(lambda *args: set_tenant_at_begin(original, *args))
+    return patch.object(CursorWrapper, method_name, method)
+
+
 @pytest.mark.parametrize(
     "hooked",
     [
         lambda: connection.execute_wrapper(set_tenant_at_begin),
         lambda: patch.object(connection, "make_cursor", partial(TenantWrapper, db=connection)),
         lambda: patch.object(connection.connection, "cursor_factory", TenantCursor),
+        lambda: patched_for_tenants("execute"),
+        lambda: patched_for_tenants("_execute"),
     ],
-    ids=["execute_wrapper", "backend", "cursor_factory"],
+    ids=["execute_wrapper", "backend", "cursor_factory", "patched", "patched_within"],
 )
 def test_a_projects_set_local_reaches_the_handler(postgresql, mode, serve, alice, hooked):
     @transaction.atomic
