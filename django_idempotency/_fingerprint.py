@@ -26,7 +26,7 @@ from rest_framework.exceptions import ParseError
 from rest_framework.parsers import FormParser, JSONParser
 from rest_framework.request import Request
 
-from . import _internals
+from . import _body, _internals
 from ._canonical import TooDeep, canonical, name_and_hash, parse_json, sha256
 from ._text import header, is_json
 
@@ -44,7 +44,7 @@ def fingerprint(request: Request, custom: Callable[[Request], object] | None) ->
         content = "custom:" + canonical(custom(request)) if custom else _content(request)
     except TooDeep:
         raise ParseError(gettext("The request's data is nested too deeply.")) from None
-    except _internals.IncompleteBody:
+    except _body.IncompleteBody:
         # Were it claimed, the client's complete retry would be a conflict.
         raise ParseError(gettext("The request's body is shorter than it announced.")) from None
     text = canonical([request.method, host, http_request.path]) + content
@@ -57,7 +57,7 @@ def _content(request: Request) -> str:
     query = http_request.META.get("QUERY_STRING")
     description = canonical([_fields(query) if query else {}, media_type, _file_name(http_request)])
     _refuse_if_too_large(request)
-    if (body := _internals.rewindable_body(http_request)) is None:
+    if (body := _body.rewindable_body(http_request)) is None:
         return description + _parsed_body(request, media_type)
     try:
         return description + _raw_body(http_request, media_type, body)
