@@ -11,7 +11,6 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 from django.db import connections, router, transaction
-from django.db.backends import utils as cursors
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.http import HttpRequest
 
@@ -158,7 +157,7 @@ class RollbackWatch:
         return sum(name is not None for name in self.connection.savepoint_ids)
 
 
-_PQTRANS_IDLE, _PQTRANS_INTRANS = 0, 2
+_PQTRANS_INTRANS = 2
 
 
 def is_doomed(connection: Any) -> bool:
@@ -167,42 +166,6 @@ def is_doomed(connection: Any) -> bool:
         connection.vendor == "postgresql"
         and connection.connection.info.transaction_status > _PQTRANS_INTRANS
     )
-
-
-def owes_plain_begin(connection: Any, cursor: Any) -> bool:
-    """Whether psycopg 3 is about to spend a round trip on a BEGIN that we could send instead."""
-    driver, options = connection.connection, connection.settings_dict["OPTIONS"]
-    return (
-        getattr(driver, "_autocommit", None) is False
-        and driver.pgconn.transaction_status == _PQTRANS_IDLE
-        and driver.isolation_level is driver.read_only is driver.deferrable is None
-        and not options.get("server_side_binding")  # It takes one statement at a time.
-        # Code of the project's may send a SET LOCAL first, which would fall outside our BEGIN.
-        and not connection.execute_wrappers
-        and _is_djangos_own(cursor)
-    )
-
-
-def _is_djangos_own(cursor: Any) -> bool:
-    """Neither subclassed nor patched. A patch can copy a method's name, but not its globals."""
-    wrapper: Any = cursors.CursorWrapper
-    return (
-        type(cursor).__module__.startswith("django.")
-        and type(cursor.cursor).__module__.startswith("django.")
-        and getattr(wrapper.execute, "__globals__", None) is vars(cursors)
-        and getattr(wrapper._execute, "__globals__", None) is vars(cursors)
-    )
-
-
-def execute_with_begin(connection: Any, cursor: Any, sql: str, params: list[Any]) -> None:
-    """psycopg's public switch for its own BEGIN cannot be turned back on in a transaction."""
-    driver = connection.connection
-    driver._autocommit = True
-    try:
-        cursor.execute(f"BEGIN;{sql}", params)
-    finally:
-        driver._autocommit = False
-    cursor.nextset()
 
 
 # Queries

@@ -9,7 +9,6 @@ import json
 from datetime import timedelta
 from typing import Any
 
-from . import _internals
 from ._store import Holder, Store, StoredResponse
 from .models import Record
 
@@ -48,31 +47,17 @@ WHERE digest = %s AND (command_id = %s AND state = 'running') IS TRUE
 
 
 class PostgresStore(Store):
-    _is_alone_in_transaction = False
-
     def complete(self, response: StoredResponse, notes: dict[str, Any], *, hidden: bool) -> bool:
         claim = self.claim
         result = (*response, json.dumps(notes) if notes else "{}", hidden, claim.retention)
         return self._write(_COMPLETE, *result, claim.digest, claim.command_id)
 
     def _insert(self) -> bool:
-        params = [*map(_as_text, self.claim), self._lock_id()]
-        with self.connection.cursor() as cursor:
-            self._is_alone_in_transaction = _internals.owes_plain_begin(self.connection, cursor)
-            if self._is_alone_in_transaction:
-                _internals.execute_with_begin(self.connection, cursor, _INSERT, params)
-            else:
-                cursor.execute(_INSERT, params)
-            return cursor.rowcount == 1
+        return self._write(_INSERT, *self.claim, self._lock_id())
 
     def _find(self) -> Holder | None:
         with self.connection.cursor() as cursor:
-            if self._is_alone_in_transaction:
-                # It holds only the INSERT that did nothing, so its end needs no trip of its own.
-                cursor.execute(f"ROLLBACK;{_FIND}", [self.claim.digest])
-                cursor.nextset()
-            else:
-                cursor.execute(_FIND, [self.claim.digest])
+            cursor.execute(_FIND, [self.claim.digest])
             row = cursor.fetchone()
         return Holder._make(row) if row else None
 

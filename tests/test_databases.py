@@ -21,7 +21,6 @@ from django_idempotency.models import CommandReceipt, Record, Reservation
 from tests.app.models import Entry
 from tests.support.api import Entries, replayed
 from tests.support.manual import examples
-from tests.support.sql import intercepted
 
 
 class FrozenReplica:
@@ -130,8 +129,7 @@ def test_the_migrations_match_the_models():
 def statements(send):
     with CaptureQueriesContext(connection) as queries:
         assert send().status_code == 201
-    sql = [part for query in queries for part in query["sql"].split(";")]
-    return [statement.split()[0] for statement in sql]
+    return [query["sql"].split()[0] for query in queries]
 
 
 def test_a_first_create_adds_two_statements(
@@ -169,7 +167,7 @@ def test_a_replay_writes_nothing(postgresql, mode, atomic_requests, serve, alice
     serve()
     alice.post()
     before, transaction_ids = row_version(), set()
-    with intercepted(watch):
+    with connection.execute_wrapper(watch):
         assert replayed(alice.post())
     assert (row_version(), transaction_ids) == (before, {None})
 
@@ -208,29 +206,6 @@ def test_a_handler_gets_the_connection_as_it_was_configured(
     with patch.dict(connection.settings_dict, OPTIONS=options), closing(connection):
         first, second = alice.post(), alice.post()
     assert (first.json(), replayed(second)) == (isolation, True)
-
-
-def test_a_receipt_spends_no_round_trip_on_begin(postgresql, serve, alice):
-    def verbs(sql):
-        return [part.split()[0] for part in sql.split(";")]
-
-    def record(execute, sql, *args):
-        trips.append(verbs(sql))
-        return execute(sql, *args)
-
-    trips = []
-    serve(lambda request: Response(), mode="receipt")
-    with intercepted(record):
-        alice.post()
-        alice.post()
-    first = [["SELECT"], ["BEGIN", "INSERT"], ["UPDATE"]]
-    assert trips == [*first, ["SELECT"], ["BEGIN", "INSERT"], ["ROLLBACK", "SELECT"]]
-
-    with CaptureQueriesContext(connection) as queries:  # And with nothing in between.
-        alice.post(key="another")
-        alice.post(key="another")
-    shared = [verbs(query["sql"]) for query in queries if ";" in query["sql"]]
-    assert shared == [["BEGIN", "INSERT"], ["BEGIN", "INSERT"], ["ROLLBACK", "SELECT"]]
 
 
 def set_tenant_at_begin(execute, *args):

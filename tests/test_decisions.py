@@ -13,7 +13,6 @@ from django_idempotency.models import Record, Reservation
 from tests.app.models import Entry
 from tests.support.api import KEY, OTHER_KEY, Caller, let_time_pass, refusal, replayed
 from tests.support.concurrency import held_in_handler, in_thread, killed_in_handler
-from tests.support.sql import intercepted
 
 pytestmark = pytest.mark.usefixtures("atomic_requests")
 
@@ -173,7 +172,7 @@ def failing_claims(error):
             raise error
         return execute(sql, *args)
 
-    return intercepted(wrapper)
+    return connection.execute_wrapper(wrapper)
 
 
 def test_a_claim_that_fails_never_lets_the_handler_run(mode, serve, alice):
@@ -191,7 +190,7 @@ def test_a_missing_table_is_an_error_and_invites_no_retry(mode, serve, alice):
     def misname(execute, sql, *args):
         return execute(sql.replace("idempotency_record", "idempotency_missing"), *args)
 
-    with intercepted(misname):
+    with connection.execute_wrapper(misname):
         assert alice.post().status_code == 500
     assert handler.runs == 0
 
@@ -213,7 +212,7 @@ def test_a_key_freed_between_claim_and_read_is_claimed_again(mode, serve, alice)
         return execute(sql, *args)
 
     purged = []
-    with intercepted(purge_before_the_read):
+    with connection.execute_wrapper(purge_before_the_read):
         assert alice.post().status_code == 200
     assert purged
     assert seen == [Record.objects.get().command_id] != [first]

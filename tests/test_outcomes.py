@@ -12,7 +12,6 @@ from rest_framework.response import Response
 from django_idempotency.models import CommandReceipt, Record, Reservation
 from tests.app.models import Entry
 from tests.support.api import create, fail_next_commit, refusal, replayed, write_then
-from tests.support.sql import intercepted
 
 pytestmark = pytest.mark.usefixtures("atomic_requests")
 
@@ -272,7 +271,7 @@ def test_the_store_fails_after_the_handler_succeeded(mode, serve, alice, assert_
         return execute(sql, *args)
 
     handler = serve()
-    with intercepted(fail_completion):
+    with connection.execute_wrapper(fail_completion):
         response = alice.post()
     if mode == "receipt":
         assert refusal(response) == (503, "unavailable")

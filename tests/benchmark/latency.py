@@ -75,7 +75,7 @@ def count_sql(postgres, cases):
     for name, case in cases.items():
         request, first_id, start = case(), next_transaction_id(), len(postgres.log)
         request()
-        logged = re.sub(r"(BEGIN|ROLLBACK);\n\t", "", postgres.log[start:])
+        logged = postgres.log[start:]
         verbs = re.findall(r"LOG: +(?:statement|execute [^:]*):\s+(\w+)", logged)
         statements = [verb for verb in verbs if verb not in ("BEGIN", "COMMIT", "ROLLBACK")]
         counts[name] = f"{len(statements)} / {next_transaction_id() - first_id - 1}"

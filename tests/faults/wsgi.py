@@ -8,7 +8,6 @@ from django.urls import get_resolver
 
 from django_idempotency._crashes import Crash
 from example_project.wsgi import application as ledger
-from tests.support.sql import as_if_unwrapped
 
 from . import shards
 
@@ -28,5 +27,5 @@ def application(environ, start_response):
     shards.current.set(environ.get("HTTP_X_SHARD", "default"))
     if not (moment := environ.get("HTTP_X_DIE_AT")):
         return ledger(environ, start_response)
-    with as_if_unwrapped(), Sigkill(int(moment)).armed():
+    with Sigkill(int(moment)).armed():
         return ledger(environ, start_response)
