@@ -7,12 +7,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from .support.servers import IN_CI, ROOT, MariaDB, NotInstalled, Postgres
+from .support.servers import IN_CI, ROOT, MariaDB, MySQL, NotInstalled, Postgres
 
 DATABASES = {
     "sqlite": (None, ""),
     "postgresql": (Postgres, "postgres"),
     "mariadb": (MariaDB, "mysql"),
+    "mysql": (MySQL, "mysql"),
 }
 
 

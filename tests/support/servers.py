@@ -23,12 +23,26 @@ class NotInstalled(Exception):
     pass
 
 
-def find_program(name):
+def _programs_named(name):
     # Debian keeps servers off a user's PATH.
     folders = [*sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True), "/usr/sbin"]
-    if found := shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *folders])):
+    for folder in [*os.get_exec_path(), *folders]:
+        if found := shutil.which(name, path=folder):
+            yield found
+
+
+def find_program(name):
+    for found in _programs_named(name):
         return found
     raise NotInstalled(f"{name} is not installed")
+
+
+def _find_mysqld():
+    # MariaDB installs its own server under the same name.
+    for found in _programs_named("mysqld"):
+        if "MariaDB" not in subprocess.check_output([found, "--version"], text=True):
+            return found
+    raise NotInstalled("MySQL's mysqld is not installed")
 
 
 def free_port():
@@ -149,24 +163,48 @@ class Postgres(Server):
             return cursor.fetchall() if cursor.description else None
 
 
-class MariaDB(Server):
+class _MySQLFamily(Server):
     @property
     def url(self):
         return f"mysql://root@127.0.0.1:{self.port}/mysql"
 
-    def prepare(self):
-        self.data = f"--datadir={self.folder}/data"
-        install = find_program("mariadb-install-db")
-        self.run(install, "--no-defaults", self.data, "--auth-root-authentication-method=normal")
+    @property
+    def storage_options(self):
+        return ["--no-defaults", f"--datadir={self.folder}/data"]
 
-    def command(self):
+    @property
+    def options(self):
         return [
-            *(find_program("mariadbd"), "--no-defaults", self.data),
+            *self.storage_options,
             *("--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.folder}/socket"),
             *("--character-set-server=utf8mb4", "--innodb-flush-log-at-trx-commit=0"),
             # Not UTC, so that reading the wrong clock fails a test.
-            *("--default-time-zone=-03:00", "--debug-no-sync"),
+            "--default-time-zone=-03:00",
         ]
+
+
+class MariaDB(_MySQLFamily):
+    def prepare(self):
+        install = find_program("mariadb-install-db")
+        self.run(install, *self.storage_options, "--auth-root-authentication-method=normal")
+
+    def command(self):
+        return [find_program("mariadbd"), *self.options, "--debug-no-sync"]
+
+
+class MySQL(_MySQLFamily):
+    stop_signal = signal.SIGKILL  # Its orderly shutdown takes seconds, to save what we discard.
+
+    def __init__(self):
+        super().__init__()
+        self.program = _find_mysqld()
+
+    def prepare(self):
+        self.run(self.program, *self.storage_options, "--initialize-insecure")
+
+    def command(self):
+        economies = ["--skip-log-bin", "--innodb-doublewrite=OFF", "--innodb-flush-method=nosync"]
+        return [self.program, *self.options, "--mysqlx=OFF", *economies]
 
 
 class PgBouncer(Server):
