@@ -22,8 +22,9 @@ _FILLED_BY_MIGRATE = {"auth_permission", "django_content_type", "django_migratio
 
 def pytest_collection_modifyitems(config, items):
     if connection.vendor != "sqlite":
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("once")])
-        items[:] = [item for item in items if not item.get_closest_marker("once")]
+        left_to_sqlite = [item for item in items if item.get_closest_marker("any_database")]
+        config.hook.pytest_deselected(items=left_to_sqlite)
+        items[:] = [item for item in items if item not in left_to_sqlite]
 
 
 @pytest.fixture(scope="session")

@@ -49,7 +49,7 @@ def resolve_both(chromium, url):
         expect(page.get_by_text("The provider paid it as pay_9.")).to_be_visible()
 
 
-@pytest.mark.once
+@pytest.mark.any_database
 def test_an_operator_resolves_a_stuck_payout_each_way(program, alice):
     chromium = program("chromium", "chromium-browser", "google-chrome")
     User.objects.create_superuser("olga", password="pw")

@@ -19,7 +19,7 @@ from tests.support.api import refusal, replayed
 from tests.support.live import live_server
 from tests.support.manual import PAGES, examples
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.any_database
 
 
 def run(code):

@@ -169,7 +169,7 @@ def test_the_views_survive_a_crash_anywhere(ledger, alice, view):
     assert effects() > 2
 
 
-@pytest.mark.once
+@pytest.mark.any_database
 def test_the_demo_runs_twice_and_serves(tmp_path, program):
     environment = {**os.environ, "EXAMPLE_DATA_DIR": str(tmp_path), "DATABASE_URL": ""}
     del environment["DJANGO_SETTINGS_MODULE"]

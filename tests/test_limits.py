@@ -15,7 +15,7 @@ from tests.support.api import Entries, refusal, replayed
 from tests.support.concurrency import PATIENCE, fork, start_process
 
 pytestmark = [
-    pytest.mark.once,
+    pytest.mark.any_database,
     pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits"),
 ]
 MB = 1_000_000

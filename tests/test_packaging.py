@@ -53,7 +53,7 @@ def wheel(tmp_path):
     return next(tmp_path.glob("*.whl"))
 
 
-@pytest.mark.once
+@pytest.mark.any_database
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}

@@ -10,7 +10,7 @@ from django.contrib.auth.models import User
 from tests.support.api import refusal
 from tests.support.servers import ROOT
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.any_database
 PORTUGUESE = {"Accept-Language": "pt-BR"}
 
 
