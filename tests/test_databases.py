@@ -9,11 +9,11 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
 from django.db import IntegrityError, connection, connections, transaction
+from django.db.backends.postgresql.base import Cursor
+from django.db.backends.postgresql.psycopg_any import IsolationLevel
 from django.db.backends.utils import CursorWrapper
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
-from psycopg import ClientCursor, IsolationLevel
-from psycopg.pq import TransactionStatus
 from rest_framework.response import Response
 
 from django_idempotency import idempotent, reconciliation
@@ -159,9 +159,9 @@ def test_a_replay_writes_nothing(postgresql, mode, atomic_requests, serve, alice
 
     def watch(execute, sql, params, many, context):
         result = execute(sql, params, many, context)
-        transaction_ids.add(
-            connection.connection.execute("SELECT txid_current_if_assigned()").fetchone()[0]
-        )
+        with connection.connection.cursor() as unwatched:
+            unwatched.execute("SELECT txid_current_if_assigned()")
+            transaction_ids.add(unwatched.fetchone()[0])
         return result
 
     serve()
@@ -211,8 +211,9 @@ def test_a_handler_gets_the_connection_as_it_was_configured(
 def set_tenant_at_begin(execute, *args):
     """As row-level security is set up: once, ahead of a transaction's first statement."""
     driver = connection.connection
-    if connection.in_atomic_block and driver.info.transaction_status == TransactionStatus.IDLE:
-        driver.execute("SET LOCAL app.tenant = 'acme'")
+    is_idle = driver.info.transaction_status == 0
+    if connection.in_atomic_block and is_idle:
+        driver.cursor().execute("SET LOCAL app.tenant = 'acme'")
     return execute(*args)
 
 
@@ -221,7 +222,7 @@ class TenantWrapper(CursorWrapper):
         return set_tenant_at_begin(super().execute, *args)
 
 
-class TenantCursor(ClientCursor):
+class TenantCursor(Cursor):
     def execute(self, sql, params=None, **options):
         if sql.startswith("SET"):
             return super().execute(sql)

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
-import psycopg
 import pytest
 
 from tests.support.servers import wait_until
@@ -37,13 +36,15 @@ def test_a_request_that_loses_to_another_transaction(ledger, fault):
     server, outcomes = ledger.serve(), []
     for request in (transfer, payout):
         key = str(uuid4())
-        with ThreadPoolExecutor() as pool, psycopg.connect(ledger.postgres.url) as rival:
+        with ThreadPoolExecutor() as pool, ledger.postgres.cursor() as rival:
+            rival.execute("BEGIN")
             rival.execute("UPDATE ledger_account SET name = 'held' WHERE id = 1")
             future = pool.submit(request, server, key)
             waiting = "SELECT 1 FROM pg_locks WHERE NOT granted"
             wait_until(lambda waiting=waiting: ledger.postgres.query(waiting), "the request")
             rival.execute(rivals_move)
             first = future.result()
+            rival.execute("COMMIT")
         outcomes.append((str(first), str(request(server, key)), ledger.effects(key)))
     assert outcomes == [
         ("503 idempotency_unavailable", "201", 1),

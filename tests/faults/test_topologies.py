@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from uuid import uuid4
 
-import psycopg
 import pytest
 
 from tests.support.servers import PgBouncer, Postgres, wait_until
@@ -97,8 +96,7 @@ def test_two_shards_whose_replicas_lag(ledger, mode):
         return send(server, f"/{mode}/", {"amount": 7}, key, shard=shard, **headers)
 
     def entries(shard, postgres=primary):
-        with psycopg.connect(postgres.url, dbname=shard) as connection:
-            return connection.execute("SELECT count(*) FROM app_entry").fetchone()[0]
+        return postgres.query("SELECT count(*) FROM app_entry", database=shard)[0][0]
 
     key = str(uuid4())
     with ThreadPoolExecutor(16) as pool:
@@ -113,7 +111,6 @@ def test_two_shards_whose_replicas_lag(ledger, mode):
         )
         assert entries("west") - survived == (str(answer) == "201")
         assert answer.status == 201 or mode == "reservation"
-    with psycopg.connect(primary.url, dbname="west") as connection:
-        (keys,) = connection.execute("SELECT count(*) FROM django_idempotency_record").fetchone()
+    [(keys,)] = primary.query("SELECT count(*) FROM django_idempotency_record", database="west")
     assert entries("west") == keys if mode == "receipt" else entries("west") <= keys
     assert entries("east") == 1

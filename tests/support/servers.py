@@ -9,10 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-import psycopg
+try:
+    import psycopg
+except ImportError:
+    import psycopg2 as psycopg
 
 ROOT = Path(__file__).parents[2]
 IN_CI = os.environ.get("CI", "").lower() in ("true", "1")
@@ -157,9 +160,15 @@ class Postgres(Server):
         with suppress(psycopg.OperationalError):
             return self.query("SELECT 1")
 
-    def query(self, sql, params=None):
-        with psycopg.connect(self.url, autocommit=True) as connection:
-            cursor = connection.execute(sql, params)
+    @contextmanager
+    def cursor(self, database="postgres"):
+        with closing(psycopg.connect(self.url, dbname=database)) as connection:
+            connection.autocommit = True
+            yield connection.cursor()
+
+    def query(self, sql, params=None, *, database="postgres"):
+        with self.cursor(database) as cursor:
+            cursor.execute(sql, params)
             return cursor.fetchall() if cursor.description else None
 
 
