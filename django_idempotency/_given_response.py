@@ -1,20 +1,34 @@
 """Validates a response that an operator or a reconciler wrote, before it can be replayed."""
 
+import gzip
 import json
 import re
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from difflib import SequenceMatcher
+from wsgiref.util import is_hop_by_hop
 
 from django.core.serializers.json import DjangoJSONEncoder
+from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext as _
 
 from . import _settings
 from ._dialect import is_header_name
 from ._store import StoredResponse
-from ._text import is_json
 
+_JSON = "application/json"
+_JSON_LINES = {"application/jsonl", "application/ndjson", "application/x-ndjson"}
+_MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w!#$&^.+-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~\xa0-\xff]*")
-# Cookies are never stored, and the others describe one transfer of the body, not the body.
-_FORBIDDEN_HEADERS = {"set-cookie", "content-length", "transfer-encoding", "connection"}
+# Cookies are never stored. The others, like hop-by-hop headers, describe one transfer of the body.
+_FORBIDDEN_HEADERS = {"set-cookie", "content-length", "trailer", "proxy-connection"}
+_MAX_HEADER_BYTES = 16_384  # Node's HTTP client reads no more.
+_DECODERS: dict[str, Callable[[bytes], bytes]] = {
+    "identity": bytes,
+    "gzip": gzip.decompress,
+    "deflate": zlib.decompress,
+}
 
 
 class InvalidResponse(ValueError):
@@ -26,47 +40,122 @@ class InvalidResponse(ValueError):
 def given_response(
     status: int, body: object, headers: Mapping[str, str], content_type: str | None
 ) -> StoredResponse:
-    if not isinstance(status, int) or not 200 <= status < 500:
-        raise InvalidResponse(
-            "status", _("The status must be from 200 to 499. A 5xx would not say what happened.")
-        )
+    _check_status(status)
     _check_headers("headers", headers)
-    others = {name: value for name, value in headers.items() if name.lower() != "content-type"}
-    listed_type = next((value for name, value in headers.items() if name not in others), None)
-    content_type = content_type or listed_type or "application/json"
-    _check_headers("content_type", {"Content-Type": content_type})
+    by_name = {name.lower(): value.strip(" \t") for name, value in headers.items()}
+    content_type = _content_type(content_type, by_name.get("content-type"), body)
     content = _content(body, content_type)
-    if content and status in (204, 304):
+    if content and status in (204, 205, 304):
         raise InvalidResponse("body", _("A response with this status cannot have a body."))
     if len(content) > _settings.max_response_bytes():
         raise InvalidResponse("body", _("The body is larger than a stored response may be."))
-    if content:
-        others["Content-Type"] = content_type
-    return StoredResponse(status, json.dumps(others), content)
+    _check_encoding(by_name.get("content-encoding", "identity"), content)
+    kept = {name: by_name[name.lower()] for name in headers if name.lower() != "content-type"}
+    if content or "content-type" in by_name:
+        kept["Content-Type"] = content_type
+    return StoredResponse(status, json.dumps(kept), content)
+
+
+def _check_status(status: int) -> None:
+    if not isinstance(status, int) or not 200 <= status < 600:
+        message = _("%(status)r is not the status of a response. It must be from 200 to 499.")
+        raise InvalidResponse("status", message % {"status": status})
+    if status >= 500:
+        message = _("The status must be from 200 to 499. A 5xx would not say what happened.")
+        raise InvalidResponse("status", message)
 
 
 def _check_headers(part: str, headers: Mapping[str, str]) -> None:
+    seen = set()
     for name, value in headers.items():
-        if not is_header_name(name) or name.lower() in _FORBIDDEN_HEADERS:
+        if not _can_be_stored(name):
             message = _("%(name)r is not a header that can be stored.")
         elif not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
             message = _("The value of %(name)r must be Latin-1 text without a line break.")
+        elif name.lower() in seen:
+            message = _("%(name)r is given twice.")
         else:
+            seen.add(name.lower())
             continue
         raise InvalidResponse(part, message % {"name": name})
+    if sum(len(name) + len(value) for name, value in headers.items()) > _MAX_HEADER_BYTES:
+        raise InvalidResponse(part, _("The headers are larger than clients accept."))
+
+
+def _can_be_stored(name: object) -> bool:
+    if not (isinstance(name, str) and is_header_name(name)):
+        return False
+    return not is_hop_by_hop(name) and name.lower() not in _FORBIDDEN_HEADERS
+
+
+def _content_type(given: str | None, listed: str | None, body: object) -> str:
+    part = "content_type" if given else "headers"
+    content_type = given or listed or _JSON
+    _check_headers(part, {"Content-Type": content_type})
+    if listed and parse_header_parameters(listed) != parse_header_parameters(content_type):
+        message = _("There are two content types, %(one)s and %(other)s. Give only one.")
+        raise InvalidResponse("headers", message % {"one": given, "other": listed})
+    media_type = parse_header_parameters(content_type)[0]
+    if not _MEDIA_TYPE.fullmatch(media_type):
+        message = _("%(type)r is not a content type. One looks like application/json.")
+    elif _is_mistyped_json(media_type) and not isinstance(body, bytes):
+        message = _("No client knows %(type)r. Did you mean application/json?")
+    else:
+        return content_type.strip(" \t")
+    raise InvalidResponse(part, message % {"type": content_type})
+
+
+def _is_mistyped_json(media_type: str) -> bool:
+    """A slip of a letter or two, which would also switch off the check of the body."""
+    if media_type in {_JSON, "application/json5", *_JSON_LINES} or media_type.endswith("+json"):
+        return False
+    return SequenceMatcher(a=media_type, b=_JSON).ratio() > 0.92
 
 
 def _content(body: object, content_type: str) -> bytes:
-    if body is None:
-        return b""
-    if isinstance(body, bytes):
-        return body
+    if body is None or isinstance(body, bytes):
+        return body or b""
+    media_type, parameters = parse_header_parameters(content_type)
     if not isinstance(body, str):
-        body = json.dumps(body, cls=DjangoJSONEncoder, allow_nan=False, separators=(",", ":"))
-    elif body and is_json(content_type):
-        try:
-            json.loads(body, parse_int=str, parse_constant=int)  # int() refuses NaN and Infinity.
-        except (ValueError, RecursionError) as error:
-            message = _("The body is not valid JSON: %(error)s") % {"error": error}
-            raise InvalidResponse("body", message) from error
-    return body.encode()
+        body = _as_json(body)
+    elif body and media_type.endswith("json") and media_type not in _JSON_LINES:
+        _check_json(body)
+    charset = parameters.get("charset", "utf-8")
+    try:
+        return body.encode(charset)
+    except (LookupError, UnicodeError) as error:
+        message = _("The body cannot be written in the charset %(charset)r.")
+        raise InvalidResponse("body", message % {"charset": charset}) from error
+
+
+def _as_json(data: object) -> str:
+    encoder = DjangoJSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    try:
+        # A lone surrogate has no UTF-8, so it alone is escaped.
+        return encoder.encode(data).encode(errors="backslashreplace").decode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidResponse("body", f"The body cannot be written as JSON: {error}") from error
+
+
+def _check_json(text: str) -> None:
+    def refuse(constant: str) -> None:
+        message = _("The body is not valid JSON: JSON has no %(constant)s. Write a number or null.")
+        raise InvalidResponse("body", message % {"constant": constant})
+
+    try:
+        json.loads(text, parse_int=str, parse_constant=refuse)
+    except json.JSONDecodeError as error:
+        message = _("The body is not valid JSON: look at line %(line)s, column %(column)s.")
+        place = {"line": error.lineno, "column": error.colno}
+        raise InvalidResponse("body", message % place) from error
+    except RecursionError as error:
+        message = _("The body is not valid JSON: it is nested too deeply.")
+        raise InvalidResponse("body", message) from error
+
+
+def _check_encoding(encoding: str, content: bytes) -> None:
+    with suppress(KeyError, OSError, EOFError, zlib.error):
+        _DECODERS[encoding.lower()](content)
+        return
+    message = _("The body is not compressed as Content-Encoding says. Leave that header out.")
+    raise InvalidResponse("headers", message)
