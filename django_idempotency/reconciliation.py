@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -17,6 +19,8 @@ from .models import FINISHED, Reconciliation, Record, Reservation
 __all__ = ["StateChanged", "WorkerMayBeRunning", "complete", "erase_response", "release"]
 
 _Action = Reconciliation.Action
+_BLANK: dict[str, Any] = {"response_body": None, "response_headers": "", "notes": {}}
+_default_operator = ContextVar("default_operator", default="")
 
 
 class StateChanged(Exception):
@@ -32,6 +36,7 @@ def release(
 ) -> None:
     """It did not happen: free the key, so that a retry runs the handler."""
     stored = _stored(reservation)
+    notes = reservation.notes  # If they were deferred, they cannot be read after the DELETE.
     with transaction.atomic(stored.db):
         if not _internals.delete_rows(
             stored.indeterminate() if worker_stopped else stored.failed()
@@ -42,7 +47,7 @@ def release(
                     "Make sure that it has stopped, then pass worker_stopped=True."
                 )
             raise StateChanged(f"{reservation.command_id} is not indeterminate.")
-        _account_for(reservation, _Action.RELEASED, note, by)
+        _account_for(reservation, _Action.RELEASED, note, by, notes=notes)
 
 
 def complete(
@@ -64,22 +69,42 @@ def complete(
     with transaction.atomic(stored.db):
         if not stored.indeterminate().update(**columns):
             raise StateChanged(f"{reservation.command_id} is not indeterminate.")
-        _account_for(reservation, _Action.COMPLETED, note, by, status)
+        evidence = {"notes": reservation.notes, **response.columns()}
+        _account_for(reservation, _Action.COMPLETED, note, by, **evidence)
 
 
 def erase_response(record: Record | Reconciliation, *, note: str, by: object = None) -> None:
     """Drop the body, headers and notes of a completed record. Its key stays used.
 
-    An audit entry can stand for a record that is gone.
+    An audit entry stands for the record of its own attempt, which may be gone, and never for a
+    newer one under the same key.
     """
-    blank: dict[str, Any] = {"response_body": None, "response_headers": "", "notes": {}}
-    stored = _stored(record)
-    with transaction.atomic(stored.db):
-        erased = stored.filter(state__in=FINISHED).update(**blank)
-        if not erased and isinstance(record, Record):
+    _require(note)
+    finished = _stored(record).filter(state__in=FINISHED)
+    trail = Reconciliation.objects.using(finished.db).filter(digest=record.digest)
+    with transaction.atomic(finished.db):
+        erased = finished.exclude(**_BLANK).update(**_BLANK)
+        if isinstance(record, Record) and not erased and not finished.exists():
             raise StateChanged(f"{record.command_id} is not a completed record.")
-        Reconciliation.objects.using(stored.db).filter(digest=record.digest).update(**blank)
-        _account_for(record, _Action.ERASED, note, by)
+        erased += trail.exclude(**_BLANK).update(**_BLANK)
+        # The first is written even if it found nothing: it keeps a late result from being stored.
+        if erased or not trail.filter(action=_Action.ERASED, command_id=record.command_id).exists():
+            _account_for(record, _Action.ERASED, note, by)
+
+
+@contextmanager
+def _acting_as(operator: str) -> Iterator[None]:
+    """Name the operator of the entries whose call has no `by`."""
+    token = _default_operator.set(operator)
+    try:
+        yield
+    finally:
+        _default_operator.reset(token)
+
+
+def _require(note: str) -> None:
+    if not note.strip():
+        raise ValueError("The audit trail needs a note that says why.")
 
 
 def _stored(record: Record | Reconciliation) -> Any:
@@ -89,12 +114,11 @@ def _stored(record: Record | Reconciliation) -> Any:
 
 
 def _account_for(
-    record: Record | Reconciliation, action: str, note: str, by: Any, status: int | None = None
+    record: Record | Reconciliation, action: str, note: str, by: Any, **evidence: Any
 ) -> None:
-    if not note.strip():
-        raise ValueError("The audit trail needs a note that says why.")
+    _require(note)
     alias = _stored(record).db
-    operator = by.get_username() if hasattr(by, "get_username") else by or ""
+    operator = by.get_username() if hasattr(by, "get_username") else by or _default_operator.get()
     audit(
         alias,
         record,
@@ -102,7 +126,7 @@ def _account_for(
         operator=storable(str(operator)),
         note=storable(note),
         failure=record.failure,
-        response_status=status,
+        **evidence,
     )
     event = signals.Event(
         mode=record.mode,
@@ -111,7 +135,7 @@ def _account_for(
         request_id=record.request_id,
         view_name=record.view_name,
         database=alias,
-        status=status,
+        status=evidence.get("response_status"),
         reason=str(action),
     )
     send = partial(signals.reconciled.send_robust, signals.Event, event=event)

@@ -1,7 +1,10 @@
+import gzip
 from datetime import timedelta
 from decimal import Decimal
+from io import StringIO
 
 import pytest
+from django.core.management import call_command
 from django.db import connection
 from django.db.models.signals import pre_delete
 from django.test.utils import CaptureQueriesContext
@@ -11,7 +14,10 @@ from django_idempotency.models import Reconciliation, Record, Reservation
 from django_idempotency.reconciliation import StateChanged, WorkerMayBeRunning
 from tests.app.models import Entry
 from tests.support.api import KEY, Entries, let_time_pass, refusal, replayed
-from tests.support.concurrency import killed_in_handler
+from tests.support.concurrency import at_once, killed_in_handler
+
+LATIN, JSONL = "text/plain; charset=iso-8859-1", "application/jsonl"
+ZIPPED = gzip.compress(b"{}", mtime=0)
 
 
 def test_a_released_key_runs_again(make_stuck, alice):
@@ -22,7 +28,7 @@ def test_a_released_key_runs_again(make_stuck, alice):
     entry = Reconciliation.objects.get()
     assert (entry.action, entry.operator, entry.key) == ("released", "alice", KEY)
     assert (entry.note, entry.failure) == ("provider has no such payout", "TimeoutError")
-    assert entry.command_id == stuck.command_id
+    assert (entry.command_id, entry.notes) == (stuck.command_id, {"provider_reference": "pay_77"})
 
 
 def test_a_completed_key_replays_for_its_retention_from_now(make_stuck, alice):
@@ -36,6 +42,9 @@ def test_a_completed_key_replays_for_its_retention_from_now(make_stuck, alice):
     stuck.refresh_from_db()
     assert stuck.expires_at - stuck.completed_at == timedelta(hours=24)
     assert not Entry.objects.exists()
+    entry = Reconciliation.objects.get()
+    assert (bytes(entry.response_body), entry.notes) == (retry.content, stuck.notes)
+    assert "/7/" in entry.response_headers
 
 
 @pytest.mark.parametrize(
@@ -45,6 +54,18 @@ def test_a_completed_key_replays_for_its_retention_from_now(make_stuck, alice):
         ({"status": 200, "body": '{"n": 1.10}'}, b'{"n": 1.10}', "application/json"),
         ({"status": 200, "body": b"\xff", "content_type": "image/png"}, b"\xff", "image/png"),
         ({"status": 402, "body": "não", "headers": {"content-type": "a/b"}}, "não".encode(), "a/b"),
+        (
+            {"status": 200, "body": ["não", "\ud800"]},
+            '["não","\\ud800"]'.encode(),
+            "application/json",
+        ),
+        ({"status": 200, "body": "não", "content_type": LATIN}, b"n\xe3o", LATIN),
+        ({"status": 200, "body": "1\n2", "content_type": JSONL}, b"1\n2", JSONL),
+        (
+            {"status": 200, "body": ZIPPED, "headers": {"Content-Encoding": "gzip"}},
+            ZIPPED,
+            "application/json",
+        ),
     ],
 )
 def test_a_given_body_is_final(make_stuck, alice, given, content, content_type):
@@ -66,6 +87,27 @@ def test_a_given_body_is_final(make_stuck, alice, given, content, content_type):
         ({"headers": {"Bad Name": "1"}}, "not a header"),
         ({"headers": {"Set-Cookie": "a=b"}}, "not a header"),
         ({"content_type": "a/b\n"}, "without a line break"),
+        *(
+            ({"headers": {name: "x"}}, "not a header")
+            for name in ("Keep-Alive", "upgrade", "TE", "Trailer", "Proxy-Authenticate", 7)
+        ),
+        ({"headers": {"A": "1", "a": "2"}}, "given twice"),
+        ({"headers": {"A": "x" * 20_000}}, "headers are larger"),
+        ({"body": {}, "headers": {"Content-Encoding": "gzip"}}, "not compressed"),
+        ({"body": ZIPPED[:-3], "headers": {"content-encoding": "gzip"}}, "not compressed"),
+        ({"body": b"{}", "headers": {"Content-Encoding": "br"}}, "not compressed"),
+        ({"content_type": "a/b", "headers": {"Content-Type": "a/c"}}, "two content types"),
+        *(
+            ({"body": "{broken", "content_type": typo}, "Did you mean|not a content type")
+            for typo in ("aplication/json", "application/josn", "application/json utf-8", "json")
+        ),
+        ({"body": "{broken", "headers": {"Content-Type": "application/jsn"}}, "Did you mean"),
+        ({"body": "{broken", "content_type": "text/json"}, "not valid JSON"),
+        ({"body": "€", "content_type": LATIN}, "cannot be written in"),
+        ({"body": "x", "content_type": "text/plain; charset=utf-9"}, "cannot be written in"),
+        ({"body": {"at": object()}}, "cannot be written as JSON"),
+        ({"body": [float("nan")]}, "cannot be written as JSON"),
+        ({"status": 205, "body": {}}, "cannot have a body"),
         ({"note": " "}, "needs a note"),
     ],
 )
@@ -144,3 +186,29 @@ def test_erasing_keeps_the_key_used(make_stuck, alice):
     assert "pay_77" not in everything
     assert Record.objects.get().response_body is None
     assert Reconciliation.objects.get(action="erased").operator == "a script"
+
+
+def test_erasing_again_writes_an_entry_only_if_there_was_more_to_erase(make_stuck):
+    stuck = make_stuck()
+    reconciliation.complete(stuck, status=201, body={"name": "maria"}, note="paid")
+    erasures = Reconciliation.objects.filter(action="erased")
+    at_once(*[lambda: reconciliation.erase_response(stuck, note="asked")] * 2)
+    reconciliation.erase_response(erasures.get(), note="asked again")
+    assert erasures.count() == 1
+    Reconciliation.objects.filter(action="completed").update(notes={"name": "maria"})
+    reconciliation.erase_response(stuck, note="there was more")
+    assert erasures.count() == 2
+
+
+def release_as_the_key_says(reservation):
+    by = reservation.key if reservation.key == "olga" else None
+    reconciliation.release(reservation, note="not paid", by=by)
+
+
+def test_the_reconcilers_entries_name_an_operator(make_stuck, settings):
+    settings.IDEMPOTENCY_RECONCILER = f"{__name__}.release_as_the_key_says"
+    make_stuck("olga"), make_stuck("nobody")
+    call_command("reconcile_reservations", stdout=StringIO())
+    reconciliation.release(make_stuck("later"), note="from a shell")
+    operators = dict(Reconciliation.objects.values_list("key", "operator"))
+    assert operators == {"olga": "olga", "nobody": "reconcile_reservations", "later": ""}

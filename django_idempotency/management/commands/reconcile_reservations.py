@@ -9,7 +9,7 @@ from ... import _settings
 from ..._text import dotted_name
 from ..._transactions import reconnect_if_lost
 from ...models import UNRESOLVED, Reservation
-from ...reconciliation import StateChanged, WorkerMayBeRunning
+from ...reconciliation import StateChanged, WorkerMayBeRunning, _acting_as
 
 _OUTCOMES = ("released", "completed", "left", "skipped", "failed")
 
@@ -48,7 +48,8 @@ class Command(BaseCommand):
     def _reconcile(self, reconciler: Callable[[Any], object], reservation: Reservation) -> str:
         alias = str(reservation._state.db)
         try:
-            reconciler(reservation)
+            with _acting_as("reconcile_reservations"):
+                reconciler(reservation)
         except (StateChanged, WorkerMayBeRunning):
             return "skipped"
         except Exception as error:
