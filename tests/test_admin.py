@@ -1,6 +1,7 @@
 """The console, page by page."""
 
 import html
+import re
 from urllib.parse import urlencode
 
 import pytest
@@ -48,6 +49,17 @@ def text(response):
 
 def listed(browser, address=RESERVATIONS, **query):
     return [row.key for row in browser.get(address, query).context["cl"].result_list]
+
+
+def ticks(browser, **query):
+    """The values of the list's check boxes."""
+    page = text(browser.get(RESERVATIONS, query))
+    return re.findall(r'name="_selected_action" value="([^"]+)"', page)
+
+
+def submit_ticks(browser, ticked, **fields):
+    form = {"action": "release_selected", "index": 0, "_selected_action": ticked, **fields}
+    return browser.post(RESERVATIONS, form, follow=True)
 
 
 @pytest.fixture
@@ -169,8 +181,7 @@ def test_releasing_needs_a_note(make_stuck, operator, alice):
 
 def test_releasing_several_needs_the_tick_if_one_is_abandoned(one_of_each, operator):
     chosen = [one_of_each[key] for key in ("abandoned", "indeterminate", "running")]
-    selection = {"action": "release_selected", "_selected_action": [each.pk for each in chosen]}
-    page = operator.post(f"{RESERVATIONS}?state=all", {**selection, "index": 0})
+    page = submit_ticks(operator, ticks(operator, state="all"))
     assert {each.key for each in page.context["operations"]} == {"abandoned", "indeterminate"}
     form = {"id": [each.command_id for each in chosen], "note": "not paid"}
     assert list(operator.post(RELEASE, form).context["form"].errors) == ["worker_stopped"]
@@ -178,6 +189,25 @@ def test_releasing_several_needs_the_tick_if_one_is_abandoned(one_of_each, opera
     done = operator.post(RELEASE, {**form, "worker_stopped": "on"}, follow=True)
     assert "Released 2 reservations" in text(done)
     assert Reservation.objects.running().exists()
+
+
+@pytest.mark.parametrize("select_all", [0, 1])
+def test_a_stale_tick_leaves_the_newer_attempt_alone(make_stuck, operator, select_all):
+    first, other = make_stuck(), make_stuck("other")
+    ticked = ticks(operator)
+    reconciliation.release(first, note="not paid", by="sam")
+    make_stuck()
+    make_stuck("never shown")
+    page = submit_ticks(operator, ticked, select_across=select_all)
+    assert [each.command_id for each in page.context["operations"]] == [other.command_id]
+    assert "sam already settled" in text(page)
+    assert ("Only the rows that you were shown" in text(page)) == bool(select_all)
+
+
+def test_a_tick_that_names_only_a_key_is_refused(make_stuck, operator):
+    page = submit_ticks(operator, [make_stuck().pk])
+    assert "Nothing was changed" in text(page)
+    assert "operations" not in page.context
 
 
 COMPLETION = {
@@ -206,6 +236,13 @@ def test_completing(make_stuck, operator, alice):
         ("headers", "Location: /a\r\n  folded: b", "cannot hold a line break"),
         ("headers", "A: 1\r\na: 2", "repeats a header"),
         ("headers", "Set-Cookie: a=b", "not a header that can be stored"),
+        ("headers", "Keep-Alive: timeout=5", "not a header that can be stored"),
+        ("headers", "Content-Encoding: gzip", "not compressed"),
+        ("headers", "Content-Type: text/plain", "two content types"),
+        ("content_type", "application/jsn", "Did you mean application/json"),
+        ("content_type", "json", "not a content type"),
+        ("body", '{"fee": NaN}', "JSON has no NaN"),
+        ("status", 99, "99 is not the status"),
         ("status", 503, "A 5xx"),
         ("note", "", "required"),
     ],
@@ -245,6 +282,19 @@ def test_a_late_result_can_be_erased_once_its_record_is_gone(make_stuck, operato
     assert "maria" in text(operator.get(f"{address}change/"))
     assert "maria" not in text(staff("viewer", *VIEW).get(f"{address}change/"))
     assert "maria" not in text(operator.post(f"{address}erase/", {"note": "asked"}, follow=True))
+
+
+def test_erasing_an_earlier_attempt_says_that_the_newer_record_remains(make_stuck, operator, alice):
+    reconciliation.release(make_stuck(), note="not paid")
+    Reconciliation.objects.update(action="late_result", response_status=201, response_body=b"maria")
+    alice.post()
+    address = f"{AUDIT}{Reconciliation.objects.get().pk}/erase/"
+    link = f'href="{url(Record.objects.get())}"'
+    for page in (operator.get(address), operator.post(address, {"note": "asked"}, follow=True)):
+        assert "This key has a newer record" in text(page)
+        assert link in text(page)
+    assert Reconciliation.objects.get(action="late_result").response_body is None
+    assert replayed(alice.post())
 
 
 def snapshot():

@@ -13,11 +13,12 @@ from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
+from django.utils.html import format_html
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
 from .. import _keys, _settings, reconciliation
-from ..models import CommandReceipt, Reconciliation, Reservation, UtcNow
+from ..models import CommandReceipt, Reconciliation, Record, Reservation, UtcNow
 from . import _display, _lists
 from ._forms import NoteForm
 
@@ -158,14 +159,29 @@ class OperationAdmin(admin.ModelAdmin):
         if operation is None or not self.is_erasable(operation):
             return self.too_late(request, object_id)
         form = NoteForm(posted(request))
+        remains = self._newer_record_notice(request, operation)
         if not form.is_valid():
-            return self.confirmation(request, "erase", _("Erase the response"), form, [operation])
+            title = _("Erase the response")
+            return self.confirmation(request, "erase", title, form, [operation], remains=remains)
         try:
             reconciliation.erase_response(operation, by=request.user, **form.cleaned_data)
         except reconciliation.StateChanged:
             return self.too_late(request, object_id)
         self.message_user(request, _("The response was erased."), messages.SUCCESS)
+        if remains:
+            self.message_user(request, remains, messages.WARNING)
         return HttpResponseRedirect(self.url_of(operation))
+
+    def _newer_record_notice(self, request: HttpRequest, operation: Any) -> str:
+        with_key = Record.objects.using(operation._state.db).filter(digest=operation.digest)
+        if not (newer := with_key.exclude(command_id=operation.command_id).first()):
+            return ""
+        notice = _("This key has a newer record. What that one stores stays, and retries get it.")
+        model = CommandReceipt if newer.mode == "receipt" else Reservation
+        if not (other := self.visible_admin(request, model)):
+            return str(notice)
+        link = _("Open it to erase that too.")
+        return format_html('{} <a href="{}">{}</a>', notice, other.url_of(newer), link)
 
     def too_late(self, request: HttpRequest, object_id: str) -> HttpResponse:
         self.say_too_late(request, object_id)

@@ -2,7 +2,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from django import forms
 from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
 from django.utils.timesince import timesince
@@ -12,7 +14,7 @@ from django.utils.translation import ngettext
 from .. import _settings, reconciliation
 from .._backlog import backlog
 from ..models import FINISHED, Reconciliation
-from . import _display, _lists
+from . import _attempts, _display, _lists
 from ._base import OperationAdmin, posted
 from ._forms import CompleteForm, NoteForm, StoppedWorkerForm
 
@@ -83,14 +85,30 @@ class ReservationAdmin(RecordAdmin):
     def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
         context = super().detail_context(request, operation)
         if self.has_reconcile_permission(request):
-            context["release_url"] = f"{self.url('release')}?id={operation.command_id}"
-            context["complete_url"] = self.url_of(operation, "complete")
+            attempt = _attempts.name_of(operation)
+            context["release_url"] = f"{self.url('release')}?id={attempt}"
+            context["complete_url"] = self.url("complete", attempt)
         return context
+
+    def action_checkbox(self, obj: Any) -> str:
+        # Django's holds the primary key, which every attempt at a key shares.
+        label = _("Select %(key)s") % {"key": obj.key}
+        box = forms.CheckboxInput({"class": "action-select", "aria-label": label}, lambda _: False)
+        return box.render(ACTION_CHECKBOX_NAME, _attempts.name_of(obj))
+
+    def response_action(self, request: HttpRequest, queryset: Any) -> Any:
+        if request.POST.get("action") == "release_selected":
+            return self.release_selected(request, queryset.none())
+        return super().response_action(request, queryset)
 
     @admin.action(description=_("Release: these did not happen"), permissions=["reconcile"])
     def release_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
-        ids = queryset.values_list("command_id", flat=True)[: _MAX_RELEASED + 1]
-        return self._release(request, [str(command_id) for command_id in ids], None)
+        """Goes by the ticks. The queryset is the list as it is now, which nobody has seen."""
+        self.require(request, "reconcile")
+        if request.POST.get("select_across") == "1":
+            message = _("Only the rows that you were shown are selected.")
+            self.message_user(request, message, messages.WARNING)
+        return self._release(request, request.POST.getlist(ACTION_CHECKBOX_NAME), None)
 
     def release_view(self, request: HttpRequest) -> HttpResponse:
         self.require(request, "reconcile")
@@ -140,16 +158,22 @@ class ReservationAdmin(RecordAdmin):
         try:
             reconciliation.complete(reservation, by=request.user, **form.cleaned_data)
         except reconciliation.StateChanged:
-            return self.too_late(request, object_id)
+            return self.too_late(request, str(reservation.command_id))
         message = _("Completed. The client's retry will get this response.")
         self.message_user(request, message, messages.SUCCESS)
         return HttpResponseRedirect(self.url_of(reservation))
 
-    def _waiting(self, request: HttpRequest, object_id: str) -> Any:
-        """The reservation if it can be reconciled; otherwise the operator is told why not."""
-        reservation = self.get_object(request, object_id)
-        if reservation and _display.condition(reservation) in ("indeterminate", "abandoned"):
+    def _waiting(self, request: HttpRequest, attempt: str) -> Any:
+        """The reservation if this attempt awaits a decision. If not, the operator is told why."""
+        command_id = _attempts.command_id_in(attempt)
+        reservation = self.get_object(request, command_id)
+        if (
+            reservation
+            and _attempts.is_current(reservation, attempt)
+            and _display.condition(reservation) in ("indeterminate", "abandoned")
+        ):
             reservation.badge = _display.badge(reservation)
+            reservation.attempt_name = _attempts.name_of(reservation)
             return reservation
-        self.say_too_late(request, object_id)
+        self.say_too_late(request, command_id)
         return None
