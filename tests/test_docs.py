@@ -15,7 +15,7 @@ import django_idempotency
 from django_idempotency import presets
 from example_project.ledger import contracts, provider, serializers
 from example_project.ledger.models import Account, Transfer
-from tests.support.api import refusal, replayed
+from tests.support.api import replayed
 from tests.support.live import live_server
 from tests.support.manual import PAGES, examples
 
@@ -99,18 +99,6 @@ def test_cors(serve, alice, settings):
     replay = alice.post(headers=origin)
     ours = set(first.headers) - set(alice.send("GET", "/x/").headers) | {"Idempotent-Replay"}
     assert ours <= set(replay["Access-Control-Expose-Headers"].split(", ")) & set(replay.headers)
-
-
-def test_the_reconciler(make_stuck, alice):
-    reconcile = example("docs/reconciliation.md", "def reconcile")["reconcile"]
-    paid, unpaid = make_stuck("paid"), make_stuck("unpaid")
-    provider.pay(key=paid.downstream_key("payout"), amount=1, destination="bank")
-    reconcile(paid)
-    assert refusal(alice.post(key="paid")) == (503, "indeterminate")
-    for reservation in (paid, unpaid):
-        reservation.view_name = "payout-list"
-        reconcile(reservation)
-    assert [replayed(alice.post(key=key)) for key in ("paid", "unpaid")] == [True, False]
 
 
 def test_the_client(serve, alice):

@@ -1,4 +1,7 @@
+from datetime import timedelta
+
 from django.db import transaction
+from django.utils import timezone
 
 from django_idempotency import reconciliation
 from django_idempotency.models import Reservation
@@ -7,11 +10,17 @@ from . import money, provider
 from .models import Payout
 from .serializers import PayoutSerializer
 
+# Safe only under a server that kills a request long before this, as gunicorn's sync workers do.
+LONGEST_REQUEST = timedelta(hours=1)
+
 
 def reconcile(reservation: Reservation, *, worker_stopped: bool = False) -> None:
     """Settle a payout by asking the provider. Anything else is left to a person."""
     if reservation.view_name != "payout-list":
         return
+    # Decided before asking: a worker that is still alive can pay just after the provider's "no".
+    too_old_to_run = timezone.now() - reservation.created_at > LONGEST_REQUEST
+    has_ended = worker_stopped or too_old_to_run or bool(reservation.failure)
     key = reservation.downstream_key("payout")
     references = provider.references(key)
     # If someone else settles it first, the error takes the ledger's part back with it.
@@ -23,8 +32,8 @@ def reconcile(reservation: Reservation, *, worker_stopped: bool = False) -> None
             reconciliation.complete(
                 reservation, status=201, body=body, note=f"The provider has {references[0]}."
             )
-        else:
+        elif has_ended:
             reconciliation.release(
-                reservation, note="The provider has no such payout.", worker_stopped=worker_stopped
+                reservation, note="The provider has no such payout.", worker_stopped=True
             )
             money.cancel_payout(key)
