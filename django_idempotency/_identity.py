@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 from uuid import UUID
 
@@ -11,15 +10,14 @@ from django.db.models import Model
 from django.utils.encoding import escape_uri_path
 from rest_framework.request import Request
 
-from . import _internals, _keys, _refusals, _settings, scopes
+from . import _headers, _internals, _keys, _refusals, _settings, scopes
 from ._context import Attempt
+from ._exchange import unavailable_if_passing
 from ._fingerprint import fingerprint
 from ._policy import Policy
 from ._store import Claim
 from ._text import header, storable
-
-# A structured-field string (RFC 8941).
-_QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*+)"')
+from .models import Record, UtcNow
 
 
 def surely_has_no_key(request: Request, policy: Policy) -> bool:
@@ -30,7 +28,35 @@ def surely_has_no_key(request: Request, policy: Policy) -> bool:
     return header(_internals.http_request(request), name) is None
 
 
-def read_key(request: Request, policy: Policy) -> str | None:
+def _identify(request: Request, policy: Policy, attempt: Attempt) -> str | None:
+    """Give the attempt its key, and return the digest. None if there is no key."""
+    # Version 1.0 took a repeated header's joined text for its value, and those keys must replay.
+    with _headers.left_joined() as repeated:
+        try:
+            digest = _read_digest(request, policy, attempt)
+        except _refusals.Refused:
+            if not repeated:
+                raise
+            digest = None
+    if not repeated or (digest and _record_stands(digest, database(request, policy))):
+        return digest
+    return _read_digest(request, policy, attempt)
+
+
+def _record_stands(digest: str, alias: str) -> bool:
+    with unavailable_if_passing():
+        records = Record.objects.using(alias).filter(digest=digest)
+        return records.exclude(expires_at__lte=UtcNow()).exists()
+
+
+def _read_digest(request: Request, policy: Policy, attempt: Attempt) -> str | None:
+    attempt.key = key = _read_key(request, policy)
+    if key is None:
+        return None
+    return _keys.digest(scopes._evaluate(policy.scope or _settings.scope(), request), key)
+
+
+def _read_key(request: Request, policy: Policy) -> str | None:
     name = policy.dialect.key_header
     key: object
     if policy.key_from:
@@ -62,12 +88,7 @@ def _from_header(request: Request, name: str, *, quoted: bool) -> str | None:
     value = header(_internals.http_request(request), name)
     if value is None:
         return None
-    value = str(value).strip(" \t")
-    if not (quoted and value.startswith('"')):
-        return value
-    if not (match := _QUOTED.fullmatch(value)):
-        raise _refusals.key_badly_quoted()
-    return re.sub(r"\\(.)", r"\1", match[1])
+    return _headers.one_value(name, str(value).strip(" \t"), quoted=quoted)
 
 
 def database(request: Request, policy: Policy) -> str:
@@ -82,13 +103,17 @@ def database(request: Request, policy: Policy) -> str:
     return alias
 
 
-def claim(request: Request, policy: Policy, attempt: Attempt, key: str, view_name: str) -> Claim:
+def claim(request: Request, policy: Policy, attempt: Attempt, view_name: str) -> Claim | None:
+    """What the attempt must store to own its key. None if the request has no key."""
+    digest = _identify(request, policy, attempt)
+    if digest is None or attempt.key is None:
+        return None
     http_request = _internals.http_request(request)
     return Claim(
-        digest=_keys.digest(scopes._evaluate(policy.scope or _settings.scope(), request), key),
+        digest=digest,
         fingerprint=fingerprint(request, policy.fingerprint),
         mode=policy.mode,
-        key=key,
+        key=attempt.key,
         command_id=attempt.command_id,
         request_id=attempt.request_id,
         actor=storable(_actor(request.user, request.auth)),

@@ -89,13 +89,12 @@ def _respond(exchange: Exchange) -> HttpResponseBase:
 
 def _run(exchange: Exchange) -> HttpResponseBase:
     request, policy, attempt = exchange.request, exchange.policy, exchange.attempt
-    attempt.key = _identity.read_key(request, policy)
-    if attempt.key is None:
+    attempt.claim = _identity.claim(request, policy, attempt, exchange.view_name)
+    if attempt.claim is None:
         if policy.mode == "receipt":
             return _receipt.run_without_key(exchange, _identity.database(request, policy))
         return exchange.finalise(exchange.run_handler())
 
-    attempt.claim = _identity.claim(request, policy, attempt, attempt.key, exchange.view_name)
     attempt.holding = policy
     exchange.alias = alias = _identity.database(request, policy)
     store_class = PostgresStore if connections[alias].vendor == "postgresql" else Store

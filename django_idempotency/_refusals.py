@@ -65,6 +65,13 @@ def key_badly_quoted() -> Refused:
     return Refused(KEY_INVALID, template)
 
 
+def header_repeated(header: str) -> Refused:
+    template = gettext_noop(
+        "The %(header)s header was sent more than once, with different values. Send one."
+    )
+    return Refused(KEY_INVALID, template, header=header)
+
+
 def key_guessable() -> Refused:
     template = gettext_noop(
         "Anonymous callers share their idempotency keys, so the key must be a random UUID."

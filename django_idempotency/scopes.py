@@ -17,7 +17,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Model
 from django.http.request import split_domain_port
 
-from . import _keys, _refusals, _settings
+from . import _headers, _keys, _refusals, _settings
 from ._dialect import is_header_name
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def per_header(name: str) -> Scope:
         raise ValueError(f"{name!r} is not a header name.")
 
     def scope(request: Request) -> str:
-        if not (value := request.headers.get(name, "").strip()):
+        if not (value := _headers.one_value(name, request.headers.get(name, "").strip())):
             raise _refusals.scope_header_missing(name)
         return f"header:{name.lower()}:{value}"
 
