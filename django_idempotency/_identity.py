@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from traceback import walk_tb
 from typing import Any
 from uuid import UUID
 
-from django.core.exceptions import ImproperlyConfigured
+from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.db.models import Model
 from django.utils.encoding import escape_uri_path
 from rest_framework.request import Request
@@ -14,10 +16,25 @@ from . import _headers, _internals, _keys, _refusals, _settings, scopes
 from ._context import Attempt
 from ._exchange import unavailable_if_passing
 from ._fingerprint import fingerprint
+from ._logging import logger
 from ._policy import Policy
 from ._store import Claim
-from ._text import header, storable
+from ._text import dotted_name, header, storable
 from .models import Record, UtcNow
+
+# What parsing and indexing raise on data that they did not expect. SyntaxError is XML's.
+_WRONG_SHAPE = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    StopIteration,
+    SyntaxError,
+    TypeError,
+    ValidationError,
+    ValueError,
+)
 
 
 def surely_has_no_key(request: Request, policy: Policy) -> bool:
@@ -60,13 +77,7 @@ def _read_key(request: Request, policy: Policy) -> str | None:
     name = policy.dialect.key_header
     key: object
     if policy.key_from:
-        try:
-            key = policy.key_from(request)
-        except KeyError:
-            key = None
-        except (AttributeError, IndexError, TypeError) as error:
-            # A body of another shape, or a bug. Neither may pass for "no key was sent".
-            raise _refusals.identifier_required() from error
+        key = _from_hook(request, policy.key_from, required=policy.required)
         if key is None and policy.required:
             raise _refusals.identifier_required()
     elif name is None:
@@ -82,6 +93,25 @@ def _read_key(request: Request, policy: Policy) -> str | None:
     if not isinstance(key, str) or not _keys.fits(key, policy.key_format):
         raise _refusals.key_invalid(policy.key_format)
     return _keys.normalised(key)
+
+
+def _from_hook(
+    request: Request, key_from: Callable[[Request], object], *, required: bool
+) -> object:
+    try:
+        return key_from(request)
+    except _WRONG_SHAPE as error:
+        if isinstance(error, KeyError) and not required:
+            return None
+        # A body of another shape, or a bug. Neither may pass for "no key was sent".
+        _log_hook_error(error)
+        raise _refusals.identifier_required() from error
+
+
+def _log_hook_error(error: Exception) -> None:
+    """Its type and places only: its message can quote the body."""
+    places = [f"{frame.f_code.co_filename}:{line}" for frame, line in walk_tb(error.__traceback__)]
+    logger.warning("key_from raised %s at %s", dotted_name(error), " > ".join(places[1:6]))
 
 
 def _from_header(request: Request, name: str, *, quoted: bool) -> str | None:

@@ -1,8 +1,12 @@
 """Keys, request ids and other input, good and bad."""
 
+import json
 import re
+from decimal import Decimal
+from xml.etree import ElementTree
 
 import pytest
+from django.db.models import UUIDField
 from rest_framework.response import Response
 
 from django_idempotency import KeyFormat, idempotent
@@ -120,3 +124,40 @@ def test_a_good_request_id_is_kept(mode, serve, alice, settings, key):
     settings.IDEMPOTENCY_REQUEST_ID_HEADER = "X-Trace"
     serve()
     assert alice.post(key=key, headers={"X-Trace": "req_1.a:b-2"})["X-Trace"] == "req_1.a:b-2"
+
+
+@pytest.mark.parametrize("required", [True, False])
+@pytest.mark.parametrize(
+    ("key_from", "raised"),
+    [
+        (lambda request: json.loads(request.body)["id"], "JSONDecodeError"),
+        (lambda request: int(request.body), "ValueError"),
+        (lambda request: Decimal(request.body.decode()), "InvalidOperation"),
+        (lambda request: ElementTree.fromstring(request.body).text, "ParseError"),
+        (lambda request: UUIDField().to_python(request.body.decode()), "ValidationError"),
+        (lambda request: next(iter(request.query_params)), "StopIteration"),
+        (lambda request: request.misspelt, "AttributeError"),
+    ],
+)
+def test_key_from_meets_a_body_of_another_shape(serve, alice, caplog, key_from, raised, required):
+    handler = serve(key_from=key_from, required=required)
+    assert (refusal(alice.post("ping")), handler.runs) == ((400, "key_required"), 0)
+    (line,) = [record.getMessage() for record in caplog.records if "key_from" in record.msg]
+    assert raised in line
+    assert f"{__file__}:{key_from.__code__.co_firstlineno}" in line
+    assert "ping" not in line.replace(__file__, "")
+
+
+@pytest.mark.parametrize("required", [True, False])
+def test_a_key_error_is_logged_only_where_a_key_is_required(serve, alice, caplog, required):
+    serve(key_from=lambda request: request.data["id"], required=required)
+    assert alice.post().status_code == (400 if required else 201)
+    assert ("key_from raised KeyError" in caplog.text) == required
+
+
+def test_a_failure_in_key_from_is_not_the_clients(serve, alice):
+    def key_from(request):
+        raise ConnectionError
+
+    serve(key_from=key_from)
+    assert alice.post().status_code == 500
