@@ -45,6 +45,20 @@ class KeyFormat:
 PRINTABLE_ASCII = KeyFormat(r"[ -~]{1,255}", _("1 to 255 printable ASCII characters"))
 ANY_UUID = KeyFormat(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}", _("a UUID"))
 
+# How well-known examples begin. People make a "new" key from one by changing its end.
+_EXAMPLE_UUIDS = (
+    "3fa85f64-5717",  # Swagger UI
+    "497f6eca-6276",  # Redoc
+    "046b6c7f-0b8a",  # OpenAPI Generator
+    "38400000-8cf0",  # OpenAPI Generator
+    "f81d4fae-7dec",  # RFC 4122
+    "8e03978e-40d5",  # The IETF's draft of Idempotency-Key
+    "123e4567-e89b",
+    "550e8400-e29b",
+    "01234567-89ab",
+    "12345678-1234",
+)
+
 
 def fits(key: str, key_format: KeyFormat) -> bool:
     # Whatever a pattern allows, the key has to fit its column and be safe to show.
@@ -57,6 +71,11 @@ def fits(key: str, key_format: KeyFormat) -> bool:
 
 def normalised(key: str) -> str:
     return key if key.islower() or not fits(key, ANY_UUID) else key.lower()
+
+
+def is_placeholder(uuid: str) -> bool:
+    """For a UUID in lower case. About one random UUID in a trillion is taken for one."""
+    return uuid.startswith(_EXAMPLE_UUIDS) or len(set(uuid) - {"-"}) <= 5
 
 
 def digest(scope: str, key: str) -> str:

@@ -79,6 +79,14 @@ def key_guessable() -> Refused:
     return Refused(KEY_INVALID, template)
 
 
+def key_is_placeholder() -> Refused:
+    template = gettext_noop(
+        "This idempotency key is a placeholder that other anonymous callers may send too. "
+        "Generate a random UUID."
+    )
+    return Refused(KEY_INVALID, template)
+
+
 def scope_header_missing(header: str) -> Refused:
     template = gettext_noop("An idempotency key needs the %(header)s header to say whose it is.")
     return Refused(KEY_INVALID, template, header=header)

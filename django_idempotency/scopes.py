@@ -140,4 +140,6 @@ def _anonymous(request: Any) -> str:
         )
     if not _keys.fits(request.idempotency.key, _keys.ANY_UUID):
         raise _refusals.key_guessable()
+    if _keys.is_placeholder(request.idempotency.key):
+        raise _refusals.key_is_placeholder()
     return "anonymous"

@@ -1,10 +1,13 @@
+from random import Random
+from uuid import UUID
+
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.authtoken.models import Token
 from rest_framework.permissions import AllowAny, BasePermission
 
-from django_idempotency import scopes
+from django_idempotency import _keys, scopes
 from django_idempotency.models import Record
 from tests.app.models import Entry, PartnerKey
 from tests.support.api import Caller, refusal, replayed
@@ -164,3 +167,31 @@ def test_two_keys_of_one_application_are_apart(serve):
     serve(view={"authentication_classes": [Authentication], "permission_classes": [Everyone]})
     test, live = (Caller(str(PartnerKey.objects.create(application_id=1).pk)) for _ in range(2))
     assert [replayed(caller.post()) for caller in (test, live, live)] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "00000000-0000-0000-0000-000000000000",
+        "00000000-0000-4000-8000-000000000001",
+        "FFFFFFFF-FFFF-FFFF-FFFF-FFFFFFFFFFFF",
+        "11111111-2222-3333-4444-555555555555",
+        "3fa85f64-5717-4562-b3fc-2c963f66afa6",
+        "3FA85F64-5717-4562-B3FC-2C963F66AFA7",
+        "123e4567-e89b-12d3-a456-426614174000",
+        "12345678-1234-1234-1234-123456789abc",
+    ],
+)
+def test_a_placeholder_uuid_is_refused_from_a_guest_only(mode, serve, alice, key):
+    handler = serve(view={"permission_classes": [AllowAny]})
+    response = Caller().post(key=key)
+    assert (refusal(response), handler.runs) == ((400, "key_invalid"), 0)
+    assert "placeholder" in response.json()["detail"]
+    assert alice.post(key=key).status_code == 201
+
+
+@pytest.mark.any_database
+def test_random_uuids_are_no_placeholders():
+    dice = Random(1)
+    keys = (str(UUID(int=dice.getrandbits(128), version=4)) for _ in range(20_000))
+    assert not any(map(_keys.is_placeholder, keys))
