@@ -37,8 +37,12 @@ def per_credential(request: Request) -> str:
     # An OAuth access token is replaced at each refresh; its application and user stay.
     if any(base.__module__ == "oauth2_provider.models" for base in type(credential).__mro__):
         application = getattr(credential, "application_id", None)
-        if application is not None or user:
-            return f"oauth:{application or ''}:{user}"
+        if application is None and not user:
+            raise ImproperlyConfigured(
+                "This OAuth token has neither an application nor a user, so a retry with a renewed "
+                "token would run again. Give the policy scope=, a callable that names the client."
+            )
+        return f"oauth:{application or ''}:{user}"
     return f"credential:{_row(credential)}:{user}"
 
 

@@ -1,11 +1,14 @@
 """Scopes with the real packages, each getting its credentials in its own way."""
 
+from datetime import timedelta
+
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.test import Client
+from django.utils.timezone import now
 from model_bakery import baker
 from oauth2_provider.contrib.rest_framework import OAuth2Authentication, TokenHasScope
-from oauth2_provider.models import Application
+from oauth2_provider.models import AccessToken, Application
 from oauth2_provider.views import TokenView
 from rest_framework.authentication import SessionAuthentication
 from rest_framework_api_key.models import APIKey
@@ -110,3 +113,31 @@ def test_a_new_session_of_the_same_user_replays(mode, serve, alice, new_caller):
     serve(view={"authentication_classes": [SessionAuthentication]})
     users = [alice.user, alice.user, new_caller("bob").user]
     assert [replayed(post_as(user)) for user in users] == [False, True, False]
+
+
+def introspected(token, user=None):
+    """The row that a resource server keeps for a token of another server."""
+    AccessToken.objects.create(token=token, user=user, expires=now() + timedelta(hours=1))
+    return Caller(f"Bearer {token}", raise_request_exception=True)
+
+
+RESOURCE_SERVER = {
+    "authentication_classes": [OAuth2Authentication],
+    "permission_classes": [TokenHasScope],
+    "required_scopes": [],
+}
+
+
+def test_an_oauth_token_that_names_nobody_is_a_configuration_error(mode, serve):
+    handler = serve(view=RESOURCE_SERVER)
+    with pytest.raises(ImproperlyConfigured, match=r"neither an application nor a user.*scope="):
+        introspected("first").post()
+    assert handler.runs == 0
+    serve(view=RESOURCE_SERVER, scope=scopes.shared("partner"))
+    assert [replayed(introspected(token).post()) for token in "ab"] == [False, True]
+
+
+def test_an_oauth_token_with_only_a_user_is_that_user(serve, alice, new_caller):
+    serve(view=RESOURCE_SERVER)
+    users = {"a": alice.user, "b": alice.user, "c": new_caller("bob").user}
+    assert [replayed(introspected(*each).post()) for each in users.items()] == [False, True, False]
