@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 
-from . import _internals, _settings, scopes
+from . import _callers, _internals, _settings, scopes
 from ._dialect import is_header_name
 from ._lookup import MARKS, handler_marks, handler_names, is_users_own, policy_for
 from ._mixin import IdempotentMixin
@@ -142,34 +143,51 @@ def _check_identity(view: Any, policy: Policy) -> Iterator[CheckMessage]:
             "The policy needs a scope that only the project can supply.",
             "Give it scope=, or set IDEMPOTENCY_SCOPE, to a callable that names the company.",
         )
-    if _needs_a_user(policy.scope or _settings.scope()) and _admits_without_a_user(view):
+    if parts := list(_callers.scope_parts(policy.scope or _settings.scope())):
+        yield from _check_scope(view, parts)
+
+
+def _check_scope(view: Any, parts: list[Any]) -> Iterator[CheckMessage]:
+    needs_a_user = scopes.per_credential in parts or scopes.per_user in parts
+    by_header = f'scopes.per_header("{_callers.api_key_header()}")'
+    if needs_a_user and _callers.never_has_a_user(view):
         yield _error(
             "E012",
             "The view admits callers by a permission but authenticates no user, "
             "so their keys cannot be told apart.",
-            'Use scopes.per_header("Authorization"), or scopes.shared(...) for a single caller.',
+            f"Use {by_header}, or scopes.shared(...) for a single caller.",
         )
-
-
-def _needs_a_user(scope: Any) -> bool:
-    if scope is scopes._supplied_by_project:
-        return _settings.scope_is_set() and _needs_a_user(_settings.scope())
-    if isinstance(scope, scopes._Combined):
-        return any(map(_needs_a_user, scope.parts))
-    return scope in (scopes.per_credential, scopes.per_user)
-
-
-def _admits_without_a_user(view: Any) -> bool:
-    from rest_framework.permissions import AllowAny, IsAuthenticated
-
-    guards = [guard for guard in view.permission_classes if guard is not AllowAny]
-    if not guards or IsAuthenticated in guards:
-        return False
-    # djangorestframework-api-key checks its keys in a permission and sets no user.
-    return not view.authentication_classes or all(
-        any(base.__name__ == "BaseHasAPIKey" for base in getattr(guard, "__mro__", ()))
-        for guard in guards
-    )
+    elif needs_a_user and _callers.may_lack_a_user(view):
+        yield _warning(
+            "W006",
+            "The view's permissions can admit a caller who is no user. Its scope needs a user, "
+            "so that caller's requests fail if they have an idempotency key.",
+            f"Give the policy scope=, a callable that uses {by_header} when there is no user. "
+            "If all callers are users, add IsAuthenticated to permission_classes.",
+        )
+    if scopes._per_endpoint in parts:
+        yield _warning(
+            "W003",
+            "The webhook's event ids are scoped by host and path. An event that reaches two URLs "
+            "runs twice, and of two senders' events with one id at one URL, the second is dropped.",
+            'Name the sender with scope=, such as scopes.shared("bank"). If the endpoint has '
+            'already received events, keep their scope: return "endpoint:<host><path>".',
+        )
+    if scopes.per_credential in parts and _callers.uses_knox(view):
+        yield _warning(
+            "W004",
+            "Each knox login makes a new token, and so a new caller under per_credential: "
+            "a retry after logging in again runs twice.",
+            "Use scopes.per_user, in scope= or IDEMPOTENCY_SCOPE.",
+        )
+    if apps.is_installed("django_tenants") and all(map(_callers.is_built_in, parts)):
+        yield _warning(
+            "W005",
+            "django-tenants is installed, but the scope does not name the schema. Callers in two "
+            "tenants can share keys, responses and downstream keys.",
+            "In scope= or IDEMPOTENCY_SCOPE, use scopes.combine() to add a callable that returns "
+            "connection.schema_name.",
+        )
 
 
 def _check_database(view: Any, policy: Policy) -> Iterator[CheckMessage]:

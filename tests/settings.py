@@ -15,7 +15,13 @@ from example_project.settings import *  # noqa: F403
 
 SECRET_KEY = "only-for-the-tests-and-long-enough-for-hs256"
 ROOT_URLCONF = "tests.urls"
-INSTALLED_APPS = [*example.INSTALLED_APPS, "oauth2_provider", "rest_framework_api_key", "tests.app"]
+INSTALLED_APPS = [
+    *example.INSTALLED_APPS,
+    "knox",
+    "oauth2_provider",
+    "rest_framework_api_key",
+    "tests.app",
+]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 
 

@@ -6,7 +6,8 @@ from django.db import connections, transaction
 from django.http import HttpResponse
 from django.utils.decorators import method_decorator
 from django.views import View as PlainView
-from rest_framework.permissions import IsAuthenticated
+from knox.auth import TokenAuthentication as KnoxAuthentication
+from rest_framework.permissions import AllowAny, BasePermission, IsAdminUser, IsAuthenticated
 from rest_framework_api_key.permissions import HasAPIKey
 
 from django_idempotency import IdempotentMixin, idempotent, presets, scopes
@@ -71,6 +72,8 @@ def atomic_above_a_lone_method():
 
 
 API_KEYS = {"permission_classes": [HasAPIKey]}
+KNOX = {"authentication_classes": [type("Own", (KnoxAuthentication,), {})]}
+BANK = scopes.shared("bank")
 TENANT_AND_USER = scopes.combine(scopes.per_header("X-Tenant"), scopes.per_user)
 
 
@@ -82,7 +85,15 @@ TENANT_AND_USER = scopes.combine(scopes.per_header("X-Tenant"), scopes.per_user)
         (lambda: method_decorator(idempotent, "dispatch")(entries()), ["E007"]),
         (lambda: entries(idempotency_policy=presets.RECEIPT), ["E008"]),
         (lambda: entries(IdempotentMixin, idempotency_policy="receipt"), ["E009"]),
-        (lambda: idempotent(presets.WEBHOOK)(entries()), ["E010"]),
+        (lambda: idempotent(presets.WEBHOOK)(entries()), ["E010", "W003"]),
+        (lambda: idempotent(presets.WEBHOOK, key_from=str)(entries()), ["W003"]),
+        (lambda: idempotent(presets.WEBHOOK, key_from=str, scope=BANK)(entries()), []),
+        (lambda: idempotent(entries(**KNOX)), ["W004"]),
+        (
+            lambda: idempotent(scope=scopes.combine(BANK, scopes.per_credential))(entries(**KNOX)),
+            ["W004"],
+        ),
+        (lambda: idempotent(scope=scopes.per_user)(entries(**KNOX)), []),
         (lambda: idempotent(presets.MUCANDA)(entries()), ["E011"]),
         (lambda: idempotent(entries(**API_KEYS)), ["E012"]),
         (lambda: idempotent(scope=TENANT_AND_USER)(entries(authentication_classes=[])), []),
@@ -105,6 +116,45 @@ TENANT_AND_USER = scopes.combine(scopes.per_header("X-Tenant"), scopes.per_user)
 def test_a_view(mount, make_view, codes):
     mount(make_view())
     assert found() == codes
+
+
+class Custom(BasePermission):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("permissions", "warns"),
+    [
+        ([HasAPIKey | IsAuthenticated], True),
+        ([IsAdminUser | HasAPIKey], True),
+        ([HasAPIKey | Custom], True),
+        ([HasAPIKey, Custom], True),
+        ([HasAPIKey | IsAuthenticated, Custom], True),
+        ([(HasAPIKey & Custom) | IsAdminUser], True),
+        ([~IsAuthenticated], True),
+        ([AllowAny | IsAuthenticated], True),
+        ([HasAPIKey & IsAuthenticated], False),
+        ([HasAPIKey | IsAdminUser, IsAuthenticated], False),
+        ([HasAPIKey, IsAdminUser], False),
+        ([IsAdminUser | Custom], False),
+        ([~HasAPIKey & IsAuthenticated], False),
+        ([Custom], False),
+        ([AllowAny], False),
+    ],
+)
+def test_composed_permissions(mount, permissions, warns):
+    mount(idempotent(scope=BANK)(entries(permission_classes=permissions)), "scoped/")
+    assert found() == []
+    mount(idempotent(entries(permission_classes=permissions)))
+    assert found() == (["W006"] if warns else [])
+
+
+@pytest.mark.parametrize("permission", [HasAPIKey, HasAPIKey | IsAuthenticated])
+def test_the_hint_names_the_projects_api_key_header(mount, settings, permission):
+    settings.API_KEY_CUSTOM_HEADER = "HTTP_X_API_KEY"
+    mount(idempotent(entries(permission_classes=[permission])))
+    (message,) = checks.run_checks(tags=["django_idempotency"])
+    assert 'per_header("X-Api-Key")' in message.hint
 
 
 @pytest.mark.parametrize("form", LONE + WHOLE)

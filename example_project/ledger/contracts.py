@@ -12,7 +12,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from django_idempotency import idempotency_exempt, idempotent, presets
+from django_idempotency import idempotency_exempt, idempotent, presets, scopes
 
 from . import money, serializers
 from .models import CreditBatch
@@ -53,7 +53,7 @@ def event_id(request: Request) -> object:
     return request.data.get("id") if isinstance(request.data, dict) else None
 
 
-@idempotent(presets.WEBHOOK, key_from=event_id)
+@idempotent(presets.WEBHOOK, key_from=event_id, scope=scopes.shared("bank"))
 class DepositWebhook(APIView):
     authentication_classes = []
     permission_classes = [HasValidSignature]
