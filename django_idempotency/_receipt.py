@@ -19,7 +19,7 @@ from ._logging import log_store_failure
 from ._policy import Policy
 from ._store import Holder, Store
 from ._text import dotted_name
-from ._transactions import Block, Watch, commits_at_once, reconnect_if_lost
+from ._transactions import Block, Watch, commits_at_once, with_retries
 
 
 def run(exchange: Exchange, store: Store) -> HttpResponseBase:
@@ -108,9 +108,9 @@ def _saving_its_failure(store: Store, hook: Any) -> Callable[[], None]:
             hook()
         except Exception as error:
             try:
-                reconnect_if_lost(store.alias)
                 hook_name = dotted_name(getattr(hook, "func", hook))
-                store.mark_hook_failed(f"{dotted_name(error)} ({hook_name})")
+                failure = f"{dotted_name(error)} ({hook_name})"
+                with_retries(store.alias, partial(store.mark_hook_failed, failure))
             except Error as store_error:
                 log_store_failure(store.claim, store_error)
             raise as_server_error(error)  # noqa: B904 (it is the error itself, or chained to it)

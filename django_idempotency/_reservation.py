@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -15,7 +16,8 @@ from ._exchange import Exchange, is_client_error, unavailable_if_passing
 from ._logging import log_late_result, log_store_failure
 from ._store import Holder, Store, StoredResponse
 from ._text import dotted_name
-from ._transactions import Watch, commits_at_once, reconnect_if_lost
+from ._transactions import Watch, commits_at_once, with_retries
+from .models import State
 
 
 def run(exchange: Exchange, store: Store) -> HttpResponseBase:
@@ -61,8 +63,7 @@ def _reserve(exchange: Exchange, store: Store) -> Holder | None:
     except Error:
         # The claim may have committed unheard. The handler has not run, so take it back.
         with suppress(Error):
-            reconnect_if_lost(store.alias)
-            store.free_key()
+            with_retries(store.alias, store.free_key)
         raise
     return holder
 
@@ -99,7 +100,6 @@ def _settle(
     """Store the outcome. Whatever goes wrong here, the client gets what the handler gave."""
     exchange.attempt.save_notes = None
     try:
-        reconnect_if_lost(store.alias)
         stored = None if response is None else _responses.to_stored(response)
         if not _write_outcome(exchange, store, stored, failure):
             no_effect = "mark_no_effect()" if exchange.attempt.no_effect else ""
@@ -109,7 +109,6 @@ def _settle(
         log_store_failure(store.claim, error)
         # If this fails too, the reservation stays running and is abandoned in time.
         with suppress(Error):
-            reconnect_if_lost(store.alias)
             failure = failure or f"HTTP {response and response.status_code}, {dotted_name(error)}"
             _mark_indeterminate(exchange, store, failure)
 
@@ -119,23 +118,30 @@ def _write_outcome(
 ) -> bool:
     """False if the reservation was reconciled while the handler ran."""
     if exchange.attempt.no_effect:
-        return store.free_key()
+        return _end_as(None, store, store.free_key)
     if response is None or failure:
         return _mark_indeterminate(exchange, store, failure)
-    if not store.complete(response, exchange.attempt.notes, hidden=exchange.object_is_hidden()):
+    hidden = with_retries(store.alias, exchange.object_is_hidden)
+    complete = partial(store.complete, response, exchange.attempt.notes, hidden=hidden)
+    if not _end_as(State.COMPLETED, store, complete):
         return False
     exchange.announce(signals.completed, store.claim.command_id, response.status)
     return True
 
 
 def _mark_indeterminate(exchange: Exchange, store: Store, failure: str) -> bool:
-    marked = store.mark_indeterminate(failure, exchange.attempt.notes)
+    mark = partial(store.mark_indeterminate, failure, exchange.attempt.notes)
+    marked = _end_as(State.INDETERMINATE, store, mark)
     if marked:
         exchange.announce(signals.became_indeterminate, store.claim.command_id, None, failure)
     return marked
 
 
+def _end_as(state: State | None, store: Store, write: Callable[[], bool]) -> bool:
+    # A write also changes nothing if an earlier try of it committed unheard.
+    return with_retries(store.alias, lambda: write() or store.left_it_as(state))
+
+
 def _save_notes(exchange: Exchange, store: Store) -> None:
     if commits_at_once(store.alias):
-        reconnect_if_lost(store.alias)
-        store.save_notes(exchange.attempt.notes)
+        with_retries(store.alias, partial(store.save_notes, exchange.attempt.notes))

@@ -104,6 +104,13 @@ class Store:
     def free_key(self) -> bool:
         return bool(delete_rows(self._running()))
 
+    def left_it_as(self, state: State | None) -> bool:
+        """Whether this attempt, and no operator, left its record in that state. None is freed."""
+        if self._own().values_list("state", flat=True).first() != state:
+            return False
+        trail = Reconciliation.objects.using(self.alias).filter(command_id=self.claim.command_id)
+        return not trail.exists()
+
     def audit_late_result(
         self, response: StoredResponse | None, failure: str, notes: dict[str, Any]
     ) -> None:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db import Error, connections, transaction
 
 from . import _internals
+from ._database_errors import is_passing
+
+_Result = TypeVar("_Result")
+_PAUSES_BETWEEN_TRIES = (0.02, 0.2)
 
 
 class Block:
@@ -108,6 +113,20 @@ def commits_at_once(alias: str, after_ending: Block | None = None) -> bool:
         return connection.get_autocommit()
     ours = 1 if after_ending and after_ending.is_open else 0
     return connection.commit_on_exit and len(_internals.open_blocks(connection)) == ours
+
+
+def with_retries(alias: str, write: Callable[[], _Result]) -> _Result:
+    """Try a write again after a transient error. It must be safe to repeat if it committed."""
+    for pause in _PAUSES_BETWEEN_TRIES:
+        try:
+            reconnect_if_lost(alias)
+            return write()
+        except Error as error:
+            if not (is_passing(error) and commits_at_once(alias)):
+                raise
+        time.sleep(pause)
+    reconnect_if_lost(alias)
+    return write()
 
 
 def reconnect_if_lost(alias: str) -> None:
