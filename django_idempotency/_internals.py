@@ -105,10 +105,10 @@ def when_committed(alias: str, callback: Callable[[], object]) -> None:
         connection.run_on_commit.insert(0, (set(connection.savepoint_ids), callback, False))
 
 
-def wrap_commit_hooks(connection: Any, wrap: Callable[[Any], Callable[[], None]]) -> None:
-    """Wrap the pending hooks whose errors would escape. Django offers no way to reach them."""
+def wrap_commit_hooks(connection: Any, wrap: Callable[[Any, bool], Callable[[], None]]) -> None:
+    """Replace each pending hook by `wrap(hook, robust)`. Django offers no way to reach them."""
     connection.run_on_commit[:] = [
-        (savepoints, hook if robust else wrap(hook), robust)
+        (savepoints, wrap(hook, robust), robust)
         for savepoints, hook, robust in connection.run_on_commit
     ]
 

@@ -45,6 +45,10 @@ def log_store_failure(claim: Claim, error: Exception) -> None:
     _log_error(f"could not store the outcome ({dotted_name(error)})", claim)
 
 
+def log_hook_failure(claim: Claim, failure: str) -> None:
+    _log_error(f"an on_commit hook raised {failure}, and any later ones were skipped", claim)
+
+
 def log_late_result(claim: Claim) -> None:
     _log_error("a handler ended after its key was reconciled; see the audit trail", claim)
 

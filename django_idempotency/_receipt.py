@@ -15,7 +15,7 @@ from ._context import Attempt
 from ._database_errors import is_contention
 from ._decision import claim_or_wait
 from ._exchange import Exchange, as_server_error, unavailable_if_passing
-from ._logging import log_store_failure
+from ._logging import log_hook_failure, log_store_failure
 from ._policy import Policy
 from ._store import Holder, Store
 from ._text import dotted_name
@@ -101,18 +101,27 @@ def _write_receipt(exchange: Exchange, store: Store, response: HttpResponseBase)
     _internals.when_committed(store.alias, announce)
 
 
-def _saving_its_failure(store: Store, hook: Any) -> Callable[[], None]:
+def _saving_its_failure(store: Store, hook: Any, robust: bool) -> Callable[[], None]:
     @wraps(hook)
     def run_hook() -> None:
         try:
             hook()
         except Exception as error:
-            try:
-                hook_name = dotted_name(getattr(hook, "func", hook))
-                failure = f"{dotted_name(error)} ({hook_name})"
-                with_retries(store.alias, partial(store.mark_hook_failed, failure))
-            except Error as store_error:
-                log_store_failure(store.claim, store_error)
+            if robust:
+                raise  # Django logs it and goes on to the next hook.
+            _save_hook_failure(store, hook, error)
             raise as_server_error(error)  # noqa: B904 (it is the error itself, or chained to it)
+        except BaseException as error:  # Such as CancelledError, when an ASGI client hangs up.
+            _save_hook_failure(store, hook, error)
+            raise
 
     return run_hook
+
+
+def _save_hook_failure(store: Store, hook: Any, error: BaseException) -> None:
+    failure = f"{dotted_name(error)} ({dotted_name(getattr(hook, 'func', hook))})"
+    try:
+        with_retries(store.alias, partial(store.mark_hook_failed, failure))
+    except Error as store_error:
+        log_store_failure(store.claim, store_error)
+    log_hook_failure(store.claim, failure)
