@@ -17,7 +17,8 @@ from datetime import timedelta
 
 from . import _refusals
 from ._refusals import Refused
-from ._store import Claim, Holder
+from ._store import Claim, Holder, Store
+from ._waiting import place_among_waiters, pooled_connections_given_back
 from .models import Mode, State
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
@@ -42,22 +43,32 @@ def refusal_for(holder: Holder, claim: Claim) -> Refused | None:
 
 
 def claim_or_wait(
-    claim: Claim, wait: timedelta, take_key: Callable[[], Holder | None]
+    store: Store, wait: timedelta, take_key: Callable[[], Holder | None]
 ) -> Holder | None:
     """None once the key is ours, or the completed record to replay. Raises `Refused`."""
     deadline = time.monotonic() + wait.total_seconds()
-    pause = _FIRST_PAUSE
-    while True:
-        try:
-            holder = take_key()
-            if holder and (refusal := refusal_for(holder, claim)):
-                raise refusal
-            return holder
-        except Refused as refused:
-            remaining = deadline - time.monotonic()
-            if refused.code not in _refusals.RETRYABLE or remaining <= 0:
-                raise
-        # Asking again, rather than blocking on a lock, needs no time-out set on the connection
-        # and holds none of a pooler's connections.
-        time.sleep(min(pause * random.uniform(0.75, 1), remaining))
-        pause = min(pause * 2, _LONGEST_PAUSE)
+    answer = _ask(store.claim, take_key)
+    if wait and _may_change(answer):
+        with place_among_waiters(store.alias, store.claim.digest) as has_room:
+            pause = _FIRST_PAUSE
+            while has_room and _may_change(answer) and (left := deadline - time.monotonic()) > 0:
+                # Asking again, rather than blocking on a lock, needs no connection meanwhile.
+                with pooled_connections_given_back():
+                    time.sleep(min(pause * random.uniform(0.75, 1), left))
+                pause = min(pause * 2, _LONGEST_PAUSE)
+                answer = _ask(store.claim, take_key)
+    if isinstance(answer, Refused):
+        raise answer
+    return answer
+
+
+def _ask(claim: Claim, take_key: Callable[[], Holder | None]) -> Holder | Refused | None:
+    try:
+        holder = take_key()
+    except Refused as refused:
+        return refused
+    return holder and (refusal_for(holder, claim) or holder)
+
+
+def _may_change(answer: Holder | Refused | None) -> bool:
+    return isinstance(answer, Refused) and answer.code in _refusals.RETRYABLE

@@ -27,7 +27,7 @@ def run(exchange: Exchange, store: Store) -> HttpResponseBase:
     try:
         with unavailable_if_passing():
             take_key = partial(_take_key, store, block, keep_open=block.is_open)
-            if holder := claim_or_wait(store.claim, exchange.policy.wait, take_key):
+            if holder := claim_or_wait(store, exchange.policy.wait, take_key):
                 return exchange.replay(holder)
             return _run_in(block, exchange, partial(_write_receipt, exchange, store))
     except BaseException:

@@ -10,7 +10,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connections
 from django.http import HttpResponseBase
 
-from . import _responses, signals
+from . import _refusals, _responses, signals
+from ._database_errors import is_contention
 from ._decision import claim_or_wait
 from ._exchange import Exchange, is_client_error, unavailable_if_passing
 from ._logging import log_late_result, log_store_failure
@@ -56,16 +57,31 @@ def _reserve(exchange: Exchange, store: Store) -> Holder | None:
     if block:
         block.commit()
     store.connection.ensure_connection()
-    try:
-        holder = claim_or_wait(store.claim, exchange.policy.wait, store.take_key)
-        if block:
+    holder = claim_or_wait(store, exchange.policy.wait, partial(_take_key, store))
+    if block:
+        try:
             block.begin()
-    except Error:
-        # The claim may have committed unheard. The handler has not run, so take it back.
-        with suppress(Error):
-            with_retries(store.alias, store.free_key)
-        raise
+        except Error:
+            _take_back(store)
+            raise
     return holder
+
+
+def _take_key(store: Store) -> Holder | None:
+    try:
+        return store.take_key()
+    except Error as error:
+        # Under REPEATABLE READ, this is how a duplicate learns of a claim newer than its snapshot.
+        if is_contention(error):
+            raise _refusals.unavailable() from error
+        _take_back(store)  # The claim may have committed unheard.
+        raise
+
+
+def _take_back(store: Store) -> None:
+    """Free the key of a handler that has not run."""
+    with suppress(Error):
+        with_retries(store.alias, store.free_key)
 
 
 def _run_handler(exchange: Exchange) -> tuple[HttpResponseBase, str]:

@@ -1,4 +1,5 @@
 import threading
+import time
 from collections import Counter
 from datetime import timedelta
 
@@ -7,7 +8,7 @@ from django.db import connection, connections
 from django.test.utils import CaptureQueriesContext
 from rest_framework.response import Response
 
-from django_idempotency import _decision, maintenance, presets, reconciliation, scopes
+from django_idempotency import maintenance, presets, reconciliation, scopes
 from django_idempotency.models import Reconciliation, Record, Reservation
 from tests.app.models import Entry
 from tests.support.api import OTHER_KEY, create, let_time_pass, refusal, replayed, write_then
@@ -88,7 +89,7 @@ def test_an_expired_key_that_is_being_reused_is_in_progress(side_by_side, serve,
 @pytest.fixture
 def wait_for_waiters(monkeypatch):
     """Blocks until that many threads have paused to wait for a key."""
-    waiters, changed, sleep = set(), threading.Condition(), _decision.time.sleep
+    waiters, changed, sleep = set(), threading.Condition(), time.sleep
 
     def pause(seconds):
         with changed:
@@ -100,7 +101,7 @@ def wait_for_waiters(monkeypatch):
         with changed:
             assert changed.wait_for(lambda: len(waiters) >= count, PATIENCE)
 
-    monkeypatch.setattr(_decision.time, "sleep", pause)
+    monkeypatch.setattr(time, "sleep", pause)
     return wait_for
 
 
@@ -145,7 +146,8 @@ def test_a_waiter_asks_seldom_and_gives_up_on_time(side_by_side, serve, alice, m
 
     handler, clock = serve(wait=timedelta(seconds=30)), Clock()
     with held_in_handler(handler, alice.post), CaptureQueriesContext(connection) as queries:
-        monkeypatch.setattr(_decision, "time", clock)
+        monkeypatch.setattr(time, "monotonic", clock.monotonic)
+        monkeypatch.setattr(time, "sleep", clock.sleep)
         assert refusal(alice.post()) == (503, "in_progress")
     assert clock.now == pytest.approx(30)
     assert sum("idempotency_record" in query["sql"] for query in queries) <= 30 * 9
