@@ -10,96 +10,129 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from django.conf import settings
-from django.core.exceptions import ImproperlyConfigured, RequestDataTooBig
+from django.core.exceptions import ImproperlyConfigured
+from django.core.files import File
 from django.core.files.uploadhandler import FileUploadHandler
 from django.http import HttpRequest, QueryDict
 from django.http.multipartparser import MultiPartParser, MultiPartParserError
-from django.http.request import RawPostDataException, split_domain_port
+from django.http.request import split_domain_port
 from django.utils.datastructures import MultiValueDict
 from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext
-from rest_framework.exceptions import ParseError
-from rest_framework.parsers import FormParser, JSONParser
-from rest_framework.request import Request
 
-from . import _body, _internals
+from . import _body
 from ._canonical import TooDeep, canonical, name_and_hash, parse_json, sha256
 from ._text import header, is_json
 
 _VERSION = "v1"
 # A larger body is compared as bytes, so that it is never held in memory on our account.
 MAX_PARSED_BYTES = 10 * 1024 * 1024
-_CHUNK_BYTES = 64 * 1024
-_FORM, _MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
+FORM, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 
 
-def fingerprint(request: Request, custom: Callable[[Request], object] | None) -> str:
-    http_request = _internals.http_request(request)
-    host, _ = split_domain_port(http_request.get_host())
-    try:
-        content = "custom:" + canonical(custom(request)) if custom else _content(request)
-    except TooDeep:
-        raise ParseError(gettext("The request's data is nested too deeply.")) from None
-    except _body.IncompleteBody:
-        # Were it claimed, the client's complete retry would be a conflict.
-        raise ParseError(gettext("The request's body is shorter than it announced.")) from None
-    text = canonical([request.method, host, http_request.path]) + content
-    return f"{_VERSION}:{sha256([text.encode()])}"
+def nested_too_deeply() -> _body.UnusableBody:
+    return _body.UnusableBody(gettext("The request's data is nested too deeply."))
 
 
-def _content(request: Request) -> str:
-    http_request = _internals.http_request(request)
-    media_type = request.content_type.partition(";")[0].strip().lower()
-    query = http_request.META.get("QUERY_STRING")
-    description = canonical([_fields(query) if query else {}, media_type, _file_name(http_request)])
-    _refuse_if_too_large(request)
-    if (body := _body.rewindable_body(http_request)) is None:
-        return description + _parsed_body(request, media_type)
-    try:
-        return description + _raw_body(http_request, media_type, body)
-    finally:
+def stream_is_gone() -> ImproperlyConfigured:
+    return ImproperlyConfigured(
+        "The request's stream was read before it could be fingerprinted. "
+        "Read request.body instead, or give the policy a fingerprint=..."
+    )
+
+
+class Fingerprinter:
+    """Fingerprints a request as Django reads it. A framework with its own parsers subclasses it."""
+
+    def __init__(self, request: HttpRequest) -> None:
+        self.request = request
+        self.method = request.method
+        self.content_type: str = request.META.get("CONTENT_TYPE", "")
+
+    @property
+    def media_type(self) -> str:
+        return self.content_type.partition(";")[0].strip().lower()
+
+    def fingerprint(self, custom: Callable[[], object] | None = None) -> str:
+        """Raises `UnusableBody`, or Django's own errors for a body past its limits."""
+        host, _ = split_domain_port(self.request.get_host())
+        try:
+            content = self._describe_custom(custom) if custom else self._describe_content()
+        except TooDeep:
+            raise nested_too_deeply() from None
+        endpoint = canonical([self.method, host, self.request.path])
+        return f"{_VERSION}:{sha256([endpoint.encode(), content.encode()])}"
+
+    def refuse_unread(self) -> None:
+        """Raise if the headers show that the view would refuse the body."""
+
+    def refuses_unreadable_json(self) -> bool:
+        """Whether JSON too deep for Python's parser is refused, or else compared as bytes."""
+        return True
+
+    def describe_consumed_body(self) -> str:
+        """What stands in for a body that a CSRF check or an authenticator has consumed."""
+        if self.media_type != MULTIPART or not (self.request.POST or self.request.FILES):
+            raise stream_is_gone()
+        return describe_upload(self.request.POST, self.request.FILES)
+
+    def _describe_custom(self, custom: Callable[[], object]) -> str:
+        with _body.whole_if_read(self.request):
+            data = custom()
+        _body.require_whole(self.request)
+        return "custom:" + canonical(data)
+
+    def _describe_content(self) -> str:
+        query = self.request.META.get("QUERY_STRING")
+        fields = _fields(query) if query else {}
+        description = canonical([fields, self.media_type, _file_name(self.request)])
+        self.refuse_unread()
+        if (body := _body.rewindable(self.request)) is None:
+            return description + self.describe_consumed_body()
+        try:
+            return description + self._describe_body(body)
+        finally:
+            body.seek(0)
+
+    def _describe_body(self, body: Any) -> str:
+        request, media_type = self.request, self.media_type
+        size = body.seek(0, os.SEEK_END)
         body.seek(0)
+        if media_type == MULTIPART:
+            with suppress(MultiPartParserError):
+                parser = MultiPartParser(request.META, body, [_Hasher()], request.encoding)
+                fields, files = parser.parse()
+                return _describe_fields(fields, dict(files.lists()))
+        elif media_type == FORM and size <= MAX_PARSED_BYTES:
+            return describe_form(body.read())
+        elif is_json(media_type) and size <= MAX_PARSED_BYTES:
+            try:
+                with suppress(ValueError):
+                    return "json:" + canonical(parse_json(body.read()))
+            except RecursionError:
+                if self.refuses_unreadable_json():
+                    raise nested_too_deeply() from None
+        body.seek(0)
+        return "bytes:" + sha256(_body.chunks(body))
 
 
-def _raw_body(request: HttpRequest, media_type: str, body: Any) -> str:
-    size = body.seek(0, os.SEEK_END)
-    body.seek(0)
-    if media_type == _MULTIPART:
-        with suppress(MultiPartParserError):
-            fields, files = MultiPartParser(
-                request.META, body, [_Hasher()], request.encoding
-            ).parse()
-            return _form(fields, dict(files.lists()))
-    elif media_type == _FORM and size <= MAX_PARSED_BYTES:
-        return _form(_fields(body.read()), {})
-    elif is_json(media_type) and size <= MAX_PARSED_BYTES:
-        with suppress(ValueError, RecursionError):
-            return "json:" + canonical(parse_json(body.read()))
-    body.seek(0)
-    return "bytes:" + sha256(iter(partial(body.read, _CHUNK_BYTES), b""))
-
-
-def _parsed_body(request: Any, media_type: str) -> str:
-    """Stands in for a body that a CSRF check or an authenticator has consumed."""
-    try:
-        data, files = request.data, request.FILES
-    except RawPostDataException as error:
-        raise ImproperlyConfigured(
-            "The request's stream was read before it could be fingerprinted. "
-            "Read request.body instead, or give the policy a fingerprint=..."
-        ) from error
-    if media_type == _MULTIPART:
-        if not (isinstance(request.POST, QueryDict) and isinstance(files, MultiValueDict)):
-            return "json:" + canonical([request.POST, files])  # As a project's parser shaped it.
-        hashes = {name: [*map(name_and_hash, each)] for name, each in files.lists()}
-        return _form(request.POST, hashes)
-    if list(data if files else ()) == ["file"]:  # FileUploadParser: the file is the body.
-        return "bytes:" + name_and_hash(files["file"])[1]
+def describe_data(data: object) -> str:
     return "json:" + canonical(data)
+
+
+def describe_file(file: File[bytes]) -> str:
+    return "bytes:" + name_and_hash(file)[1]
+
+
+def describe_form(encoded: bytes) -> str:
+    return _describe_fields(_fields(encoded), {})
+
+
+def describe_upload(fields: QueryDict, files: MultiValueDict[str, Any]) -> str:
+    hashes = {name: [*map(name_and_hash, each)] for name, each in files.lists()}
+    return _describe_fields(fields, hashes)
 
 
 def _fields(encoded: str | bytes) -> QueryDict:
@@ -107,7 +140,7 @@ def _fields(encoded: str | bytes) -> QueryDict:
     return QueryDict(encoded, encoding="latin-1")
 
 
-def _form(fields: QueryDict, files: dict[str, Any]) -> str:
+def _describe_fields(fields: QueryDict, files: dict[str, Any]) -> str:
     # Django masks the CSRF token anew for each page. It is a credential, not content.
     content = {name: values for name, values in fields.lists() if name != "csrfmiddlewaretoken"}
     return "form:" + canonical([content, files])
@@ -120,16 +153,6 @@ def _file_name(request: HttpRequest) -> str | None:
         except (ValueError, LookupError):
             return disposition
     return None
-
-
-def _refuse_if_too_large(request: Any) -> None:
-    """DRF would refuse it inside the handler, where that leaves a reservation indeterminate."""
-    limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-    length = str(request.META.get("CONTENT_LENGTH"))
-    if limit is not None and length.isdecimal() and float(length) > limit:
-        parser = request.negotiator.select_parser(request, request.parsers)
-        if isinstance(parser, JSONParser | FormParser):
-            raise RequestDataTooBig("Request body exceeded settings.DATA_UPLOAD_MAX_MEMORY_SIZE.")
 
 
 class _HashedFile(list[Any]):

@@ -12,10 +12,9 @@ from django.db.models import Model
 from django.utils.encoding import escape_uri_path
 from rest_framework.request import Request
 
-from . import _headers, _internals, _keys, _refusals, _settings, scopes
+from . import _drf_body, _headers, _internals, _keys, _refusals, _settings, scopes
 from ._context import Attempt
 from ._exchange import unavailable_if_passing
-from ._fingerprint import fingerprint
 from ._logging import logger
 from ._policy import Policy
 from ._store import Claim
@@ -99,7 +98,7 @@ def _from_hook(
     request: Request, key_from: Callable[[Request], object], *, required: bool
 ) -> object:
     try:
-        return key_from(request)
+        return _drf_body.call_key_from(key_from, request)
     except _WRONG_SHAPE as error:
         if isinstance(error, KeyError) and not required:
             return None
@@ -141,7 +140,9 @@ def claim(request: Request, policy: Policy, attempt: Attempt, view_name: str) ->
     http_request = _internals.http_request(request)
     return Claim(
         digest=digest,
-        fingerprint=fingerprint(request, policy.fingerprint),
+        fingerprint=_drf_body.fingerprint(
+            request, policy.fingerprint, lambda: _record_stands(digest, database(request, policy))
+        ),
         mode=policy.mode,
         key=attempt.key,
         command_id=attempt.command_id,

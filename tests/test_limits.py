@@ -72,11 +72,10 @@ def test_a_200_mb_upload_adds_under_20_mb(serve, alice, content_type):
 @pytest.mark.parametrize(
     "body",
     [
-        "[" * 100_000 + "]" * 100_000,
         '{"amount": ' + "7" * MB + "}",
         '{"amount": 1e' + "9" * MB + "}",
     ],
-    ids=["100,000 deep", "a million digits", "a huge exponent"],
+    ids=["a million digits", "a huge exponent"],
 )
 @pytest.mark.parametrize("parses", [True, False])
 def test_extreme_json_gets_the_unprotected_views_answer(mode, policy, mount, alice, body, parses):
@@ -88,6 +87,12 @@ def test_extreme_json_gets_the_unprotected_views_answer(mode, policy, mount, ali
     )
     assert found == expected
     assert parses or found == 200
+
+
+def test_json_a_million_deep_is_refused_unclaimed(mode, serve, alice):
+    serve(lambda request: Response(len(request.data)))
+    assert capped(lambda: alice.post("[" * MB + "]" * MB).status_code, 5)[0] == 400
+    assert not Record.objects.exists()
 
 
 def test_a_64_kb_key_is_refused(serve, alice):

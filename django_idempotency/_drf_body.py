@@ -1,0 +1,125 @@
+"""What DRF's parsers mean for a request's body and its fingerprint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
+from typing import Any
+
+import rest_framework
+from django.conf import settings
+from django.core.exceptions import RequestDataTooBig
+from django.http import QueryDict
+from django.http.request import RawPostDataException
+from django.utils.datastructures import MultiValueDict
+from django.utils.version import get_version_tuple
+from rest_framework.exceptions import ParseError
+from rest_framework.parsers import FormParser, JSONParser
+from rest_framework.request import Request
+
+from . import _body, _fingerprint, _internals
+
+# Earlier versions hand these parsers the stream, to which Django applies no limit.
+_PARSERS_OBEY_SIZE_LIMIT = get_version_tuple(rest_framework.VERSION) >= (3, 17, 2)
+# The methods through which DRF's generic views get from an HTTP method to `request.data`.
+_GENERIC_STEPS = {
+    "POST": ("post", "create"),
+    "PUT": ("put", "update"),
+    "PATCH": ("patch", "partial_update", "update"),
+}
+
+
+def fingerprint(
+    request: Request,
+    custom: Callable[[Request], object] | None,
+    key_is_taken: Callable[[], bool] = lambda: False,
+) -> str:
+    request.parsers = [*map(_refusing_too_deep, request.parsers or ())]
+    with _as_parse_errors():
+        fingerprinter = _Fingerprinter(request, key_is_taken)
+        return fingerprinter.fingerprint(partial(custom, request) if custom else None)
+
+
+def call_key_from(key_from: Callable[[Request], object], request: Request) -> object:
+    """A body that was cut before its key must not pass for one without a key."""
+    request.parsers = [*map(_refusing_too_deep, request.parsers or ())]
+    with _as_parse_errors(), _body.whole_if_read(_internals.http_request(request)):
+        return key_from(request)
+
+
+@contextmanager
+def _as_parse_errors() -> Iterator[None]:
+    try:
+        yield
+    except _body.UnusableBody as error:
+        raise ParseError(str(error)) from None
+
+
+def _refusing_too_deep(parser: Any) -> Any:
+    """A copy that raises ParseError where the parser would raise RecursionError.
+
+    The fingerprint does not foresee them all: the handler parses with less stack left, and in
+    other formats. A wrapper would not do, since DRF looks at the parser's class.
+    """
+
+    def parse(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return parser.parse(*args, **kwargs)
+        except RecursionError:
+            raise ParseError(str(_fingerprint.nested_too_deeply())) from None
+
+    guarded = copy(parser)
+    guarded.parse = parse
+    return guarded
+
+
+class _Fingerprinter(_fingerprint.Fingerprinter):
+    def __init__(self, request: Request, key_is_taken: Callable[[], bool]) -> None:
+        super().__init__(_internals.http_request(request))
+        self.drf_request: Any = request
+        self.key_is_taken = key_is_taken
+        self.method, self.content_type = request.method, request.content_type
+
+    def _parser(self) -> object:
+        request = self.drf_request
+        return request.negotiator.select_parser(request, request.parsers)
+
+    def refuse_unread(self) -> None:
+        length, limit = _body.announced_length(self.request), settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+        is_too_large = _PARSERS_OBEY_SIZE_LIMIT and limit is not None and length > limit
+        if is_too_large and isinstance(self._parser(), JSONParser | FormParser):
+            raise RequestDataTooBig("Request body exceeded settings.DATA_UPLOAD_MAX_MEMORY_SIZE.")
+        if length and self._handler_is_generic() and self._parser() is None:
+            self.drf_request.data  # noqa: B018 (it raises DRF's own 415)
+
+    def _handler_is_generic(self) -> bool:
+        """Only DRF's own handlers surely parse. A project's may take any body, or ignore it."""
+        view = self.drf_request.parser_context.get("view")
+        names = _GENERIC_STEPS.get(str(self.method), ())
+        return bool(names) and all(
+            getattr(step, "__module__", "") in ("rest_framework.generics", "rest_framework.mixins")
+            and getattr(step, "__name__", "") in names
+            for step in (getattr(view, name, None) for name in names)
+        )
+
+    def refuses_unreadable_json(self) -> bool:
+        # Version 1.0 let such a body reach a handler that ignored it, and that key must replay.
+        return isinstance(self._parser(), JSONParser) and not self.key_is_taken()
+
+    def describe_consumed_body(self) -> str:
+        request = self.drf_request
+        try:
+            data, files = request.data, request.FILES
+        except RawPostDataException as error:
+            raise _fingerprint.stream_is_gone() from error
+        if self.media_type == _fingerprint.MULTIPART:
+            if isinstance(request.POST, QueryDict) and isinstance(files, MultiValueDict):
+                return _fingerprint.describe_upload(request.POST, files)
+            return _fingerprint.describe_data([request.POST, files])  # As a project shaped it.
+        if list(data if files else ()) == ["file"]:  # FileUploadParser: the file is the body.
+            return _fingerprint.describe_file(files["file"])
+        if isinstance(data, QueryDict) and data and isinstance(self._parser(), FormParser):
+            return _fingerprint.describe_form(data.urlencode().encode())
+        return _fingerprint.describe_data(data)
