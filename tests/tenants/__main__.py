@@ -1,0 +1,143 @@
+"""A django-tenants project, which needs a database engine and so a process of its own.
+
+Two tenants, whose users have one pk, send one key. It prints what came of that, as JSON.
+"""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import dj_database_url
+import django
+from django.conf import settings
+from django.core import checks
+from django.core.management import call_command
+from django.db import connection
+from django.test import Client, override_settings
+from django.urls import path
+
+from tests.support.manual import examples
+
+urlpatterns = []
+
+
+def configure(database, key_table_in):
+    apps = {
+        "SHARED_APPS": ["django_tenants", "tests.tenants", "django.contrib.contenttypes"],
+        "TENANT_APPS": ["django.contrib.auth", "django.contrib.contenttypes", "tests.app"],
+    }
+    apps[key_table_in].append("django_idempotency")
+    engine = {"ENGINE": "django_tenants.postgresql_backend", "NAME": database}
+    settings.configure(
+        **apps,
+        INSTALLED_APPS=list(dict.fromkeys(apps["SHARED_APPS"] + apps["TENANT_APPS"])),
+        DATABASES={"default": {**dj_database_url.config(), **engine}},
+        DATABASE_ROUTERS=["django_tenants.routers.TenantSyncRouter"],
+        MIDDLEWARE=["django_tenants.middleware.main.TenantMainMiddleware"],
+        TENANT_MODEL="tenants.Tenant",
+        TENANT_DOMAIN_MODEL="tenants.Domain",
+        PASSWORD_HASHERS=["django.contrib.auth.hashers.MD5PasswordHasher"],
+        ROOT_URLCONF=__name__,
+        ALLOWED_HOSTS=["*"],
+        SECRET_KEY="only-for-the-tests",
+    )
+    django.setup()
+
+
+def create_tenants():
+    from django.contrib.auth.models import User
+    from django_tenants.utils import tenant_context
+
+    from tests.app.models import Entry
+    from tests.tenants.models import Domain, Tenant
+
+    with connection.schema_editor() as editor:
+        editor.create_model(Tenant)
+        editor.create_model(Domain)
+    call_command("migrate_schemas", shared=True, verbosity=0)
+    for name in "ab":
+        tenant = Tenant(schema_name=name)
+        tenant.save(verbosity=0)
+        Domain.objects.create(tenant=tenant, domain=f"{name}.example")
+        with tenant_context(tenant), connection.schema_editor() as editor:
+            editor.create_model(Entry)
+            User.objects.create_user("alice", password="pw", pk=1)
+
+
+def post(tenant, mode, key):
+    headers = {"Host": f"{tenant}.example", "Authorization": "Basic YWxpY2U6cHc="}
+    response = Client(headers=headers).post(f"/{mode}/", headers={"Idempotency-Key": key})
+    connection.close()
+    return {
+        "status": response.status_code,
+        "replay": "Idempotent-Replay" in response,
+        **response.json(),
+    }
+
+
+def route(mode, meanwhile):
+    from rest_framework.decorators import api_view
+    from rest_framework.response import Response
+
+    from django_idempotency import idempotent
+    from tests.app.models import Entry
+
+    @idempotent(mode=mode)
+    @api_view(["POST"])
+    def view(request):
+        Entry.objects.create(owner=request.idempotency.key)
+        meanwhile(request)
+        return Response(
+            {
+                "schema": connection.schema_name,
+                "entries": Entry.objects.filter(owner=request.idempotency.key).count(),
+                "downstream": request.idempotency.downstream_key("charge"),
+            },
+            status=201,
+        )
+
+    urlpatterns.append(path(f"{mode}/", view))
+
+
+def overlap(mode, key, answers):
+    """B sends the key while A's handler runs, and then both retry."""
+    answers.clear()
+    first = post("a", mode, key)
+    return [first, *answers, post("a", mode, key), post("b", mode, key)]
+
+
+def main():
+    configure(*sys.argv[1:])
+    create_tenants()
+    answers, report = [], {}
+
+    for mode in ("receipt", "reservation"):
+
+        def send_as_b(request, mode=mode):
+            if connection.schema_name == "a":
+                with ThreadPoolExecutor() as pool:
+                    answers.append(pool.submit(post, "b", mode, request.idempotency.key).result())
+
+        route(mode, send_as_b)
+
+    names = {"__name__": "manual"}
+    exec(next(code for code in examples("docs/scopes.md") if "schema_name" in code), names)
+    for name, scope in {
+        "built in": names["scopes"].per_credential,
+        "recipe": names["per_tenant"],
+    }.items():
+        with override_settings(IDEMPOTENCY_SCOPE=scope):
+            report[name] = {
+                "checks": [
+                    message.id for message in checks.run_checks(tags=["django_idempotency"])
+                ],
+                **{
+                    mode: overlap(mode, f"{name} {mode}", answers)
+                    for mode in ("receipt", "reservation")
+                },
+            }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""The manual's recipe for tenants in schemas, with django-tenants itself."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from django.db import connection
+
+from tests.support.servers import ROOT
+
+
+@pytest.fixture
+def empty_database(postgresql):
+    name = "test_idempotency_tenants"
+    with connection.cursor() as cursor:
+        cursor.execute(f"CREATE DATABASE {name}")
+    yield name
+    with connection.cursor() as cursor:
+        cursor.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.mark.parametrize("key_table_in", ["TENANT_APPS", "SHARED_APPS"])
+def test_two_tenants_send_one_key_at_once(empty_database, key_table_in):
+    command = [sys.executable, "-m", "tests.tenants", empty_database, key_table_in]
+    report = json.loads(subprocess.check_output(command, cwd=ROOT, timeout=120))
+    built_in, recipe = report["built in"], report["recipe"]
+
+    assert built_in["checks"] == ["django_idempotency.W005"]
+    assert built_in["receipt"][1]["code"] == "idempotency_in_progress"
+
+    assert recipe["checks"] == []
+    for mode in ("receipt", "reservation"):
+        a, b, *retries = recipe[mode]
+        assert [(each["status"], each["schema"], each["entries"]) for each in (a, b)] == [
+            (201, "a", 1),
+            (201, "b", 1),
+        ]
+        assert a["downstream"] != b["downstream"]
+        assert retries == [{**a, "replay": True}, {**b, "replay": True}]
