@@ -1,0 +1,68 @@
+"""The release, taken from git history and run beside today's code on the tests' database."""
+
+import multiprocessing
+import subprocess
+import sys
+import zipfile
+from functools import partial
+
+from django.db import connection
+
+from tests.support.concurrency import PATIENCE
+from tests.support.servers import ROOT
+
+COMMIT = "e4e6ffa8c7be5bbb129e60d72247224ef722500c"
+
+
+class NoHistory(Exception):
+    pass
+
+
+class RaisedByRelease(Exception):
+    """Its message is the traceback in the release's process."""
+
+
+def extract(folder):
+    archive = folder / "release.zip"
+    command = ["git", "archive", f"--output={archive}", COMMIT, "django_idempotency"]
+    try:
+        subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    except (FileNotFoundError, subprocess.CalledProcessError) as error:
+        raise NoHistory(f"needs git, and a clone whose history has {COMMIT[:7]}") from error
+    with zipfile.ZipFile(archive) as files:
+        files.extractall(folder)
+
+
+class ReleaseProcess:
+    def __init__(self, folder):
+        self.pipe, far_end = multiprocessing.Pipe()
+        with far_end:
+            command = [sys.executable, "-m", "tests.upgrade.process", folder, str(far_end.fileno())]
+            self.process = subprocess.Popen(command, cwd=ROOT, pass_fds=[far_end.fileno()])
+        self.pipe.send(connection.settings_dict)
+
+    def call(self, function, /, *args, **kwargs):
+        """One call at a time."""
+        self.pipe.send(partial(function, *args, **kwargs))
+        if not self.pipe.poll(PATIENCE):
+            self.close()  # Or the next call would get this one's result.
+            raise TimeoutError("The release's process did not answer.")
+        result, traceback = self.pipe.recv()
+        if traceback:
+            raise RaisedByRelease(traceback)
+        return result
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        self.pipe.close()
+
+
+class InRelease:
+    """Stands for a `Project`, whose methods it runs in the release's process."""
+
+    def __init__(self, process, project):
+        self._process, self._project = process, project
+
+    def __getattr__(self, name):
+        return partial(self._process.call, getattr(self._project, name))
