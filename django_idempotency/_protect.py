@@ -14,11 +14,14 @@ from rest_framework.views import APIView
 from . import _identity, _internals, _receipt, _reservation, _settings
 from ._context import Attempt
 from ._exchange import Exchange, as_server_error
+from ._mysql import MySQLStore
 from ._policy import Policy
 from ._postgres import PostgresStore
 from ._refusals import Refused
 from ._store import Store
 from ._transactions import Block, Watch
+
+_STORES: dict[str, type[Store]] = {"postgresql": PostgresStore, "mysql": MySQLStore}
 
 
 def protect(
@@ -97,6 +100,6 @@ def _run(exchange: Exchange) -> HttpResponseBase:
 
     attempt.holding = policy
     exchange.alias = alias = _identity.database(request, policy)
-    store_class = PostgresStore if connections[alias].vendor == "postgresql" else Store
+    store_class = _STORES.get(connections[alias].vendor, Store)
     mode = _receipt if policy.mode == "receipt" else _reservation
     return mode.run(exchange, store_class(alias, attempt.claim))

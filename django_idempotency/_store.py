@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from django.db import IntegrityError, OperationalError, connections, transaction
+from django.db import IntegrityError, connections, transaction
 from django.db.models import Q
 
-from ._database_errors import MYSQL_LOCK_TIMEOUT
 from ._internals import delete_rows
 from ._keys import new_id
 from .models import Mode, Reconciliation, Record, State, UtcNow
@@ -146,12 +143,11 @@ class Store:
             **columns,
         )
         try:
-            with self._giving_way(after_seconds=0), transaction.atomic(self.alias):
+            with transaction.atomic(self.alias):
                 Record.objects.using(self.alias).bulk_create([record])
-                return True
         except IntegrityError:
-            pass
-        return False
+            return False
+        return True
 
     def _find(self) -> Holder | None:
         holders = self._with_key().annotate(
@@ -160,28 +156,7 @@ class Store:
         return next(map(Holder._make, holders.values_list(*Holder._fields)), None)
 
     def _delete_expired(self) -> None:
-        # Two duplicates can each hold a read lock on it. Were both to give way, none would run.
-        with self._giving_way(after_seconds=1):
-            delete_rows(self._with_key().expired())
-
-    @contextmanager
-    def _giving_way(self, *, after_seconds: int) -> Iterator[None]:
-        """On MariaDB, skip a write that would have to wait for an uncommitted duplicate."""
-        if not getattr(self.connection, "mysql_is_mariadb", False):
-            yield
-            return
-
-        def impatient(execute: Any, sql: str, *args: Any) -> Any:
-            if sql.startswith(("INSERT", "DELETE")):
-                sql = f"SET STATEMENT innodb_lock_wait_timeout = {after_seconds} FOR {sql}"
-            return execute(sql, *args)
-
-        try:
-            with self.connection.execute_wrapper(impatient):
-                yield
-        except OperationalError as error:
-            if error.args[:1] != (MYSQL_LOCK_TIMEOUT,):
-                raise
+        delete_rows(self._with_key().expired())
 
 
 def completion(
