@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from django.db import OperationalError
+from django.db import OperationalError, transaction
 
 from ._database_errors import MYSQL_LOCK_TIMEOUT
 from ._store import Store
+
+_LOCKED_NOWAIT = 3572
 
 
 class MySQLStore(Store):
     def _insert(self) -> bool:
         with self._giving_way(after_seconds=0):
-            return super()._insert()
+            return not self._is_locked_or_taken() and super()._insert()
         return False
 
     def _delete_expired(self) -> None:
@@ -23,21 +26,43 @@ class MySQLStore(Store):
         with self._giving_way(after_seconds=1):
             super()._delete_expired()
 
+    def _is_locked_or_taken(self) -> bool:
+        """MySQL's INSERT waits for a second at the least, but a locking read need not wait.
+
+        Above READ COMMITTED, that read would lock the gap in which other keys belong.
+        """
+        connection: Any = self.connection
+        if connection.mysql_is_mariadb or connection.isolation_level != "read committed":
+            return False
+        with transaction.atomic(self.alias):
+            return self._with_key().select_for_update(nowait=True).exists()
+
     @contextmanager
     def _giving_way(self, *, after_seconds: int) -> Iterator[None]:
-        """On MariaDB, skip a write that would have to wait for an uncommitted duplicate."""
-        if not getattr(self.connection, "mysql_is_mariadb", False):
-            yield
-            return
-
-        def impatient(execute: Any, sql: str, *args: Any) -> Any:
-            if sql.startswith(("INSERT", "DELETE")):
-                sql = f"SET STATEMENT innodb_lock_wait_timeout = {after_seconds} FOR {sql}"
-            return execute(sql, *args)
-
+        """Skip a write that would have to wait for an uncommitted duplicate."""
         try:
-            with self.connection.execute_wrapper(impatient):
+            with self.connection.execute_wrapper(partial(_impatiently, after_seconds)):
                 yield
         except OperationalError as error:
-            if error.args[:1] != (MYSQL_LOCK_TIMEOUT,):
+            if error.args[:1] not in ((MYSQL_LOCK_TIMEOUT,), (_LOCKED_NOWAIT,)):
                 raise
+
+
+def _impatiently(
+    seconds: int, execute: Any, sql: str, params: Any, many: bool, context: Any
+) -> Any:
+    connection = context["connection"]
+    if not sql.startswith(("INSERT", "DELETE")):
+        return execute(sql, params, many, context)
+    if connection.mysql_is_mariadb:
+        sql = f"SET STATEMENT innodb_lock_wait_timeout = {seconds} FOR {sql}"
+        return execute(sql, params, many, context)
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SET @idempotency_usual_wait = @@innodb_lock_wait_timeout, "
+            f"innodb_lock_wait_timeout = {max(seconds, 1)}"
+        )
+        try:
+            return execute(sql, params, many, context)
+        finally:
+            cursor.execute("SET innodb_lock_wait_timeout = @idempotency_usual_wait")
