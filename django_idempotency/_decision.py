@@ -5,7 +5,8 @@
                        '----failure or abandonment--> indeterminate --release--> free
                                                                   '--complete--> completed
 
-A receipt is running only inside its own transaction, so it is never indeterminate.
+A receipt is running only inside its own transaction, so it is never indeterminate. If its handler
+commits that transaction halfway, as MySQL allows, the record goes on as a reservation.
 """
 
 from __future__ import annotations

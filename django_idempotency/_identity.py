@@ -152,7 +152,7 @@ def claim(request: Request, policy: Policy, attempt: Attempt, view_name: str) ->
         method=str(request.method),
         path=escape_uri_path(http_request.path),
         retention=policy.retention,
-        abandon_after=policy.abandon_after if policy.mode == "reservation" else None,
+        abandon_after=policy.abandon_after,
     )
 
 

@@ -8,14 +8,31 @@ from functools import partial
 from typing import Any
 
 from django.db import OperationalError, transaction
+from django.db.models import F
 
 from ._database_errors import MYSQL_LOCK_TIMEOUT
 from ._store import Store
+from .models import Mode, State
 
 _LOCKED_NOWAIT = 3572
 
 
 class MySQLStore(Store):
+    def outlived_rollback(self) -> bool:
+        running = self._with_key().filter(state=State.RUNNING)
+        found = running.values_list("mode", "command_id").first()
+        if found and found[0] == Mode.RECEIPT:
+            # Another attempt's, stranded by version 1.0 where no operator can reach it.
+            running.filter(mode=Mode.RECEIPT).update(
+                mode=Mode.RESERVATION, abandon_at=F("created_at") + self.claim.abandon_after
+            )
+        return bool(found) and str(found[1]) == self.claim.command_id
+
+    def _mode_while_running(self) -> str:
+        # Nobody sees a running receipt unless a statement such as TRUNCATE commits it. Then it
+        # is a reservation in all but name, and must be one to be abandoned if its worker dies.
+        return Mode.RESERVATION
+
     def _insert(self) -> bool:
         with self._giving_way(after_seconds=0):
             return not self._is_locked_or_taken() and super()._insert()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
@@ -23,16 +24,25 @@ from ._transactions import Block, Watch, commits_at_once, with_retries
 
 
 def run(exchange: Exchange, store: Store) -> HttpResponseBase:
-    block = _block(exchange, store.alias)
+    def write_receipt(response: HttpResponseBase) -> None:
+        nonlocal is_written
+        _write_receipt(exchange, store, response)
+        is_written = True
+
+    block, is_written = _block(exchange, store.alias), False
     try:
         with unavailable_if_passing():
             take_key = partial(_take_key, store, block, keep_open=block.is_open)
             if holder := claim_or_wait(store, exchange.policy.wait, take_key):
                 return exchange.replay(holder)
-            return _run_in(block, exchange, partial(_write_receipt, exchange, store))
-    except BaseException:
+            response = _run_in(block, exchange, write_receipt)
+    except BaseException as error:
         block.rollback()
+        _notice_early_commit(exchange, store, dotted_name(error))
         raise
+    if not is_written:
+        _notice_early_commit(exchange, store, f"HTTP {response.status_code}")
+    return response
 
 
 def run_without_key(exchange: Exchange, alias: str) -> HttpResponseBase:
@@ -83,6 +93,15 @@ def _run_in(
     before_commit(response)
     block.commit()
     return response
+
+
+def _notice_early_commit(exchange: Exchange, store: Store, ending: str) -> None:
+    """If the handler committed some of its writes, an operator must settle the key."""
+    failure = f"{ending}, after a statement had committed the receipt's transaction"
+    # If this fails, the record stays running and is abandoned in time.
+    with suppress(Error):
+        if store.outlived_rollback() and store.mark_indeterminate(failure, exchange.attempt.notes):
+            exchange.announce(signals.became_indeterminate, store.claim.command_id, None, failure)
 
 
 def _write_receipt(exchange: Exchange, store: Store, response: HttpResponseBase) -> None:

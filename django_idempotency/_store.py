@@ -28,7 +28,7 @@ class Claim(NamedTuple):
     method: str
     path: str
     retention: timedelta | None
-    abandon_after: timedelta | None
+    abandon_after: timedelta
 
 
 class StoredResponse(NamedTuple):
@@ -87,7 +87,7 @@ class Store:
 
     def complete(self, response: StoredResponse, notes: dict[str, Any], *, hidden: bool) -> bool:
         columns = completion(response, self.claim.retention, hidden=hidden)
-        return bool(self._running().update(notes=notes, **columns))
+        return bool(self._running().update(mode=self.claim.mode, notes=notes, **columns))
 
     def mark_indeterminate(self, failure: str, notes: dict[str, Any]) -> bool:
         return bool(self._running().update(state=State.INDETERMINATE, failure=failure, notes=notes))
@@ -124,6 +124,13 @@ class Store:
             **(response.columns() if response else {}),
         )
 
+    def outlived_rollback(self) -> bool:
+        """Asked after a receipt's rollback: whether its record had committed all the same."""
+        return False
+
+    def _mode_while_running(self) -> str:
+        return self.claim.mode
+
     def _with_key(self) -> Any:
         return Record.objects.using(self.alias).filter(digest=self.claim.digest)
 
@@ -134,12 +141,12 @@ class Store:
         return self._own().filter(state=State.RUNNING)
 
     def _insert(self) -> bool:
-        columns = self.claim._asdict()
+        columns = {**self.claim._asdict(), "mode": self._mode_while_running()}
         abandon_after = columns.pop("abandon_after")
         record = Record(
             state=State.RUNNING,
             created_at=UtcNow(),
-            abandon_at=abandon_after and UtcNow() + abandon_after,
+            abandon_at=UtcNow() + abandon_after,
             **columns,
         )
         try:

@@ -73,8 +73,17 @@ class Watch(_internals.RollbackWatch):
                 "The handler returned a success, but its transaction cannot commit because an "
                 "error inside it was swallowed. Put the code that may fail in its own atomic()."
             )
-        if self._savepoint:
-            self.connection.savepoint_commit(self._savepoint)
+        try:
+            if self._savepoint:
+                self.connection.savepoint_commit(self._savepoint)
+        except Error as error:
+            if is_passing(error):
+                raise
+            raise transaction.TransactionManagementError(
+                "The handler returned a success, but its transaction had already ended. Either it "
+                "swallowed an error that rolled back, or it ran a statement that commits, as "
+                "TRUNCATE and ALTER TABLE do on MySQL and MariaDB."
+            ) from error
 
 
 def with_request_blocks(view: Callable[..., Any]) -> Callable[..., Any]:
