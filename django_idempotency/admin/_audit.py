@@ -5,7 +5,7 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
 from ._base import OperationAdmin
-from ._lists import DatabaseFilter
+from ._filters import DatabaseFilter
 
 
 class ReconciliationAdmin(OperationAdmin):

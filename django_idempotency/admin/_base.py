@@ -19,7 +19,7 @@ from django.utils.translation import gettext_lazy as _
 
 from .. import _keys, _settings, reconciliation
 from ..models import CommandReceipt, Reconciliation, Record, Reservation, UtcNow
-from . import _display, _lists
+from . import _display, _filters, _lists, _search
 from ._forms import NoteForm
 
 
@@ -73,11 +73,11 @@ class OperationAdmin(admin.ModelAdmin):
         return _lists.OperationList
 
     def get_queryset(self, request: HttpRequest) -> Any:
-        rows = self.model.objects.using(_lists.chosen_database(request))
+        rows = self.model.objects.using(_filters.chosen_database(request))
         return rows.annotate(now=UtcNow()).defer("response_body", "response_headers", "notes")
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
-        return _lists.matching(queryset, search_term) if search_term.strip() else queryset, False
+        return _search.matching(queryset, search_term) if search_term.strip() else queryset, False
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if not self.has_view_permission(request):
@@ -100,8 +100,8 @@ class OperationAdmin(admin.ModelAdmin):
             if not (other := self.visible_admin(request, model)):
                 continue
             for alias in _settings.databases():
-                is_here = other is self and alias == _lists.chosen_database(request)
-                if not is_here and _lists.matching(model.objects.using(alias), term).exists():
+                is_here = other is self and alias == _filters.chosen_database(request)
+                if not is_here and _search.matching(model.objects.using(alias), term).exists():
                     yield {
                         "name": model._meta.verbose_name_plural,
                         "database": _display.database(alias),

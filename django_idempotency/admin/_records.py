@@ -14,7 +14,7 @@ from django.utils.translation import ngettext
 from .. import _settings, reconciliation
 from .._backlog import backlog
 from ..models import FINISHED, Reconciliation
-from . import _attempts, _display, _lists
+from . import _attempts, _display, _filters
 from ._base import OperationAdmin, posted
 from ._forms import CompleteForm, NoteForm, StoppedWorkerForm
 
@@ -53,11 +53,11 @@ class RecordAdmin(OperationAdmin):
 
 
 class CommandReceiptAdmin(RecordAdmin):
-    list_filter = (_lists.DatabaseFilter, _lists.ReceiptStateFilter, "created_at")
+    list_filter = (_filters.DatabaseFilter, _filters.ReceiptStateFilter, "created_at")
 
 
 class ReservationAdmin(RecordAdmin):
-    list_filter = (_lists.DatabaseFilter, _lists.ReservationStateFilter, "created_at")
+    list_filter = (_filters.DatabaseFilter, _filters.ReservationStateFilter, "created_at")
     actions = ("release_selected",)
 
     def has_reconcile_permission(self, request: HttpRequest) -> bool:
