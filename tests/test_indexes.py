@@ -11,8 +11,8 @@ from django.utils import timezone
 
 from django_idempotency import maintenance
 from tests.support.api import KEY
+from tests.support.console import RECEIPTS, RESERVATIONS
 from tests.support.seed import seed
-from tests.test_admin import RECEIPTS, RESERVATIONS
 
 RECORDS = 60_000
 
