@@ -12,6 +12,7 @@ from django.db import Error
 from django.dispatch import Signal
 from django.http import Http404, HttpResponseBase
 from django.http.multipartparser import MultiPartParserError
+from django.urls import get_resolver, get_urlconf
 from rest_framework.exceptions import APIException
 from rest_framework.request import Request
 
@@ -47,6 +48,7 @@ class Exchange:
         self._handler = handler
         self._finalised: HttpResponseBase | None = None
         self._unhandled: Exception | None = None
+        self._left_to_django: Exception | None = None
         self._object_view = _authorisation.object_view(view)
 
     def run_handler(self) -> HttpResponseBase:
@@ -74,6 +76,27 @@ class Exchange:
         except Exception as unhandled:
             self._unhandled = unhandled
             raise
+
+    def is_client_error(self, error: Exception) -> bool:
+        is_callers_fault = _authorisation.is_4xx(error) or isinstance(error, _DJANGO_400)
+        return is_callers_fault and not _internals.raised_by_commit_hook(error)
+
+    def answer_client_error(self, error: Exception) -> HttpResponseBase:
+        """The response to store for it."""
+        try:
+            return self.answer(error)
+        except _DJANGO_400 as unhandled:
+            for block in self.blocks.values():
+                block.rollback()
+            self._left_to_django = unhandled
+            self._finalised = _bad_request(_internals.http_request(self.request), unhandled)
+            return self._finalised
+
+    def for_caller(self, response: HttpResponseBase) -> HttpResponseBase:
+        """What this attempt's own caller gets, which is not always what was stored."""
+        if self._left_to_django:
+            raise self._left_to_django  # Django logs it, and shows it to middleware.
+        return response
 
     def refuse(self, refused: Refused) -> HttpResponseBase:
         dialect = self.policy.dialect
@@ -153,17 +176,24 @@ class Exchange:
                 block.begin()
 
 
-def is_client_error(error: Exception) -> bool:
-    return _authorisation.is_4xx(error) and not _internals.raised_by_commit_hook(error)
-
-
-_DJANGO_4XX = (
-    Http404,
+_DJANGO_400 = (
     MultiPartParserError,
     django_exceptions.BadRequest,
-    django_exceptions.PermissionDenied,
     django_exceptions.SuspiciousOperation,
 )
+_DJANGO_4XX = (*_DJANGO_400, Http404, django_exceptions.PermissionDenied)
+_FORM_TOO_LARGE = (
+    django_exceptions.RequestDataTooBig,
+    django_exceptions.TooManyFieldsSent,
+    django_exceptions.TooManyFilesSent,
+)
+
+
+def _bad_request(request: Any, error: Exception) -> HttpResponseBase:
+    """The response of the project's `handler400`."""
+    if isinstance(error, _FORM_TOO_LARGE):
+        request._mark_post_parse_error()  # As Django does: reading the form would raise again.
+    return get_resolver(get_urlconf()).resolve_error_handler(400)(request, exception=error)
 
 
 def as_server_error(hook_error: Exception) -> Exception:

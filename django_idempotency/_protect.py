@@ -39,7 +39,7 @@ def protect(
 
     exchange = Exchange(view, request, handler, policy, attempt, blocks)
     try:
-        response = _respond(exchange)
+        response = exchange.for_caller(_respond(exchange))
     except Exception as error:
         view.headers.update(exchange.id_headers(id_header))
         exchange.let_raise(error)

@@ -13,7 +13,7 @@ from django.http import HttpResponseBase
 from . import _refusals, _responses, signals
 from ._database_errors import is_contention
 from ._decision import claim_or_wait
-from ._exchange import Exchange, is_client_error, unavailable_if_passing
+from ._exchange import Exchange, unavailable_if_passing
 from ._logging import log_late_result, log_store_failure
 from ._store import Holder, Store, StoredResponse
 from ._text import dotted_name
@@ -93,9 +93,9 @@ def _run_handler(exchange: Exchange) -> tuple[HttpResponseBase, str]:
             watches = [stack.enter_context(Watch(block)) for block in blocks]
             response = exchange.run_handler()
     except Exception as error:
-        if not is_client_error(error):
+        if not exchange.is_client_error(error):
             raise
-        response = exchange.answer(error)
+        response = exchange.answer_client_error(error)
     else:
         status = response.status_code
         response = exchange.finalise(response)

@@ -3,15 +3,29 @@
 from contextlib import suppress
 
 import pytest
-from django.core.exceptions import BadRequest, PermissionDenied
+from django.core.exceptions import (
+    BadRequest,
+    DisallowedRedirect,
+    PermissionDenied,
+    SuspiciousOperation,
+)
 from django.db import DatabaseError, IntegrityError, OperationalError, connection, transaction
-from django.http import Http404, HttpResponseRedirect
+from django.http import Http404, HttpResponseRedirect, JsonResponse
+from django.http.multipartparser import MultiPartParserError
+from django.utils.deprecation import MiddlewareMixin
 from rest_framework.exceptions import APIException, NotFound, ValidationError
 from rest_framework.response import Response
 
 from django_idempotency.models import CommandReceipt, Record, Reservation
+from tests import urls
 from tests.app.models import Entry
-from tests.support.api import create, fail_next_commit, refusal, replayed, write_then
+from tests.support.api import (
+    create,
+    fail_next_commit,
+    refusal,
+    replayed,
+    write_then,
+)
 
 pytestmark = pytest.mark.usefixtures("atomic_requests")
 
@@ -84,7 +98,6 @@ def test_commit_client_errors_covers_only_a_returned_4xx(serve, alice, ending, c
     [
         (ZeroDivisionError(), 500, "ZeroDivisionError"),
         (APIException(), 500, "rest_framework.exceptions.APIException"),
-        (BadRequest(), 400, "django.core.exceptions.BadRequest"),
         (returning(502), 502, "HTTP 502"),
         (returning(201, {"rate": float("nan")}), 500, "ValueError"),
         (lambda request: None, 500, "AssertionError"),
@@ -333,3 +346,79 @@ def test_mark_no_effect_frees_the_key(mode, serve, alice, ending):
     handler.act = create
     assert alice.post({"amount": 99}).status_code == 201
     assert Record.objects.get().notes == {}
+
+
+def djangos_answer(request, exception):
+    return JsonResponse({"refused": type(exception).__name__}, status=400)
+
+
+@pytest.mark.parametrize(
+    ("error", "logger"),
+    [
+        (BadRequest("no"), "django.request"),
+        (MultiPartParserError("no"), "django.request"),
+        (SuspiciousOperation("no"), "django.security.SuspiciousOperation"),
+        (DisallowedRedirect("no"), "django.security.DisallowedRedirect"),
+    ],
+)
+def test_what_django_answers_with_a_400_is_a_client_error(
+    mode, atomic_requests, serve, alice, monkeypatch, caplog, error, logger
+):
+    monkeypatch.setattr(urls, "handler400", djangos_answer, raising=False)
+    handler = serve(write_then(error))
+    first = alice.post()
+    assert [record.name for record in caplog.records if record.exc_info] == [logger]
+    second = alice.post()
+    assert (first.status_code, second.status_code) == (400, 400)
+    assert first.json() == second.json() == {"refused": type(error).__name__}
+    if mode == "receipt":
+        assert (handler.runs, Entry.objects.count(), Record.objects.count()) == (2, 0, 0)
+    else:
+        assert (handler.runs, replayed(second)) == (1, True)
+        assert Entry.objects.count() == (0 if atomic_requests else 1)
+
+
+@pytest.mark.parametrize(
+    ("content_type", "read"),
+    [
+        ("application/octet-stream", lambda request: request.body),
+        ("application/x-www-form-urlencoded", lambda request: request._request.POST),
+        ("multipart/form-data", lambda request: request._request.POST),
+    ],
+)
+def test_a_handler_reads_an_oversized_or_broken_body(serve, alice, settings, content_type, read):
+    settings.DATA_UPLOAD_MAX_MEMORY_SIZE = 10
+    handler = serve(read, fingerprint=lambda request: b"")
+    # With this cookie, Django's own 400 page looks into the form again.
+    options = {"content_type": content_type, "headers": {"Cookie": f"csrftoken={'a' * 32}"}}
+    unprotected = alice.post("a=" + "1" * 20, key=None, **options)
+    first, second = (alice.post("a=" + "1" * 20, **options) for _ in range(2))
+    assert unprotected.status_code == first.status_code == second.status_code == 400
+    assert unprotected.content == first.content == second.content
+    assert (handler.runs, replayed(second)) == (2, True)
+
+
+class AnswersErrors(MiddlewareMixin):
+    def process_exception(self, request, exception):
+        return djangos_answer(request, exception)
+
+
+def test_middleware_still_sees_a_bad_request(serve, alice, settings):
+    settings.MIDDLEWARE = [f"{__name__}.AnswersErrors"]
+    serve(write_then(BadRequest()))
+    assert alice.post().json() == {"refused": "BadRequest"}
+    assert replayed(alice.post())
+
+
+def test_a_debug_page_is_not_stored(serve, alice, settings):
+    settings.DEBUG = True
+    serve(write_then(BadRequest()))
+    first, second = alice.post(), alice.post()
+    assert (first.status_code, second.status_code, replayed(second)) == (400, 400, True)
+    assert [b"Traceback" in response.content for response in (first, second)] == [True, False]
+
+
+def test_the_exception_handler_may_answer_a_bad_request(serve, alice):
+    serve(write_then(BadRequest()), view=answering_errors_with(422))
+    first, second = alice.post(), alice.post()
+    assert (first.status_code, second.status_code, replayed(second)) == (422, 422, True)
