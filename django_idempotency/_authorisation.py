@@ -34,7 +34,9 @@ def object_view(view: Any) -> Any:
     return fresh
 
 
-def object_is_hidden(view: Any, request: Any, alias: str) -> bool:
+def object_is_hidden(
+    view: Any, request: Any, alias: str, client_errors: tuple[type[Exception], ...]
+) -> bool:
     # The body can be parsed only once. Take that from the handler, but nothing that it added.
     own = vars(view.request)
     own.update({name: value for name, value in vars(request).items() if name in own})
@@ -44,7 +46,7 @@ def object_is_hidden(view: Any, request: Any, alias: str) -> bool:
         raise
     except Exception as error:
         # DRF asserts when a view has no queryset. Any other surprise keeps the check on.
-        unfindable = ObjectDoesNotExist | MultipleObjectsReturned | AssertionError
+        unfindable = (ObjectDoesNotExist, MultipleObjectsReturned, AssertionError, *client_errors)
         return is_4xx(error) or isinstance(error, unfindable)
     return False
 

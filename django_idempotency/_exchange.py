@@ -78,7 +78,8 @@ class Exchange:
             raise
 
     def is_client_error(self, error: Exception) -> bool:
-        is_callers_fault = _authorisation.is_4xx(error) or isinstance(error, _DJANGO_400)
+        classes = (*_DJANGO_400, *self.policy.client_errors)
+        is_callers_fault = _authorisation.is_4xx(error) or isinstance(error, classes)
         return is_callers_fault and not _internals.raised_by_commit_hook(error)
 
     def answer_client_error(self, error: Exception) -> HttpResponseBase:
@@ -125,7 +126,9 @@ class Exchange:
 
     def object_is_hidden(self) -> bool:
         view = self._object_view
-        return view is not None and _authorisation.object_is_hidden(view, self.request, self.alias)
+        return view is not None and _authorisation.object_is_hidden(
+            view, self.request, self.alias, self.policy.client_errors
+        )
 
     def announce(
         self, signal: Signal, command_id: UUID | str | None, status: int | None, reason: str = ""

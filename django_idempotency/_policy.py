@@ -32,6 +32,7 @@ class Policy:
     fingerprint: Callable[[Request], object] | None = None
     retention: timedelta | None = timedelta(hours=24)
     commit_client_errors: bool = False
+    client_errors: tuple[type[Exception], ...] = ()
     wait: timedelta = timedelta(0)
     abandon_after: timedelta = timedelta(minutes=5)
     using: str | Callable[[Request], str] | None = None
@@ -60,6 +61,12 @@ def _are_write_methods(value: object) -> bool:
     )
 
 
+def _are_exception_classes(value: object) -> bool:
+    return isinstance(value, tuple) and all(
+        isinstance(each, type) and issubclass(each, Exception) for each in value
+    )
+
+
 _FLAG = (lambda value: isinstance(value, bool), "True or False")
 _HOOK = (lambda value: value is None or callable(value), "None or a callable(request)")
 _DURATION = "a positive timedelta of at most 100 years"
@@ -73,6 +80,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "fingerprint": _HOOK,
     "retention": (lambda value: value is None or _is_duration(value), f"None or {_DURATION}"),
     "commit_client_errors": _FLAG,
+    "client_errors": (_are_exception_classes, "a tuple of exception classes"),
     "wait": (lambda value: value == timedelta(0) or _is_duration(value), f"zero or {_DURATION}"),
     "abandon_after": (_is_duration, _DURATION),
     "using": (

@@ -16,6 +16,7 @@ from django.utils.deprecation import MiddlewareMixin
 from rest_framework.exceptions import APIException, NotFound, ValidationError
 from rest_framework.response import Response
 
+from django_idempotency import Policy
 from django_idempotency.models import CommandReceipt, Record, Reservation
 from tests import urls
 from tests.app.models import Entry
@@ -422,3 +423,42 @@ def test_the_exception_handler_may_answer_a_bad_request(serve, alice):
     serve(write_then(BadRequest()), view=answering_errors_with(422))
     first, second = alice.post(), alice.post()
     assert (first.status_code, second.status_code, replayed(second)) == (422, 422, True)
+
+
+class Declined(Exception):
+    pass
+
+
+class CardExpired(Declined):
+    pass
+
+
+def test_the_projects_own_client_error(mode, serve, alice):
+    serve(write_then(CardExpired()), view=answering_errors_with(400), client_errors=(Declined,))
+    first, second = alice.post(), alice.post()
+    assert (first.status_code, second.status_code) == (400, 400)
+    assert replayed(second) == (mode == "reservation")
+    assert mode == "reservation" or not Entry.objects.exists()
+
+
+def test_a_client_error_that_nothing_answers_is_a_failure(mode, serve, alice, assert_failed):
+    handler = serve(write_then(Declined()), client_errors=(Declined,))
+    assert alice.post().status_code == 500
+    assert_failed(handler)
+
+
+@pytest.mark.parametrize("error", [Declined(), BadRequest()])
+def test_a_commit_hook_never_makes_a_client_error(mode, serve, alice, error):
+    def hook():
+        raise error
+
+    act = write_then(lambda request: Response(transaction.on_commit(hook)))
+    serve(act, view=answering_errors_with(400), client_errors=(Declined,))
+    assert alice.post().status_code == 500
+    assert Record.objects.get().state == ("hook_failed" if mode == "receipt" else "indeterminate")
+
+
+@pytest.mark.parametrize("value", [Declined, [Declined], (Declined(),), (SystemExit,), None])
+def test_client_errors_are_a_tuple_of_exception_classes(value):
+    with pytest.raises(ValueError, match="client_errors must be a tuple of exception classes"):
+        Policy(client_errors=value)

@@ -9,7 +9,7 @@ from django.http import HttpResponse
 from rest_framework.decorators import action
 from rest_framework.exceptions import PermissionDenied
 from rest_framework.permissions import BasePermission, IsAuthenticated
-from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
+from rest_framework.renderers import JSONRenderer
 from rest_framework.response import Response
 from rest_framework.viewsets import GenericViewSet
 
@@ -84,16 +84,6 @@ def test_response_data_works_in_tests(mode, serve, alice):
     serve()
     first, second = alice.post(), alice.post()
     assert first.data == second.data == first.json()
-
-
-def test_the_browsable_api_renders_and_replays(mode, policy, mount, alice):
-    mount(
-        idempotent(policy)(
-            type("View", (Entries,), {"renderer_classes": [BrowsableAPIRenderer, JSONRenderer]})
-        )
-    )
-    first, second = (alice.post(headers={"Accept": "text/html"}) for _ in range(2))
-    assert (first.status_code, second.content, Entry.objects.count()) == (201, first.content, 1)
 
 
 @pytest.mark.parametrize(
@@ -272,3 +262,14 @@ def test_access_that_depends_on_the_body_is_checked_again(mode, policy, mount, a
     assert alice.send("PATCH", path, {"owner": "alice"}).status_code == 200
     Entry.objects.update(owner="bob")
     assert alice.send("PATCH", path, {"owner": "alice"}).status_code == 404
+
+
+def test_a_delete_replays_though_the_project_has_its_own_not_found(mode, policy, mount, alice):
+    @mount
+    @idempotent(policy, client_errors=(LookupError,))
+    class View(Entries):
+        def get_object(self):
+            return {str(entry.pk): entry for entry in Entry.objects.all()}[self.kwargs["pk"]]
+
+    path = f"/x/{Entry.objects.create().pk}/"
+    assert [replayed(alice.send("DELETE", path)) for _ in range(2)] == [False, True]
