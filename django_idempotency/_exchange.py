@@ -117,7 +117,7 @@ class Exchange:
     def replay(self, holder: Holder) -> HttpResponseBase:
         _authorisation.authorise_replay(self._view, self.alias, hidden=holder.object_hidden)
         self.original_request_id = holder.request_id
-        if holder.response_body is None:
+        if holder.response_body is None and not self.policy._status_suffices:
             raise _refusals.response_gone(holder.response_status)
         response = _responses.Replay(holder)
         response[self.policy.dialect.replay_header] = "true"

@@ -37,6 +37,8 @@ class Policy:
     abandon_after: timedelta = timedelta(minutes=5)
     using: str | Callable[[Request], str] | None = None
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
+    # Replay the status alone if the body is not stored. Webhook senders give up at a 410.
+    _status_suffices: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, (is_valid, expected) in _RULES.items():

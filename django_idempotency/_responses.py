@@ -12,6 +12,7 @@ from django.http import HttpResponse, HttpResponseBase
 from . import _settings
 from ._store import Holder, StoredResponse
 from ._text import is_json
+from .models import Mode
 
 COMMAND_ID_HEADER = "Command-Id"
 _UNSTORED_HEADERS = frozenset({"set-cookie", "content-length"})
@@ -28,8 +29,13 @@ class FinalResponse(HttpResponse):
 
 class Replay(FinalResponse):
     def __init__(self, holder: Holder) -> None:
-        headers = json.loads(holder.response_headers)
-        super().__init__(holder.response_body, status=holder.response_status, headers=headers)
+        if holder.response_body is not None:
+            headers = json.loads(holder.response_headers)
+        else:
+            headers = {COMMAND_ID_HEADER: holder.command_id} if holder.mode == Mode.RECEIPT else {}
+        super().__init__(
+            holder.response_body or b"", status=holder.response_status, headers=headers
+        )
         if "content-type" not in map(str.lower, headers):
             del self["Content-Type"]
 

@@ -137,6 +137,8 @@ def _add_refusals(responses: _Json, policy: Policy, registry: Any) -> None:
         del samples[_refusals.KEY_REQUIRED]
     if policy.mode == "receipt":
         del samples[_refusals.INDETERMINATE]
+    if policy._status_suffices:
+        del samples[_refusals.RESPONSE_GONE]
 
     for status in sorted({refusal.status for refusal, _ in samples.values()}):
         cases = [(refusal, body) for refusal, body in samples.values() if refusal.status == status]

@@ -29,6 +29,7 @@ WEBHOOK = Policy(
     retention=timedelta(days=30),
     wait=timedelta(seconds=10),
     dialect=Dialect(key_header=None, meta_command_id=False),
+    _status_suffices=True,
 )
 
 LIQI = Policy(

@@ -8,7 +8,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 from rest_framework.response import Response
 
-from django_idempotency import _decision, presets, reconciliation, scopes
+from django_idempotency import Dialect, _decision, presets, reconciliation, scopes
 from django_idempotency.models import Record
 from tests.app.models import Entry
 from tests.support.api import KEY, OTHER_KEY, Caller, create, let_time_pass, write_then
@@ -300,3 +300,28 @@ def test_webhooks(serve):
     sender.post({"id": "evt_1"}, path="/x/another-sender")
     sender.post({"id": "evt_1"}, headers={"Host": "localhost"})
     assert handler.runs == 3
+
+
+@only("RECEIPT")
+@pytest.mark.parametrize("loss", ["erased", "too large"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"key_from": lambda request: KEY},
+        {"dialect": Dialect(key_header="Idempotency-Key")},
+        {"key_from": lambda request: KEY, "mode": "reservation"},
+    ],
+)
+def test_a_webhook_is_acknowledged_though_its_response_is_gone(
+    serve, client, settings, loss, fields
+):
+    if loss == "too large":
+        settings.IDEMPOTENCY_MAX_RESPONSE_BYTES = 1
+    handler = serve(policy=presets.WEBHOOK.replace(scope=scopes.shared("bank")), **fields)
+    first = client.post()
+    if loss == "erased":
+        reconciliation.erase_response(Record.objects.get(), note="asked")
+    again = client.post()
+    assert (again.status_code, again.content, again["Idempotent-Replay"]) == (201, b"", "true")
+    assert (again.get("Content-Type"), again.get("Command-Id")) == (None, first.get("Command-Id"))
+    assert handler.runs == 1

@@ -106,3 +106,9 @@ def test_function_views(mount, above):
     view = idempotent(api_view(["POST"])(ping)) if above else api_view(["POST"])(idempotent(ping))
     mount(extend_schema(request=None, responses=EntrySerializer)(view))
     assert len(key_parameters(generate()["paths"]["/x/"]["post"])) == 1
+
+
+def test_a_webhook_is_never_said_to_be_gone():
+    paths = generate()["paths"]
+    assert "410" in paths["/transfers/"]["post"]["responses"]
+    assert "410" not in paths["/webhooks/deposits/"]["post"]["responses"]
