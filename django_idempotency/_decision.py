@@ -23,6 +23,7 @@ from ._waiting import place_among_waiters, pooled_connections_given_back
 from .models import Mode, State
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
+_REDIRECTS_THAT_RESEND = (307, 308)
 
 
 def refusal_for(holder: Holder, claim: Claim) -> Refused | None:
@@ -33,6 +34,8 @@ def refusal_for(holder: Holder, claim: Claim) -> Refused | None:
     if holder.state == State.RUNNING and holder.mode == Mode.RECEIPT:
         return _refusals.in_progress()  # It may yet roll back, so its fingerprint means nothing.
     if holder.fingerprint != claim.fingerprint:
+        if holder.response_status in _REDIRECTS_THAT_RESEND:
+            return _refusals.redirected(holder.response_status)
         return _refusals.conflict(
             same_method=holder.method == claim.method, same_path=holder.path == claim.path
         )

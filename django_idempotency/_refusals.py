@@ -104,6 +104,14 @@ def conflict(*, same_method: bool, same_path: bool) -> Refused:
     return Refused(CONFLICT, template)
 
 
+def redirected(status: int) -> Refused:
+    template = gettext_noop(
+        "This idempotency key was already used by a request that got a %(status)s redirect, "
+        "so it cannot be used at another address."
+    )
+    return Refused(CONFLICT, template, status=status)
+
+
 def in_progress() -> Refused:
     template = gettext_noop(
         "A request with this idempotency key is still running. Retry with the same key."

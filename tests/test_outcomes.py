@@ -462,3 +462,22 @@ def test_a_commit_hook_never_makes_a_client_error(mode, serve, alice, error):
 def test_client_errors_are_a_tuple_of_exception_classes(value):
     with pytest.raises(ValueError, match="client_errors must be a tuple of exception classes"):
         Policy(client_errors=value)
+
+
+@pytest.mark.parametrize("status", [307, 308])
+def test_a_redirect_followed_with_the_same_key(mode, serve, alice, status):
+    handler = serve(lambda request: Response(status=status, headers={"Location": "/x/new"}))
+    followed = alice.post(path=alice.post()["Location"])
+    assert (refusal(followed), handler.runs) == ((409, "conflict"), 1)
+    assert f"{status} redirect" in followed.json()["detail"]
+
+
+def test_a_redirect_without_effect_can_be_followed(mode, serve, alice):
+    def act(request):
+        if request.path == "/x/new":
+            return create(request)
+        request.idempotency.mark_no_effect()
+        return Response(status=307, headers={"Location": "/x/new"})
+
+    serve(act)
+    assert alice.post(path=alice.post()["Location"]).status_code == 201
