@@ -49,6 +49,7 @@ class Exchange:
         self._finalised: HttpResponseBase | None = None
         self._unhandled: Exception | None = None
         self._left_to_django: Exception | None = None
+        self._page: HttpResponseBase | None = None
         self._object_view = _authorisation.object_view(view)
 
     def run_handler(self) -> HttpResponseBase:
@@ -65,7 +66,10 @@ class Exchange:
         return response
 
     def render(self, response: HttpResponseBase) -> HttpResponseBase:
+        """The response to store."""
         final: Any = self.finalise(response)
+        if _responses.is_browsable_page(final):  # It holds a CSRF token, and is no use to a retry.
+            self._page, final = final, _responses.data_behind(final)
         return final.render() if hasattr(final, "render") else final
 
     def answer(self, error: Exception) -> HttpResponseBase:
@@ -97,7 +101,11 @@ class Exchange:
         """What this attempt's own caller gets, which is not always what was stored."""
         if self._left_to_django:
             raise self._left_to_django  # Django logs it, and shows it to middleware.
-        return response
+        if self._page is None:
+            return response
+        if command_id := response.get(_responses.COMMAND_ID_HEADER):
+            self._page[_responses.COMMAND_ID_HEADER] = command_id
+        return self._page
 
     def refuse(self, refused: Refused) -> HttpResponseBase:
         dialect = self.policy.dialect

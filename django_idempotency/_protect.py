@@ -39,7 +39,7 @@ def protect(
 
     exchange = Exchange(view, request, handler, policy, attempt, blocks)
     try:
-        response = exchange.for_caller(_respond(exchange))
+        response = _respond(exchange)
     except Exception as error:
         view.headers.update(exchange.id_headers(id_header))
         exchange.let_raise(error)
@@ -81,7 +81,7 @@ def run_nested(
 
 def _respond(exchange: Exchange) -> HttpResponseBase:
     try:
-        return _run(exchange)
+        return exchange.for_caller(_run(exchange))
     except Refused as refused:
         return exchange.refuse(refused)
     except Exception as error:

@@ -9,14 +9,14 @@ from django.http import HttpResponse
 from rest_framework.decorators import action
 from rest_framework.exceptions import PermissionDenied
 from rest_framework.permissions import BasePermission, IsAuthenticated
-from rest_framework.renderers import JSONRenderer
+from rest_framework.renderers import AdminRenderer, BrowsableAPIRenderer, JSONRenderer
 from rest_framework.response import Response
 from rest_framework.viewsets import GenericViewSet
 
 from django_idempotency import idempotent, reconciliation
 from django_idempotency.models import Record
 from tests.app.models import Entry
-from tests.support.api import Entries, create, replayed
+from tests.support.api import Entries, create, replayed, write_then
 
 pytestmark = pytest.mark.usefixtures("atomic_requests")
 
@@ -84,6 +84,50 @@ def test_response_data_works_in_tests(mode, serve, alice):
     serve()
     first, second = alice.post(), alice.post()
     assert first.data == second.data == first.json()
+
+
+@pytest.mark.parametrize(
+    ("renderer", "page_status"), [(BrowsableAPIRenderer, 201), (AdminRenderer, 303)]
+)
+def test_a_browser_gets_its_page_and_the_data_is_stored(
+    mode, policy, mount, alice, renderer, page_status
+):
+    @mount
+    @idempotent(policy)
+    class View(Entries):
+        renderer_classes = [renderer, JSONRenderer]
+
+        def get_success_headers(self, data):
+            return {"Location": "/x/new/"}
+
+    page = alice.post(headers={"Accept": "text/html"})
+    assert (page.status_code, page["Content-Type"]) == (page_status, "text/html; charset=utf-8")
+    assert (b"csrfToken" in page.content) == (page_status == 201)
+    retry = alice.post(headers={"Accept": "application/json"})
+    assert (retry.status_code, replayed(retry), retry["Location"]) == (201, True, "/x/new/")
+    assert retry.json()["id"] == Entry.objects.get().pk
+    assert ("meta" in retry.json()) == ("Command-Id" in page) == (mode == "receipt")
+    assert bytes(Record.objects.get().response_body) == retry.content
+
+
+@pytest.mark.parametrize(
+    "renderers", [[BrowsableAPIRenderer], [JSONRenderer, BrowsableAPIRenderer]]
+)
+@pytest.mark.parametrize(
+    ("ending", "status", "body"),
+    [
+        (lambda request: Response(status=204), 204, b""),
+        (PermissionDenied("no"), 403, b'{"detail":"no"}'),
+    ],
+)
+def test_no_page_is_stored_for_an_empty_answer_or_an_error(
+    serve, alice, renderers, ending, status, body
+):
+    serve(write_then(ending), view={"renderer_classes": renderers})
+    assert b"<html" in alice.post(headers={"Accept": "text/html"}).content
+    retry = alice.post()
+    assert (retry.status_code, retry.content, replayed(retry)) == (status, body, True)
+    assert retry.get("Content-Type") == ("application/json" if body else None)
 
 
 @pytest.mark.parametrize(
