@@ -37,6 +37,7 @@ def protect(
         view.headers[id_header] = attempt.request_id
         return handler()
 
+    handler = _explaining_durable_blocks(handler, policy)
     exchange = Exchange(view, request, handler, policy, attempt, blocks)
     try:
         response = _respond(exchange)
@@ -69,7 +70,7 @@ def run_nested(
         if policy.mode == "reservation":
             return handler()
         with Block(alias) as block, Watch(block) as watch:
-            response = handler()
+            response = _explaining_durable_blocks(handler, policy)()
             if _receipt.commits(response, policy, attempt, watch):
                 watch.require_intact()
             else:
@@ -77,6 +78,21 @@ def run_nested(
             return response
     finally:
         attempt.no_effect = vouched  # It cannot vouch for what its caller did.
+
+
+def _explaining_durable_blocks(handler: Callable[[], Any], policy: Policy) -> Callable[[], Any]:
+    def explaining() -> Any:
+        try:
+            return handler()
+        except RuntimeError as error:
+            if not str(error).startswith("A durable atomic block"):
+                raise
+            raise RuntimeError(
+                "A durable atomic block cannot run inside a receipt, whose transaction is around "
+                "the whole handler. Remove durable=True, or give the view a reservation."
+            ) from error
+
+    return explaining if policy.mode == "receipt" else handler
 
 
 def _respond(exchange: Exchange) -> HttpResponseBase:

@@ -16,11 +16,12 @@ from django.utils.deprecation import MiddlewareMixin
 from rest_framework.exceptions import APIException, NotFound, ValidationError
 from rest_framework.response import Response
 
-from django_idempotency import Policy
+from django_idempotency import Policy, idempotent
 from django_idempotency.models import CommandReceipt, Record, Reservation
 from tests import urls
 from tests.app.models import Entry
 from tests.support.api import (
+    KEY,
     create,
     fail_next_commit,
     refusal,
@@ -481,3 +482,23 @@ def test_a_redirect_without_effect_can_be_followed(mode, serve, alice):
 
     serve(act)
     assert alice.post(path=alice.post()["Location"]).status_code == 201
+
+
+@pytest.mark.parametrize("key", [KEY, None])
+def test_a_durable_block_inside_a_receipt(serve, new_caller, key):
+    serve(write_then(transaction.atomic(durable=True)(create)), mode="receipt")
+    with pytest.raises(RuntimeError, match=r"receipt.*Remove durable=True.*reservation"):
+        new_caller("bob", raise_request_exception=True).post(key=key)
+    assert (Entry.objects.count(), Record.objects.count()) == (0, 0)
+
+
+def test_a_durable_block_inside_a_receipt_that_a_reservation_calls(serve, new_caller):
+    serve(idempotent(mode="receipt")(transaction.atomic(durable=True)(create)))
+    with pytest.raises(RuntimeError, match="receipt"):
+        new_caller("bob", raise_request_exception=True).post()
+
+
+def test_another_runtime_error_is_left_alone(serve, new_caller):
+    serve(write_then(RuntimeError("mine")), mode="receipt")
+    with pytest.raises(RuntimeError, match=r"^mine$"):
+        new_caller("bob", raise_request_exception=True).post()
