@@ -22,7 +22,8 @@ _ENTRY_POINTS = {"dispatch", "create", "update", "partial_update", "destroy", *_
 
 
 class IdempotentMixin:
-    """Protects every write action of a DRF view. List it before the view class."""
+    # Protects every write action of a DRF view. List it before the view class.
+    # Not a docstring, which schema generators would publish as the view's description.
 
     idempotency_policy: Policy | None = None
 

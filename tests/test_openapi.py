@@ -8,8 +8,9 @@ from drf_spectacular.generators import SchemaGenerator
 from drf_spectacular.utils import OpenApiParameter, OpenApiResponse, extend_schema
 from drf_spectacular.validation import validate_schema
 from rest_framework.decorators import api_view
+from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
 
-from django_idempotency import idempotent, presets, scopes
+from django_idempotency import IdempotentMixin, idempotent, presets, scopes
 from tests.support.api import KEY, Entries, EntrySerializer, create
 
 
@@ -106,6 +107,21 @@ def test_function_views(mount, above):
     view = idempotent(api_view(["POST"])(ping)) if above else api_view(["POST"])(idempotent(ping))
     mount(extend_schema(request=None, responses=EntrySerializer)(view))
     assert len(key_parameters(generate()["paths"]["/x/"]["post"])) == 1
+
+
+class Documented(Entries):
+    """Ledger entries."""
+
+
+@pytest.mark.parametrize(("base", "expected"), [(Entries, None), (Documented, "Ledger entries.")])
+@pytest.mark.parametrize("as_mixin", [True, False])
+def test_the_mixin_does_not_describe_the_view(mount, alice, base, expected, as_mixin):
+    view = type("View", (*[IdempotentMixin] * as_mixin, base), {})
+    view.renderer_classes = [JSONRenderer, BrowsableAPIRenderer]
+    mount(view if as_mixin else idempotent(view))
+    assert generate()["paths"]["/x/"]["post"].get("description") == expected
+    assert alice.send("OPTIONS", "/x/").json()["description"] == ""
+    assert b"Protects" not in alice.send("GET", "/x/", headers={"Accept": "text/html"}).content
 
 
 def test_a_webhook_is_never_said_to_be_gone():
