@@ -6,8 +6,10 @@ import copy
 import json
 import zlib
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
+from django.template.defaultfilters import pluralize
 from drf_spectacular import openapi
 from drf_spectacular.plumbing import ResolvedComponent
 
@@ -27,6 +29,7 @@ _SAMPLE_ID = "0193f1a2-7c3e-7b10-9d42-5a6b7c8d9e0f"
 # A dialect that echoes a trace would otherwise invent one, and the schema would never repeat.
 _SAMPLE_HEADERS = {"traceparent": f"00-{_SAMPLE_ID.replace('-', '')}-9d425a6b7c8d9e0f-00"}
 _UUID = {"type": "string", "format": "uuid"}
+_UNITS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
@@ -83,9 +86,21 @@ def _add_key(operation: _Json, policy: Policy) -> None:
             "required": policy.required,
             "schema": schema,
             "description": f"Names this operation: {policy.key_format.description}. "
-            "Send the same key with every retry, and a new one for each new operation.",
+            "Send the same key with every retry, and a new one for each new operation. "
+            + _expiry(policy.retention),
         }
     )
+
+
+def _expiry(retention: timedelta | None) -> str:
+    if retention is None:
+        return "A key never expires."
+    seconds = retention.total_seconds()
+    # One day reads as 24 hours, which no one takes for a calendar day.
+    whole = (unit for unit, size in _UNITS.items() if seconds % size == 0)
+    unit = "hour" if retention == timedelta(days=1) else next(whole, "second")
+    count = seconds / _UNITS[unit]
+    return f"A key is kept for {count:.12g} {unit}{pluralize(count)} after its request completes."
 
 
 def _is_stored(status: str, policy: Policy) -> bool:

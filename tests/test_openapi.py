@@ -1,4 +1,5 @@
 import re
+from datetime import timedelta
 from io import StringIO
 
 import jsonschema
@@ -122,6 +123,23 @@ def test_the_mixin_does_not_describe_the_view(mount, alice, base, expected, as_m
     assert generate()["paths"]["/x/"]["post"].get("description") == expected
     assert alice.send("OPTIONS", "/x/").json()["description"] == ""
     assert b"Protects" not in alice.send("GET", "/x/", headers={"Accept": "text/html"}).content
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({}, "for 24 hours"),
+        ({"retention": timedelta(days=30)}, "for 30 days"),
+        ({"retention": timedelta(hours=1)}, "for 1 hour "),
+        ({"retention": timedelta(minutes=90)}, "for 90 minutes"),
+        ({"retention": timedelta(seconds=1.5)}, "for 1.5 seconds"),
+        ({"retention": None}, "never expires"),
+    ],
+)
+def test_the_retention_is_stated(mount, fields, words):
+    mount(idempotent(presets.IETF, **fields)(type("View", (Entries,), {})))
+    (key,) = key_parameters(generate()["paths"]["/x/"]["post"])
+    assert words in key["description"]
 
 
 def test_a_webhook_is_never_said_to_be_gone():
