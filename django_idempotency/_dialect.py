@@ -29,6 +29,7 @@ class Dialect:
 
     key_header: str | None = "Idempotency-Key"
     quoted_key: bool = False
+    echo_key: bool = False
     replay_header: str = "Idempotent-Replay"
     request_id_header: str | None = None
     original_request_header: str | None = None

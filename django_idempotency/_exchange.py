@@ -154,9 +154,13 @@ class Exchange:
         signal.send_robust(signals.Event, event=event)
 
     def id_headers(self, id_header: str) -> dict[str, str]:
+        dialect, key = self.policy.dialect, self.attempt.key
         headers = {id_header: self.attempt.request_id}
-        if self.policy.dialect.original_request_header and self.original_request_id:
-            headers[self.policy.dialect.original_request_header] = self.original_request_id
+        if dialect.original_request_header and self.original_request_id:
+            headers[dialect.original_request_header] = self.original_request_id
+        if dialect.echo_key and dialect.key_header and key:
+            sent = self.request.headers.get(dialect.key_header, "")
+            headers[dialect.key_header] = sent if sent.lower() == key else key  # A UUID's own case.
         return headers
 
     def let_through(self, finished: HttpResponseBase) -> None:

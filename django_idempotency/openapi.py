@@ -114,6 +114,8 @@ def _add_replay_headers(response: _Json, policy: Policy) -> None:
     _add_header(response, dialect.replay_header, "`true` if this is a stored response.")
     id_header = dialect.request_id_header or _settings.request_id_header()
     _add_header(response, id_header, "Names this attempt.")
+    if dialect.echo_key and dialect.key_header:
+        _add_header(response, dialect.key_header, "The request's key.")
     if dialect.original_request_header:
         _add_header(response, dialect.original_request_header, "Names the attempt that ran.")
     if policy.mode == "receipt":

@@ -79,6 +79,7 @@ def _stripe_error(refusal: Refusal) -> dict[str, Any]:
 STRIPE = Policy(
     methods={"POST"},
     dialect=Dialect(
+        echo_key=True,
         replay_header="Idempotent-Replayed",
         request_id_header="Request-Id",
         original_request_header="Original-Request",

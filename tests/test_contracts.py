@@ -302,6 +302,21 @@ def test_webhooks(serve):
     assert handler.runs == 3
 
 
+@only("STRIPE")
+def test_stripe_echoes_the_key_as_it_was_sent(serve, client):
+    serve()
+    key = KEY.upper()
+    responses = [client.post(key=key), client.post(key=key), client.post({"amount": 9}, key=key)]
+    assert [each["Idempotency-Key"] for each in responses] == [key] * 3
+    assert client.post(key=KEY)["Idempotency-Key"] == KEY
+    assert not any("Idempotency-Key" in client.post(key=key) for key in (None, "k" * 256))
+
+
+def test_only_stripe_echoes_the_key(contract, serve, client):
+    serve()
+    assert (contract.key_header in client.post()) == (contract.preset == "STRIPE")
+
+
 @only("RECEIPT")
 @pytest.mark.parametrize("loss", ["erased", "too large"])
 @pytest.mark.parametrize(
