@@ -42,6 +42,11 @@ def idempotency_exempt(target: _Target, /) -> _Target:
 def _apply(mark: Mark, target: Any) -> Any:
     if isinstance(target, type):
         return _mark_class(mark, target)
+    if hasattr(target, "_ninja_operation") and not mark.exempt:
+        raise ImproperlyConfigured(
+            f"{dotted_name(target)} is a django-ninja operation, which cannot be made idempotent. "
+            "Use a DRF view."
+        )
     if hasattr(target, "cls") or hasattr(target, "view_class"):
         return _mark_view_function(mark, target)
     return _mark_handler(mark, target)

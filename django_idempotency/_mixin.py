@@ -66,6 +66,11 @@ def guard_class(cls: Any) -> None:
     for name, member in getmembers_static(cls):
         if name in _ENTRY_POINTS or (callable(member) and hasattr(member, "mapping")):
             require_sync(f"{cls.__name__}.{name}", _internals.written_handler(cls, member))
+    if hasattr(cls, "get_extra_actions") and cls.view_is_async:
+        raise ImproperlyConfigured(
+            f"{cls.__name__} is async, and Django has no transactions in async code. "
+            "Derive it from one of DRF's own viewsets, and write its actions with def."
+        )
     own_dispatch = cls.__dict__.get("dispatch")
 
     @wraps(cls.dispatch)

@@ -3,11 +3,15 @@
 import subprocess
 import sys
 
+import adrf.decorators
+import adrf.generics
+import adrf.viewsets
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpResponse
 from django.utils.decorators import method_decorator
 from django.views import View as PlainView
+from ninja import Router
 from rest_framework import generics, viewsets
 from rest_framework.decorators import action, api_view
 from rest_framework.response import Response
@@ -249,3 +253,24 @@ def test_the_root_imports_without_settings_or_models():
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env={}).split()
     assert b"django_idempotency.presets" in modules
     assert not {b"django_idempotency.models", b"rest_framework.views"} & set(modules)
+
+
+def test_a_ninja_operation_fails_at_import():
+    operation = Router().post("/")(lambda request: {})
+    with pytest.raises(ImproperlyConfigured, match="django-ninja"):
+        idempotent(presets.RECEIPT)(operation)
+
+
+@pytest.mark.parametrize(
+    "define",
+    [
+        lambda: idempotent(type("V", (adrf.viewsets.ModelViewSet,), {})),
+        lambda: type("V", (IdempotentMixin, adrf.viewsets.ModelViewSet), {}),
+        lambda: type("V", (IdempotentMixin, adrf.viewsets.ViewSet), {"list": async_handler}),
+        lambda: type("V", (IdempotentMixin, adrf.generics.CreateAPIView), {}),
+        lambda: idempotent(adrf.decorators.api_view(["POST"])(async_handler)),
+    ],
+)
+def test_an_async_adrf_view_fails_at_import(define):
+    with pytest.raises(ImproperlyConfigured, match="is async"):
+        define()
