@@ -13,8 +13,10 @@ from django.http import HttpRequest
 from django.views import View
 
 from . import _internals
+from ._lookup import policy_for
 from ._policy import WRITE_METHODS, Policy
-from ._transactions import take_request_blocks, with_request_blocks
+from ._text import header
+from ._transactions import Block, take_request_blocks, with_request_blocks
 from ._visit import Visit
 
 _WRITE_HANDLERS = tuple(method.lower() for method in WRITE_METHODS)
@@ -76,7 +78,7 @@ def guard_class(cls: Any) -> None:
     @wraps(cls.dispatch)
     def dispatch(view: Any, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         if not Visit.has_begun(view):
-            Visit.of(view, request).blocks = take_request_blocks(request)
+            Visit.of(view, request).blocks = _begun_blocks(view, request)
             if request.method not in ("GET", "HEAD", "OPTIONS"):
                 _wrap_handlers(view)
         if own_dispatch:
@@ -84,6 +86,24 @@ def guard_class(cls: Any) -> None:
         return super(cls, view).dispatch(request, *args, **kwargs)
 
     cls.dispatch = dispatch
+
+
+def _begun_blocks(view: Any, request: HttpRequest) -> dict[str, Block]:
+    """A direct call gets them only for a key's sake: a refusal would doom its caller's own."""
+    blocks = take_request_blocks(request)
+    if blocks and not request.resolver_match:
+        policy = policy_for(view, str(request.method))
+        if policy is None or _runs_unprotected(request, policy):
+            return {}
+        for block in reversed(blocks.values()):
+            block.begin()
+    return blocks
+
+
+def _runs_unprotected(request: HttpRequest, policy: Policy) -> bool:
+    if policy.mode == "receipt" or policy.required or policy.key_from:
+        return False
+    return header(request, policy.dialect.key_header or "") is None
 
 
 def _wrap_handlers(view: Any) -> None:

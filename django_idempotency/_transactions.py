@@ -87,7 +87,10 @@ class Watch(_internals.RollbackWatch):
 
 
 def with_request_blocks(view: Callable[..., Any]) -> Callable[..., Any]:
-    """Open the transactions of ATOMIC_REQUESTS in Django's place, so that we can end them."""
+    """Open the transactions of ATOMIC_REQUESTS in Django's place, so that we can end them.
+
+    Django opens none around a view that is called directly, so there they are left unbegun.
+    """
 
     @wraps(view)
     def atomic_view(request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +101,9 @@ def with_request_blocks(view: Callable[..., Any]) -> Callable[..., Any]:
         try:
             with ExitStack() as stack:
                 for block in reversed(blocks.values()):
-                    stack.enter_context(block)
+                    stack.push(block)
+                    if getattr(request, "resolver_match", None):
+                        block.begin()
                 return view(request, *args, **kwargs)
         finally:
             take_request_blocks(request)

@@ -8,6 +8,7 @@ import adrf.generics
 import adrf.viewsets
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.db import transaction
 from django.http import HttpResponse
 from django.utils.decorators import method_decorator
 from django.views import View as PlainView
@@ -15,13 +16,13 @@ from ninja import Router
 from rest_framework import generics, viewsets
 from rest_framework.decorators import action, api_view
 from rest_framework.response import Response
-from rest_framework.test import APIRequestFactory
+from rest_framework.test import APIRequestFactory, force_authenticate
 from rest_framework.views import APIView
 
 from django_idempotency import IdempotentMixin, idempotency_exempt, idempotent, presets
 from django_idempotency.models import Record
 from tests.app.models import Entry
-from tests.support.api import KEY, Entries, EntrySerializer, create, refusal, replayed
+from tests.support.api import KEY, OTHER_KEY, Entries, EntrySerializer, create, refusal, replayed
 from tests.support.servers import ROOT
 
 
@@ -274,3 +275,31 @@ def test_a_ninja_operation_fails_at_import():
 def test_an_async_adrf_view_fails_at_import(define):
     with pytest.raises(ImproperlyConfigured, match="is async"):
         define()
+
+
+@pytest.mark.parametrize("form", [mixin, above_api_view])
+def test_a_direct_call_without_a_key_opens_no_transaction(
+    set_atomic_requests, django_assert_num_queries, alice, form
+):
+    set_atomic_requests()
+    view = form(presets.RESERVATION)
+    view = view.as_view({"post": "create"}) if isinstance(view, type) else view
+    request = APIRequestFactory().post("/", {"amount": 1})
+    force_authenticate(request, alice.user)
+    with transaction.atomic(), django_assert_num_queries(1):
+        assert view(request).status_code == 201
+
+
+@pytest.mark.django_db
+def test_a_direct_call_with_a_key_spares_the_tests_transaction(
+    mode, policy, set_atomic_requests, alice
+):
+    set_atomic_requests()
+    view = mixin(policy).as_view({"post": "create"})
+    statuses = []
+    for key, amount in [(KEY, 1), (KEY, 2), (OTHER_KEY, "no"), (KEY, 1)]:
+        headers = {**alice.headers, "Idempotency-Key": key}
+        statuses.append(
+            view(APIRequestFactory().post("/", {"amount": amount}, headers=headers)).status_code
+        )
+    assert (statuses, Entry.objects.count()) == ([201, 409, 400, 201], 1)
