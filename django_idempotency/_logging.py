@@ -4,10 +4,13 @@ A key can unlock a response, and a database error's text can quote a body, so ne
 """
 
 import logging
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+from django.contrib.auth.signals import user_logged_in, user_logged_out
+
 from . import signals
+from ._context import Attempt
 from ._store import Claim
 from ._text import dotted_name
 
@@ -26,6 +29,23 @@ def connect() -> None:
     for name, level in _LEVELS.items():
         receiver = partial(_log_event, name, level)
         getattr(signals, name).connect(receiver, weak=False, dispatch_uid=__name__)
+    for signal in (user_logged_in, user_logged_out):
+        signal.connect(_notice_change_of_caller)
+
+
+def _notice_change_of_caller(*, request: Any = None, **kwargs: Any) -> None:
+    attempt = getattr(request, "_idempotency_attempt", None)
+    if isinstance(attempt, Attempt) and attempt.holding and attempt.claim:
+        _warn_once_of_change_of_caller(attempt.claim.view_name)
+
+
+@cache
+def _warn_once_of_change_of_caller(view_name: str) -> None:
+    logger.warning(
+        "a protected handler logs a user in or out. That changes who is calling, so a retry may "
+        "run again in another scope. Exempt the view, or give it a scope that stays: view=%s",
+        view_name,
+    )
 
 
 def _log_event(name: str, level: int, /, *, event: signals.Event, **kwargs: Any) -> None:

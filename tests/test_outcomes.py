@@ -1,8 +1,11 @@
 """What becomes of the key and of the writes, for each way in which a handler can end."""
 
 from contextlib import suppress
+from uuid import uuid4
 
 import pytest
+from django.contrib.auth import login, logout
+from django.contrib.auth.models import User
 from django.core.exceptions import (
     BadRequest,
     DisallowedRedirect,
@@ -15,6 +18,7 @@ from django.http.multipartparser import MultiPartParserError
 from django.utils.deprecation import MiddlewareMixin
 from rest_framework.exceptions import APIException, NotFound, ValidationError
 from rest_framework.response import Response
+from rest_framework.views import APIView
 
 from django_idempotency import Policy, idempotent
 from django_idempotency.models import CommandReceipt, Record, Reservation
@@ -22,6 +26,7 @@ from tests import urls
 from tests.app.models import Entry
 from tests.support.api import (
     KEY,
+    OTHER_KEY,
     create,
     fail_next_commit,
     refusal,
@@ -502,3 +507,24 @@ def test_another_runtime_error_is_left_alone(serve, new_caller):
     serve(write_then(RuntimeError("mine")), mode="receipt")
     with pytest.raises(RuntimeError, match=r"^mine$"):
         new_caller("bob", raise_request_exception=True).post()
+
+
+def sign_in(request):
+    login(request, User.objects.get(), backend="django.contrib.auth.backends.ModelBackend")
+    return Response()
+
+
+@pytest.mark.parametrize(
+    ("act", "warns"),
+    [(sign_in, True), (lambda request: Response(logout(request)), True), (create, False)],
+)
+def test_a_handler_that_changes_who_is_calling_is_warned_of_once(
+    mode, policy, mount, alice, caplog, act, warns
+):
+    name = f"View{uuid4().hex}"  # The warning comes once in a process.
+    mount(idempotent(policy)(type(name, (APIView,), {"post": lambda self, request: act(request)})))
+    assert alice.post(key=None).status_code < 300
+    assert not caplog.records
+    assert all(alice.post(key=key).status_code < 300 for key in (KEY, OTHER_KEY))
+    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert [name in text and "who is calling" in text for text in warnings] == [True] * warns
