@@ -46,8 +46,8 @@ def object_is_hidden(
         raise
     except Exception as error:
         # DRF asserts when a view has no queryset. Any other surprise keeps the check on.
-        unfindable = (ObjectDoesNotExist, MultipleObjectsReturned, AssertionError, *client_errors)
-        return is_4xx(error) or isinstance(error, unfindable)
+        unfindable = (ObjectDoesNotExist, MultipleObjectsReturned, AssertionError)
+        return is_4xx(error) or isinstance(error, unfindable + client_errors)
     return False
 
 

@@ -82,7 +82,7 @@ class Exchange:
             raise
 
     def is_client_error(self, error: Exception) -> bool:
-        classes = (*_DJANGO_400, *self.policy.client_errors)
+        classes = _DJANGO_400 + self.policy.client_errors
         is_callers_fault = _authorisation.is_4xx(error) or isinstance(error, classes)
         return is_callers_fault and not _internals.raised_by_commit_hook(error)
 
@@ -208,7 +208,8 @@ def _bad_request(request: Any, error: Exception) -> HttpResponseBase:
     """The response of the project's `handler400`."""
     if isinstance(error, _FORM_TOO_LARGE):
         request._mark_post_parse_error()  # As Django does: reading the form would raise again.
-    return get_resolver(get_urlconf()).resolve_error_handler(400)(request, exception=error)
+    handler400: Any = get_resolver(get_urlconf()).resolve_error_handler(400)
+    return handler400(request, exception=error)
 
 
 def as_server_error(hook_error: Exception) -> Exception:
