@@ -13,6 +13,7 @@ from django.http import HttpResponse
 from django.utils.decorators import method_decorator
 from django.views import View as PlainView
 from ninja import Router
+from ninja.testing import TestClient as NinjaClient
 from rest_framework import generics, viewsets
 from rest_framework.decorators import action, api_view
 from rest_framework.response import Response
@@ -260,6 +261,14 @@ def test_a_ninja_operation_fails_at_import():
     operation = Router().post("/")(lambda request: {})
     with pytest.raises(ImproperlyConfigured, match="django-ninja"):
         idempotent(presets.RECEIPT)(operation)
+
+
+def test_below_ninjas_decorator_the_request_fails():
+    router = Router()
+    router.post("/")(idempotent(create))
+    with pytest.raises(ImproperlyConfigured, match="not called with a DRF request"):
+        NinjaClient(router).post("/", headers={"Idempotency-Key": KEY})
+    assert not Entry.objects.exists()
 
 
 @pytest.mark.parametrize(
