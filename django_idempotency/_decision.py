@@ -17,8 +17,8 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from . import _refusals
+from ._db.store import Claim, Holder, Store
 from ._refusals import Refused
-from ._store import Claim, Holder, Store
 from ._waiting import place_among_waiters, pooled_connections_given_back
 from .models import Mode, State
 

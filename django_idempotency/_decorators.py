@@ -7,11 +7,11 @@ from typing import Any, TypeVar, overload
 from django.core.exceptions import ImproperlyConfigured
 
 from . import _internals
+from ._db.transactions import with_request_blocks
 from ._lookup import MARKS, Mark
 from ._mixin import IdempotentMixin, guard_class, require_drf_view, require_sync
 from ._policy import Policy
 from ._text import dotted_name
-from ._transactions import with_request_blocks
 from ._visit import Visit
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])

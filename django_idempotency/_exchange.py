@@ -18,12 +18,12 @@ from rest_framework.request import Request
 
 from . import _authorisation, _internals, _refusals, _responses, _wording, signals
 from ._context import Attempt
-from ._database_errors import is_passing
+from ._db.errors import is_passing
+from ._db.store import Holder
+from ._db.transactions import Block
 from ._policy import Policy
 from ._refusals import Refused
-from ._store import Holder
 from ._text import dotted_name
-from ._transactions import Block
 
 
 class Exchange:

@@ -14,8 +14,8 @@ from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext as _
 
 from . import _settings
+from ._db.store import StoredResponse
 from ._dialect import is_header_name
-from ._store import StoredResponse
 
 _JSON = "application/json"
 _JSON_LINES = {"application/jsonl", "application/ndjson", "application/x-ndjson"}

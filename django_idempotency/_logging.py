@@ -11,7 +11,7 @@ from django.contrib.auth.signals import user_logged_in, user_logged_out
 
 from . import signals
 from ._context import Attempt
-from ._store import Claim
+from ._db.store import Claim
 from ._text import dotted_name
 
 logger = logging.getLogger("django_idempotency")

@@ -13,10 +13,10 @@ from django.http import HttpRequest
 from django.views import View
 
 from . import _internals
+from ._db.transactions import Block, take_request_blocks, with_request_blocks
 from ._lookup import policy_for
 from ._policy import WRITE_METHODS, Policy
 from ._text import header
-from ._transactions import Block, take_request_blocks, with_request_blocks
 from ._visit import Visit
 
 _WRITE_HANDLERS = tuple(method.lower() for method in WRITE_METHODS)

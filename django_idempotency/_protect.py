@@ -13,13 +13,13 @@ from rest_framework.views import APIView
 
 from . import _identity, _internals, _receipt, _reservation, _settings
 from ._context import Attempt
+from ._db.mysql import MySQLStore
+from ._db.postgres import PostgresStore
+from ._db.store import Store
+from ._db.transactions import Block, Watch
 from ._exchange import Exchange, as_server_error
-from ._mysql import MySQLStore
 from ._policy import Policy
-from ._postgres import PostgresStore
 from ._refusals import Refused
-from ._store import Store
-from ._transactions import Block, Watch
 
 _STORES: dict[str, type[Store]] = {"postgresql": PostgresStore, "mysql": MySQLStore}
 

@@ -13,14 +13,14 @@ from django.http import HttpResponseBase
 
 from . import _internals, _refusals, _responses, signals
 from ._context import Attempt
-from ._database_errors import is_contention
+from ._db.errors import is_contention
+from ._db.store import Holder, Store
+from ._db.transactions import Block, Watch, commits_at_once, with_retries
 from ._decision import claim_or_wait
 from ._exchange import Exchange, as_server_error, unavailable_if_passing
 from ._logging import log_hook_failure, log_store_failure
 from ._policy import Policy
-from ._store import Holder, Store
 from ._text import dotted_name
-from ._transactions import Block, Watch, commits_at_once, with_retries
 
 
 def run(exchange: Exchange, store: Store) -> HttpResponseBase:

@@ -8,8 +8,8 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 
 from ._context import Attempt, IdempotencyContext
+from ._db.transactions import Block
 from ._lookup import Mark, handler_marks, policy_for
-from ._transactions import Block
 
 _VISIT = "_idempotency_visit"
 

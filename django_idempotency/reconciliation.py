@@ -11,8 +11,8 @@ from typing import Any
 from django.db import transaction
 
 from . import _internals, signals
+from ._db.store import audit, completion
 from ._given_response import given_response
-from ._store import audit, completion
 from ._text import storable
 from .models import FINISHED, Reconciliation, Record, Reservation
 

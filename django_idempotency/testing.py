@@ -12,7 +12,7 @@ from django.db import connections
 from django.dispatch import Signal
 
 from . import signals
-from ._crashes import Crash
+from ._db.crashes import Crash
 from .models import Reservation, UtcNow
 
 __all__ = ["assert_idempotent"]

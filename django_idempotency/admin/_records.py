@@ -12,7 +12,7 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from .. import _settings, reconciliation
-from .._backlog import backlog
+from .._db.backlog import backlog
 from ..models import FINISHED, Reconciliation
 from . import _attempts, _display, _filters
 from ._base import OperationAdmin, posted

@@ -6,7 +6,7 @@ from uuid import uuid4
 
 from django.urls import get_resolver
 
-from django_idempotency._crashes import Crash
+from django_idempotency._db.crashes import Crash
 from example_project.wsgi import application as ledger
 
 from . import shards

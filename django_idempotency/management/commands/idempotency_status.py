@@ -4,7 +4,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from ... import _settings
-from ..._backlog import backlog
+from ..._db.backlog import backlog
 
 
 class Command(BaseCommand):

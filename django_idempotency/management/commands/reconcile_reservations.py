@@ -6,8 +6,8 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from ... import _settings
+from ..._db.transactions import reconnect_if_lost
 from ..._text import dotted_name
-from ..._transactions import reconnect_if_lost
 from ...models import UNRESOLVED, Reservation
 from ...reconciliation import StateChanged, WorkerMayBeRunning, _acting_as
 

@@ -10,9 +10,9 @@ from typing import Any
 from django.db import OperationalError, transaction
 from django.db.models import F
 
-from ._database_errors import MYSQL_LOCK_TIMEOUT
-from ._store import Store
-from .models import Mode, State
+from ..models import Mode, State
+from .errors import MYSQL_LOCK_TIMEOUT
+from .store import Store
 
 _LOCKED_NOWAIT = 3572
 

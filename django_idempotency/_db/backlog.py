@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from django.db.models import Count, Max, Min, Q
 
-from .models import UNRESOLVED, Record, State, UtcNow
+from ..models import UNRESOLVED, Record, State, UtcNow
 
 
 @dataclass

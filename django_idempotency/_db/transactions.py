@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from django.db import Error, connections, transaction
 
-from . import _internals
-from ._database_errors import is_passing
+from .. import _internals
+from .errors import is_passing
 
 _Result = TypeVar("_Result")
 _PAUSES_BETWEEN_TRIES = (0.02, 0.2)

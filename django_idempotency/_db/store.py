@@ -9,9 +9,9 @@ from uuid import UUID
 from django.db import IntegrityError, connections, transaction
 from django.db.models import Q
 
-from ._internals import delete_rows
-from ._keys import new_id
-from .models import Mode, Reconciliation, Record, State, UtcNow
+from .._internals import delete_rows
+from .._keys import new_id
+from ..models import Mode, Reconciliation, Record, State, UtcNow
 
 
 class Claim(NamedTuple):

@@ -9,8 +9,8 @@ import json
 from datetime import timedelta
 from typing import Any
 
-from ._store import Holder, Store, StoredResponse
-from .models import Record
+from ..models import Record
+from .store import Holder, Store, StoredResponse
 
 _TABLE = Record._meta.db_table
 _LATER = "statement_timestamp() + %s::interval"
