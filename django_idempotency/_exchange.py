@@ -17,7 +17,7 @@ from rest_framework.exceptions import APIException
 from rest_framework.request import Request
 
 from . import _authorisation, _internals, _refusals, _responses, _wording, signals
-from ._context import Attempt
+from ._core.context import Attempt
 from ._db.errors import is_passing
 from ._db.store import Holder
 from ._db.transactions import Block

@@ -23,7 +23,7 @@ from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext
 
 from . import _body
-from ._canonical import TooDeep, canonical, name_and_hash, parse_json, sha256
+from ._core.canonical import TooDeep, canonical, name_and_hash, parse_json, sha256
 from ._text import header, is_json
 
 _VERSION = "v1"

@@ -13,10 +13,10 @@ from django.utils.encoding import escape_uri_path
 from rest_framework.request import Request
 
 from . import _drf_body, _headers, _internals, _keys, _refusals, _settings, scopes
-from ._context import Attempt
+from ._core.context import Attempt
+from ._core.events import logger
 from ._db.store import Claim
 from ._exchange import unavailable_if_passing
-from ._logging import logger
 from ._policy import Policy
 from ._text import dotted_name, header, storable
 from .models import Record, UtcNow

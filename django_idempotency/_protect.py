@@ -11,8 +11,9 @@ from django.http import HttpResponseBase
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from . import _identity, _internals, _receipt, _reservation, _settings
-from ._context import Attempt
+from . import _identity, _internals, _settings
+from ._core import receipt, reservation
+from ._core.context import Attempt
 from ._db.mysql import MySQLStore
 from ._db.postgres import PostgresStore
 from ._db.store import Store
@@ -71,7 +72,7 @@ def run_nested(
             return handler()
         with Block(alias) as block, Watch(block) as watch:
             response = _explaining_durable_blocks(handler, policy)()
-            if _receipt.commits(response, policy, attempt, watch):
+            if receipt.commits(response, policy, attempt, watch):
                 watch.require_intact()
             else:
                 block.rollback()
@@ -111,11 +112,11 @@ def _run(exchange: Exchange) -> HttpResponseBase:
     attempt.claim = _identity.claim(request, policy, attempt, exchange.view_name)
     if attempt.claim is None:
         if policy.mode == "receipt":
-            return _receipt.run_without_key(exchange, _identity.database(request, policy))
+            return receipt.run_without_key(exchange, _identity.database(request, policy))
         return exchange.finalise(exchange.run_handler())
 
     attempt.holding = policy
     exchange.alias = alias = _identity.database(request, policy)
     store_class = _STORES.get(connections[alias].vendor, Store)
-    mode = _receipt if policy.mode == "receipt" else _reservation
+    mode = receipt if policy.mode == "receipt" else reservation
     return mode.run(exchange, store_class(alias, attempt.claim))

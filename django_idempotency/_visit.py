@@ -7,7 +7,7 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from ._context import Attempt, IdempotencyContext
+from ._core.context import Attempt, IdempotencyContext
 from ._db.transactions import Block
 from ._lookup import Mark, handler_marks, policy_for
 

@@ -10,15 +10,15 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connections
 from django.http import HttpResponseBase
 
-from . import _refusals, _responses, signals
-from ._db.errors import is_contention
-from ._db.store import Holder, Store, StoredResponse
-from ._db.transactions import Watch, commits_at_once, with_retries
-from ._decision import claim_or_wait
-from ._exchange import Exchange, unavailable_if_passing
-from ._logging import log_late_result, log_store_failure
-from ._text import dotted_name
-from .models import State
+from .. import _refusals, _responses, signals
+from .._db.errors import is_contention
+from .._db.store import Holder, Store, StoredResponse
+from .._db.transactions import Watch, commits_at_once, with_retries
+from .._exchange import Exchange, unavailable_if_passing
+from .._text import dotted_name
+from ..models import State
+from .decision import claim_or_wait
+from .events import log_late_result, log_store_failure
 
 
 def run(exchange: Exchange, store: Store) -> HttpResponseBase:

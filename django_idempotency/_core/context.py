@@ -13,12 +13,12 @@ from uuid import UUID
 from django.core.serializers.json import DjangoJSONEncoder
 from django.http import HttpRequest
 
-from . import _keys, _settings
-from ._text import header, storable
+from .. import _keys, _settings
+from .._text import header, storable
 
 if TYPE_CHECKING:
-    from ._db.store import Claim
-    from ._policy import Policy
+    from .._db.store import Claim
+    from .._policy import Policy
 
 MAX_NOTES_BYTES = 16 * 1024
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")

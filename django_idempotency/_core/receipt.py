@@ -11,16 +11,16 @@ from django.db import Error
 from django.db.transaction import TransactionManagementError
 from django.http import HttpResponseBase
 
-from . import _internals, _refusals, _responses, signals
-from ._context import Attempt
-from ._db.errors import is_contention
-from ._db.store import Holder, Store
-from ._db.transactions import Block, Watch, commits_at_once, with_retries
-from ._decision import claim_or_wait
-from ._exchange import Exchange, as_server_error, unavailable_if_passing
-from ._logging import log_hook_failure, log_store_failure
-from ._policy import Policy
-from ._text import dotted_name
+from .. import _internals, _refusals, _responses, signals
+from .._db.errors import is_contention
+from .._db.store import Holder, Store
+from .._db.transactions import Block, Watch, commits_at_once, with_retries
+from .._exchange import Exchange, as_server_error, unavailable_if_passing
+from .._policy import Policy
+from .._text import dotted_name
+from .context import Attempt
+from .decision import claim_or_wait
+from .events import log_hook_failure, log_store_failure
 
 
 def run(exchange: Exchange, store: Store) -> HttpResponseBase:

@@ -16,11 +16,11 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 
-from . import _refusals
-from ._db.store import Claim, Holder, Store
-from ._refusals import Refused
-from ._waiting import place_among_waiters, pooled_connections_given_back
-from .models import Mode, State
+from .. import _refusals
+from .._db.store import Claim, Holder, Store
+from .._refusals import Refused
+from ..models import Mode, State
+from .waiting import place_among_waiters, pooled_connections_given_back
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
 _REDIRECTS_THAT_RESEND = (307, 308)
