@@ -5,10 +5,10 @@
 from . import presets, scopes
 from ._core.context import IdempotencyContext
 from ._decorators import idempotency_exempt, idempotent
-from ._dialect import Dialect, Refusal
-from ._keys import KeyFormat
+from ._http.dialect import Dialect, Refusal
+from ._http.keys import KeyFormat
+from ._http.policy import Policy
 from ._mixin import IdempotentMixin
-from ._policy import Policy
 
 __all__ = [
     "Dialect",

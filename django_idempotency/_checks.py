@@ -13,10 +13,10 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 
 from . import _callers, _internals, _settings, scopes
-from ._dialect import is_header_name
+from ._http.dialect import is_header_name
+from ._http.policy import WRITE_METHODS, Policy
 from ._lookup import MARKS, handler_marks, handler_names, is_users_own, policy_for
 from ._mixin import IdempotentMixin
-from ._policy import WRITE_METHODS, Policy
 from ._routes import is_protected, routed_views, stand_in
 
 

@@ -8,9 +8,9 @@ from django.core.exceptions import ImproperlyConfigured
 
 from . import _internals
 from ._db.transactions import with_request_blocks
+from ._http.policy import Policy
 from ._lookup import MARKS, Mark
 from ._mixin import IdempotentMixin, guard_class, require_drf_view, require_sync
-from ._policy import Policy
 from ._text import dotted_name
 from ._visit import Visit
 

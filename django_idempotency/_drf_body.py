@@ -19,7 +19,8 @@ from rest_framework.exceptions import ParseError
 from rest_framework.parsers import FormParser, JSONParser
 from rest_framework.request import Request
 
-from . import _body, _fingerprint, _internals
+from . import _internals
+from ._http import fingerprints, streams
 
 # Earlier versions hand these parsers the stream, to which Django applies no limit.
 _PARSERS_OBEY_SIZE_LIMIT = get_version_tuple(rest_framework.VERSION) >= (3, 17, 2)
@@ -45,7 +46,7 @@ def fingerprint(
 def call_key_from(key_from: Callable[[Request], object], request: Request) -> object:
     """A body that was cut before its key must not pass for one without a key."""
     request.parsers = [*map(_refusing_too_deep, request.parsers or ())]
-    with _as_parse_errors(), _body.whole_if_read(_internals.http_request(request)):
+    with _as_parse_errors(), streams.whole_if_read(_internals.http_request(request)):
         return key_from(request)
 
 
@@ -53,7 +54,7 @@ def call_key_from(key_from: Callable[[Request], object], request: Request) -> ob
 def _as_parse_errors() -> Iterator[None]:
     try:
         yield
-    except _body.UnusableBody as error:
+    except streams.UnusableBody as error:
         raise ParseError(str(error)) from None
 
 
@@ -68,14 +69,14 @@ def _refusing_too_deep(parser: Any) -> Any:
         try:
             return parser.parse(*args, **kwargs)
         except RecursionError:
-            raise ParseError(str(_fingerprint.nested_too_deeply())) from None
+            raise ParseError(str(fingerprints.nested_too_deeply())) from None
 
     guarded = copy(parser)
     guarded.parse = parse
     return guarded
 
 
-class _Fingerprinter(_fingerprint.Fingerprinter):
+class _Fingerprinter(fingerprints.Fingerprinter):
     def __init__(self, request: Request, key_is_taken: Callable[[], bool]) -> None:
         super().__init__(_internals.http_request(request))
         self.drf_request: Any = request
@@ -87,7 +88,7 @@ class _Fingerprinter(_fingerprint.Fingerprinter):
         return request.negotiator.select_parser(request, request.parsers)
 
     def refuse_unread(self) -> None:
-        length, limit = _body.announced_length(self.request), settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+        length, limit = streams.announced_length(self.request), settings.DATA_UPLOAD_MAX_MEMORY_SIZE
         is_too_large = _PARSERS_OBEY_SIZE_LIMIT and limit is not None and length > limit
         if is_too_large and isinstance(self._parser(), JSONParser | FormParser):
             raise RequestDataTooBig("Request body exceeded settings.DATA_UPLOAD_MAX_MEMORY_SIZE.")
@@ -113,13 +114,13 @@ class _Fingerprinter(_fingerprint.Fingerprinter):
         try:
             data, files = request.data, request.FILES
         except RawPostDataException as error:
-            raise _fingerprint.stream_is_gone() from error
-        if self.media_type == _fingerprint.MULTIPART:
+            raise fingerprints.stream_is_gone() from error
+        if self.media_type == fingerprints.MULTIPART:
             if isinstance(request.POST, QueryDict) and isinstance(files, MultiValueDict):
-                return _fingerprint.describe_upload(request.POST, files)
-            return _fingerprint.describe_data([request.POST, files])  # As a project shaped it.
+                return fingerprints.describe_upload(request.POST, files)
+            return fingerprints.describe_data([request.POST, files])  # As a project shaped it.
         if list(data if files else ()) == ["file"]:  # FileUploadParser: the file is the body.
-            return _fingerprint.describe_file(files["file"])
+            return fingerprints.describe_file(files["file"])
         if isinstance(data, QueryDict) and data and isinstance(self._parser(), FormParser):
-            return _fingerprint.describe_form(data.urlencode().encode())
-        return _fingerprint.describe_data(data)
+            return fingerprints.describe_form(data.urlencode().encode())
+        return fingerprints.describe_data(data)

@@ -16,13 +16,14 @@ from django.urls import get_resolver, get_urlconf
 from rest_framework.exceptions import APIException
 from rest_framework.request import Request
 
-from . import _authorisation, _internals, _refusals, _responses, _wording, signals
+from . import _authorisation, _internals, signals
 from ._core.context import Attempt
 from ._db.errors import is_passing
 from ._db.store import Holder
 from ._db.transactions import Block
-from ._policy import Policy
-from ._refusals import Refused
+from ._http import refusals, responses, wording
+from ._http.policy import Policy
+from ._http.refusals import Refused
 from ._text import dotted_name
 
 
@@ -68,8 +69,8 @@ class Exchange:
     def render(self, response: HttpResponseBase) -> HttpResponseBase:
         """The response to store."""
         final: Any = self.finalise(response)
-        if _responses.is_browsable_page(final):  # It holds a CSRF token, and is no use to a retry.
-            self._page, final = final, _responses.data_behind(final)
+        if responses.is_browsable_page(final):  # It holds a CSRF token, and is no use to a retry.
+            self._page, final = final, responses.data_behind(final)
         return final.render() if hasattr(final, "render") else final
 
     def answer(self, error: Exception) -> HttpResponseBase:
@@ -103,22 +104,22 @@ class Exchange:
             raise self._left_to_django  # Django logs it, and shows it to middleware.
         if self._page is None:
             return response
-        if command_id := response.get(_responses.COMMAND_ID_HEADER):
-            self._page[_responses.COMMAND_ID_HEADER] = command_id
+        if command_id := response.get(responses.COMMAND_ID_HEADER):
+            self._page[responses.COMMAND_ID_HEADER] = command_id
         return self._page
 
     def refuse(self, refused: Refused) -> HttpResponseBase:
         dialect = self.policy.dialect
-        refusal = _wording.word(refused, dialect, self.attempt.request_id, self.request.headers)
+        refusal = wording.word(refused, dialect, self.attempt.request_id, self.request.headers)
         self.original_request_id = refusal.original_request_id or self.original_request_id
         self.announce(signals.refused, None, refusal.status, refusal.code)
         if dialect.refusal_body:
-            response: HttpResponseBase = _wording.vendor_response(refusal, dialect)
+            response: HttpResponseBase = wording.vendor_response(refusal, dialect)
         else:
-            error = _wording.RefusalError(refusal)
+            error = wording.RefusalError(refusal)
             error.__cause__ = refused.__cause__
             response = self.answer(error)
-        for name, value in _wording.headers(refusal, dialect).items():
+        for name, value in wording.headers(refusal, dialect).items():
             response[name] = value
         return response
 
@@ -126,8 +127,8 @@ class Exchange:
         _authorisation.authorise_replay(self._view, self.alias, hidden=holder.object_hidden)
         self.original_request_id = holder.request_id
         if holder.response_body is None and not self.policy._status_suffices:
-            raise _refusals.response_gone(holder.response_status)
-        response = _responses.Replay(holder)
+            raise refusals.response_gone(holder.response_status)
+        response = responses.Replay(holder)
         response[self.policy.dialect.replay_header] = "true"
         self.announce(signals.replayed, holder.command_id, response.status_code)
         return response
@@ -227,5 +228,5 @@ def unavailable_if_passing() -> Iterator[None]:
         yield
     except Error as error:
         if is_passing(error) and not _internals.raised_by_commit_hook(error):
-            raise _refusals.unavailable() from error
+            raise refusals.unavailable() from error
         raise

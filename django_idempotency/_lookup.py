@@ -9,7 +9,7 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 
 from . import _internals, _settings
-from ._policy import Policy
+from ._http.policy import Policy
 
 MARKS = "_idempotency_marks"
 

@@ -14,8 +14,8 @@ from django.views import View
 
 from . import _internals
 from ._db.transactions import Block, take_request_blocks, with_request_blocks
+from ._http.policy import WRITE_METHODS, Policy
 from ._lookup import policy_for
-from ._policy import WRITE_METHODS, Policy
 from ._text import header
 from ._visit import Visit
 

@@ -14,7 +14,7 @@ from django.dispatch import receiver
 from django.utils.module_loading import import_string
 
 if TYPE_CHECKING:
-    from ._policy import Policy, Scope
+    from ._http.policy import Policy, Scope
 
 
 def policy() -> Policy:

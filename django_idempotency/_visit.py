@@ -66,13 +66,13 @@ class Visit:
     ) -> Any:
         if (policy := policy_for(self.view, request.method, marks)) is None:
             return handler()
-        from . import _protect  # Imports the models.
+        from ._http import work  # Imports the models.
 
         if self.attempt.holding:
-            return _protect.run_nested(request, handler, policy, self.attempt)
+            return work.run_nested(request, handler, policy, self.attempt)
         if self.attempt.claim:
             raise ImproperlyConfigured(
                 f"{type(self.view).__name__} is the second idempotent call of one request, but a "
                 "key covers one call. Decorate the method that calls them, or its class."
             )
-        return _protect.protect(self.view, request, handler, policy, self.attempt, blocks)
+        return work.protect(self.view, request, handler, policy, self.attempt, blocks)

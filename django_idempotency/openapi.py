@@ -13,11 +13,12 @@ from django.template.defaultfilters import pluralize
 from drf_spectacular import openapi
 from drf_spectacular.plumbing import ResolvedComponent
 
-from . import _keys, _refusals, _settings, _wording
-from ._dialect import Refusal
+from . import _settings
+from ._http import keys, refusals, wording
+from ._http.dialect import Refusal
+from ._http.policy import Policy
+from ._http.responses import COMMAND_ID_HEADER
 from ._lookup import policy_for
-from ._policy import Policy
-from ._responses import COMMAND_ID_HEADER
 from ._routes import is_protected
 from ._text import is_json
 
@@ -76,7 +77,7 @@ def _add_key(operation: _Json, policy: Policy) -> None:
     if policy.dialect.quoted_key:
         pattern = f'(?:{pattern}|"{pattern}")'
     schema = {"type": "string", "pattern": f"^{pattern}$"}
-    if policy.key_format == _keys.ANY_UUID and not policy.dialect.quoted_key:
+    if policy.key_format == keys.ANY_UUID and not policy.dialect.quoted_key:
         schema["format"] = "uuid"
     # No example: an API console would send the same key for everyone.
     parameters.append(
@@ -144,18 +145,18 @@ def _add_meta(response: _Json, policy: Policy, registry: Any) -> None:
 def _add_refusals(responses: _Json, policy: Policy, registry: Any) -> None:
     dialect = policy.dialect
     samples = {
-        refusal.code: (refusal, dict(_wording.body(refusal, dialect)))
+        refusal.code: (refusal, dict(wording.body(refusal, dialect)))
         for refusal in _sample_refusals(policy)
     }
     shape = _shape([body for _, body in samples.values()])
     reference = _register(shape, registry, is_default=dialect.refusal_body is None)
     media_type = dialect.refusal_content_type
     if not policy.required:
-        del samples[_refusals.KEY_REQUIRED]
+        del samples[refusals.KEY_REQUIRED]
     if policy.mode == "receipt":
-        del samples[_refusals.INDETERMINATE]
+        del samples[refusals.INDETERMINATE]
     if policy._status_suffices:
-        del samples[_refusals.RESPONSE_GONE]
+        del samples[refusals.RESPONSE_GONE]
 
     for status in sorted({refusal.status for refusal, _ in samples.values()}):
         cases = [(refusal, body) for refusal, body in samples.values() if refusal.status == status]
@@ -170,22 +171,22 @@ def _add_refusals(responses: _Json, policy: Policy, registry: Any) -> None:
         elif declared := contents[media_type].get("schema"):
             contents[media_type]["schema"] = {"anyOf": [declared, dict(reference)]}
         for refusal, _ in cases:
-            for name in _wording.headers(refusal, dialect):
+            for name in wording.headers(refusal, dialect):
                 _add_header(response, name, "Says whether or when to retry with the same key.")
 
 
 def _sample_refusals(policy: Policy) -> Iterator[Refusal]:
     name = None if policy.key_from else policy.dialect.key_header
     for refused in (
-        _refusals.header_required(name) if name else _refusals.identifier_required(),
-        _refusals.key_invalid(policy.key_format),
-        _refusals.conflict(same_method=True, same_path=True),
-        _refusals.response_gone(200),
-        _refusals.in_progress(),
-        _refusals.indeterminate(_SAMPLE_ID),
-        _refusals.unavailable(),
+        refusals.header_required(name) if name else refusals.identifier_required(),
+        refusals.key_invalid(policy.key_format),
+        refusals.conflict(same_method=True, same_path=True),
+        refusals.response_gone(200),
+        refusals.in_progress(),
+        refusals.indeterminate(_SAMPLE_ID),
+        refusals.unavailable(),
     ):
-        yield _wording.word(refused, policy.dialect, _SAMPLE_ID, _SAMPLE_HEADERS)
+        yield wording.word(refused, policy.dialect, _SAMPLE_ID, _SAMPLE_HEADERS)
 
 
 def _shape(samples: list[Any]) -> _Json:

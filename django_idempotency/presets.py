@@ -8,10 +8,11 @@ from typing import Any
 
 from django.utils.translation import gettext_lazy as _
 
-from . import _refusals, scopes
-from ._dialect import Dialect, Refusal
-from ._keys import ANY_UUID, KeyFormat
-from ._policy import Policy
+from . import scopes
+from ._http import refusals
+from ._http.dialect import Dialect, Refusal
+from ._http.keys import ANY_UUID, KeyFormat
+from ._http.policy import Policy
 
 __all__ = ["IETF", "LIQI", "MUCANDA", "RECEIPT", "RESERVATION", "STRIPE", "WEBHOOK"]
 
@@ -53,7 +54,7 @@ IETF = Policy(
         quoted_key=True,
         replay_header="Idempotent-Replayed",
         meta_command_id=False,
-        statuses={_refusals.CONFLICT: 422, _refusals.IN_PROGRESS: 409},
+        statuses={refusals.CONFLICT: 422, refusals.IN_PROGRESS: 409},
         refusal_content_type="application/problem+json",
         refusal_body=lambda refusal: {
             "type": "about:blank",
@@ -69,9 +70,9 @@ IETF = Policy(
 def _stripe_error(refusal: Refusal) -> dict[str, Any]:
     kind = "api_error" if refusal.status >= 500 else "invalid_request_error"
     code = refusal.code
-    if code == _refusals.CONFLICT:
+    if code == refusals.CONFLICT:
         kind = "idempotency_error"
-    elif code == _refusals.IN_PROGRESS:
+    elif code == refusals.IN_PROGRESS:
         code = "idempotency_key_in_use"
     return {"error": {"type": kind, "code": code, "message": refusal.message}}
 
@@ -85,9 +86,9 @@ STRIPE = Policy(
         original_request_header="Original-Request",
         meta_command_id=False,
         statuses={
-            _refusals.CONFLICT: 400,
-            _refusals.IN_PROGRESS: 409,
-            _refusals.INDETERMINATE: 500,
+            refusals.CONFLICT: 400,
+            refusals.IN_PROGRESS: 409,
+            refusals.INDETERMINATE: 500,
         },
         refusal_body=_stripe_error,
         refusal_headers=lambda refusal: {"Stripe-Should-Retry": str(refusal.retryable).lower()},
@@ -95,13 +96,13 @@ STRIPE = Policy(
 )
 
 _MUCANDA_PROBLEMS = {
-    _refusals.KEY_REQUIRED: ("IDEMPOTENCIA_CHAVE_OBRIGATORIA", "Chave em falta"),
-    _refusals.KEY_INVALID: ("IDEMPOTENCIA_CHAVE_INVALIDA", "Chave inválida"),
-    _refusals.CONFLICT: ("IDEMPOTENCIA_CONFLITO", "Conflito"),
-    _refusals.RESPONSE_GONE: ("IDEMPOTENCIA_RESPOSTA_INDISPONIVEL", "Resposta indisponível"),
-    _refusals.IN_PROGRESS: ("IDEMPOTENCIA_EM_CURSO", "Pedido em curso"),
-    _refusals.INDETERMINATE: ("IDEMPOTENCIA_INDETERMINADA", "Resultado indeterminado"),
-    _refusals.UNAVAILABLE: ("IDEMPOTENCIA_INDISPONIVEL", "Serviço indisponível"),
+    refusals.KEY_REQUIRED: ("IDEMPOTENCIA_CHAVE_OBRIGATORIA", "Chave em falta"),
+    refusals.KEY_INVALID: ("IDEMPOTENCIA_CHAVE_INVALIDA", "Chave inválida"),
+    refusals.CONFLICT: ("IDEMPOTENCIA_CONFLITO", "Conflito"),
+    refusals.RESPONSE_GONE: ("IDEMPOTENCIA_RESPOSTA_INDISPONIVEL", "Resposta indisponível"),
+    refusals.IN_PROGRESS: ("IDEMPOTENCIA_EM_CURSO", "Pedido em curso"),
+    refusals.INDETERMINATE: ("IDEMPOTENCIA_INDETERMINADA", "Resultado indeterminado"),
+    refusals.UNAVAILABLE: ("IDEMPOTENCIA_INDISPONIVEL", "Serviço indisponível"),
 }
 # W3C Trace Context forbids the version ff and ids of zeros alone.
 _TRACEPARENT = re.compile(

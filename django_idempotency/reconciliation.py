@@ -12,7 +12,7 @@ from django.db import transaction
 
 from . import _internals, signals
 from ._db.store import audit, completion
-from ._given_response import given_response
+from ._http.given_response import given_response
 from ._text import storable
 from .models import FINISHED, Reconciliation, Record, Reservation
 

@@ -17,13 +17,14 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Model
 from django.http.request import split_domain_port
 
-from . import _headers, _keys, _refusals, _settings
-from ._dialect import is_header_name
+from . import _settings
+from ._http import headers, keys, refusals
+from ._http.dialect import is_header_name
 
 if TYPE_CHECKING:
     from rest_framework.request import Request
 
-    from ._policy import Scope
+    from ._http.policy import Scope
 
 __all__ = ["combine", "per_credential", "per_header", "per_user", "shared"]
 
@@ -57,8 +58,8 @@ def per_header(name: str) -> Scope:
         raise ValueError(f"{name!r} is not a header name.")
 
     def scope(request: Request) -> str:
-        if not (value := _headers.one_value(name, request.headers.get(name, "").strip())):
-            raise _refusals.scope_header_missing(name)
+        if not (value := headers.one_value(name, request.headers.get(name, "").strip())):
+            raise refusals.scope_header_missing(name)
         return f"header:{name.lower()}:{value}"
 
     return scope
@@ -142,8 +143,8 @@ def _anonymous(request: Any) -> str:
             "their idempotency keys cannot be told apart. Use scopes.per_header(...) with the "
             "header that identifies them, or scopes.shared(...) if they are all one caller."
         )
-    if not _keys.fits(request.idempotency.key, _keys.ANY_UUID):
-        raise _refusals.key_guessable()
-    if _keys.is_placeholder(request.idempotency.key):
-        raise _refusals.key_is_placeholder()
+    if not keys.fits(request.idempotency.key, keys.ANY_UUID):
+        raise refusals.key_guessable()
+    if keys.is_placeholder(request.idempotency.key):
+        raise refusals.key_is_placeholder()
     return "anonymous"

@@ -13,12 +13,13 @@ from uuid import UUID
 from django.core.serializers.json import DjangoJSONEncoder
 from django.http import HttpRequest
 
-from .. import _keys, _settings
+from .. import _settings
+from .._http import keys
 from .._text import header, storable
 
 if TYPE_CHECKING:
     from .._db.store import Claim
-    from .._policy import Policy
+    from .._http.policy import Policy
 
 MAX_NOTES_BYTES = 16 * 1024
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
@@ -38,11 +39,11 @@ class Attempt:
     @classmethod
     def of(cls, request: HttpRequest) -> Attempt:
         incoming = header(request, _settings.request_id_header())
-        return cls(incoming if incoming and _REQUEST_ID.fullmatch(incoming) else _keys.new_id())
+        return cls(incoming if incoming and _REQUEST_ID.fullmatch(incoming) else keys.new_id())
 
     @cached_property
     def command_id(self) -> str:
-        return _keys.new_id()
+        return keys.new_id()
 
 
 class IdempotencyContext:
@@ -69,8 +70,8 @@ class IdempotencyContext:
     def downstream_key(self, name: str) -> str:
         """A key to send to a provider: the same whenever this request comes with this key."""
         if claim := self._attempt.claim:
-            return _keys.downstream_key(claim.digest, claim.fingerprint, name)
-        return _keys.downstream_key(self._attempt.command_id, "", name)
+            return keys.downstream_key(claim.digest, claim.fingerprint, name)
+        return keys.downstream_key(self._attempt.command_id, "", name)
 
     def note(self, **facts: Any) -> None:
         """Save evidence for whoever reconciles this request."""

@@ -16,9 +16,9 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 
-from .. import _refusals
 from .._db.store import Claim, Holder, Store
-from .._refusals import Refused
+from .._http import refusals
+from .._http.refusals import Refused
 from ..models import Mode, State
 from .waiting import place_among_waiters, pooled_connections_given_back
 
@@ -32,17 +32,17 @@ def refusal_for(holder: Holder, claim: Claim) -> Refused | None:
     An expired record never gets here: `Store.take_key` replaces it.
     """
     if holder.state == State.RUNNING and holder.mode == Mode.RECEIPT:
-        return _refusals.in_progress()  # It may yet roll back, so its fingerprint means nothing.
+        return refusals.in_progress()  # It may yet roll back, so its fingerprint means nothing.
     if holder.fingerprint != claim.fingerprint:
         if holder.response_status in _REDIRECTS_THAT_RESEND:
-            return _refusals.redirected(holder.response_status)
-        return _refusals.conflict(
+            return refusals.redirected(holder.response_status)
+        return refusals.conflict(
             same_method=holder.method == claim.method, same_path=holder.path == claim.path
         )
     if holder.state == State.RUNNING and not holder.is_abandoned:
-        return _refusals.in_progress()
+        return refusals.in_progress()
     if holder.state in (State.RUNNING, State.INDETERMINATE):
-        return _refusals.indeterminate(holder.request_id)
+        return refusals.indeterminate(holder.request_id)
     return None
 
 
@@ -75,4 +75,4 @@ def _ask(claim: Claim, take_key: Callable[[], Holder | None]) -> Holder | Refuse
 
 
 def _may_change(answer: Holder | Refused | None) -> bool:
-    return isinstance(answer, Refused) and answer.code in _refusals.RETRYABLE
+    return isinstance(answer, Refused) and answer.code in refusals.RETRYABLE

@@ -11,12 +11,13 @@ from django.db import Error
 from django.db.transaction import TransactionManagementError
 from django.http import HttpResponseBase
 
-from .. import _internals, _refusals, _responses, signals
+from .. import _internals, signals
 from .._db.errors import is_contention
 from .._db.store import Holder, Store
 from .._db.transactions import Block, Watch, commits_at_once, with_retries
 from .._exchange import Exchange, as_server_error, unavailable_if_passing
-from .._policy import Policy
+from .._http import refusals, responses
+from .._http.policy import Policy
 from .._text import dotted_name
 from .context import Attempt
 from .decision import claim_or_wait
@@ -73,7 +74,7 @@ def _take_key(store: Store, block: Block, *, keep_open: bool) -> Holder | None:
     except Error as error:
         if can_start_over and is_contention(error):
             block.rollback()
-            raise _refusals.unavailable() from error
+            raise refusals.unavailable() from error
         raise
     if holder and not keep_open:
         block.commit()
@@ -106,9 +107,9 @@ def _notice_early_commit(exchange: Exchange, store: Store, ending: str) -> None:
 
 def _write_receipt(exchange: Exchange, store: Store, response: HttpResponseBase) -> None:
     in_body = exchange.policy.dialect.meta_command_id
-    _responses.add_command_id(response, store.claim.command_id, in_body=in_body)
+    responses.add_command_id(response, store.claim.command_id, in_body=in_body)
     hidden = exchange.object_is_hidden()
-    if not store.complete(_responses.to_stored(response), exchange.attempt.notes, hidden=hidden):
+    if not store.complete(responses.to_stored(response), exchange.attempt.notes, hidden=hidden):
         raise TransactionManagementError(
             "The receipt's transaction was rolled back while the handler ran, "
             "so the handler's writes are lost."

@@ -10,11 +10,12 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connections
 from django.http import HttpResponseBase
 
-from .. import _refusals, _responses, signals
+from .. import signals
 from .._db.errors import is_contention
 from .._db.store import Holder, Store, StoredResponse
 from .._db.transactions import Watch, commits_at_once, with_retries
 from .._exchange import Exchange, unavailable_if_passing
+from .._http import refusals, responses
 from .._text import dotted_name
 from ..models import State
 from .decision import claim_or_wait
@@ -73,7 +74,7 @@ def _take_key(store: Store) -> Holder | None:
     except Error as error:
         # Under REPEATABLE READ, this is how a duplicate learns of a claim newer than its snapshot.
         if is_contention(error):
-            raise _refusals.unavailable() from error
+            raise refusals.unavailable() from error
         _take_back(store)  # The claim may have committed unheard.
         raise
 
@@ -116,7 +117,7 @@ def _settle(
     """Store the outcome. Whatever goes wrong here, the client gets what the handler gave."""
     exchange.attempt.save_notes = None
     try:
-        stored = None if response is None else _responses.to_stored(response)
+        stored = None if response is None else responses.to_stored(response)
         if not _write_outcome(exchange, store, stored, failure):
             no_effect = "mark_no_effect()" if exchange.attempt.no_effect else ""
             log_late_result(store.claim)

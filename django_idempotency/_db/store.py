@@ -9,8 +9,8 @@ from uuid import UUID
 from django.db import IntegrityError, connections, transaction
 from django.db.models import Q
 
+from .._http.keys import new_id
 from .._internals import delete_rows
-from .._keys import new_id
 from ..models import Mode, Reconciliation, Record, State, UtcNow
 
 

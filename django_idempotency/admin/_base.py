@@ -17,7 +17,8 @@ from django.utils.html import format_html
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
-from .. import _keys, _settings, reconciliation
+from .. import _settings, reconciliation
+from .._http import keys
 from ..models import CommandReceipt, Reconciliation, Record, Reservation, UtcNow
 from . import _display, _filters, _lists, _search
 from ._forms import NoteForm
@@ -119,7 +120,7 @@ class OperationAdmin(admin.ModelAdmin):
     # One operation
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
-        if _keys.fits(object_id, _keys.ANY_UUID):
+        if keys.fits(object_id, keys.ANY_UUID):
             for alias in _settings.databases():
                 rows = self.model.objects.using(alias).annotate(now=UtcNow())
                 for operation in rows.filter(**{self.id_field: object_id}):
@@ -191,7 +192,7 @@ class OperationAdmin(admin.ModelAdmin):
     def say_too_late(self, request: HttpRequest, object_id: str) -> None:
         message = _("Nothing was changed: %(id)s is gone, or is not in a state that allows this.")
         values: dict[str, Any] = {"id": object_id}
-        for alias in _settings.databases() if _keys.fits(object_id, _keys.ANY_UUID) else ():
+        for alias in _settings.databases() if keys.fits(object_id, keys.ANY_UUID) else ():
             trail = Reconciliation.objects.using(alias).filter(command_id=object_id)
             trail = trail.exclude(action=Reconciliation.Action.LATE_RESULT)
             if entry := trail.order_by("created_at").last():

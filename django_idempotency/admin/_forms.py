@@ -5,7 +5,7 @@ from typing import Any
 from django import forms
 from django.utils.translation import gettext_lazy as _
 
-from .._given_response import InvalidResponse, given_response
+from .._http.given_response import InvalidResponse, given_response
 
 
 class NoteForm(forms.Form):

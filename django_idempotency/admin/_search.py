@@ -6,7 +6,7 @@ from typing import Any
 
 from django.db.models import Q
 
-from .. import _keys
+from .._http import keys
 from .._text import storable
 
 
@@ -16,9 +16,9 @@ def matching(queryset: Any, term: str) -> Any:
     found = Q()
     # Pasted from JSON or from an IETF header, it comes in quotes.
     for text in {term, term.removeprefix('"').removesuffix('"')}:
-        key = _keys.normalised(text)
+        key = keys.normalised(text)
         # `contains` minds case where MySQL's `=` does not.
         found |= Q(key=key, key__contains=key) | Q(request_id=text, request_id__contains=text)
-        if _keys.fits(text, _keys.ANY_UUID):
+        if keys.fits(text, keys.ANY_UUID):
             found |= Q(command_id=text)
     return queryset.filter(found)

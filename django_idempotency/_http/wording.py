@@ -11,10 +11,10 @@ from django.http import HttpResponse
 from django.utils.translation import gettext
 from rest_framework.exceptions import APIException
 
-from . import _internals
-from ._dialect import Dialect, Refusal
-from ._refusals import RETRY_AFTER, RETRYABLE, Refused
-from ._responses import FinalResponse
+from .. import _internals
+from .dialect import Dialect, Refusal
+from .refusals import RETRY_AFTER, RETRYABLE, Refused
+from .responses import FinalResponse
 
 
 class RefusalError(APIException):

@@ -11,16 +11,17 @@ from django.http import HttpResponseBase
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from . import _identity, _internals, _settings
-from ._core import receipt, reservation
-from ._core.context import Attempt
-from ._db.mysql import MySQLStore
-from ._db.postgres import PostgresStore
-from ._db.store import Store
-from ._db.transactions import Block, Watch
-from ._exchange import Exchange, as_server_error
-from ._policy import Policy
-from ._refusals import Refused
+from .. import _internals, _settings
+from .._core import receipt, reservation
+from .._core.context import Attempt
+from .._db.mysql import MySQLStore
+from .._db.postgres import PostgresStore
+from .._db.store import Store
+from .._db.transactions import Block, Watch
+from .._exchange import Exchange, as_server_error
+from . import identity
+from .policy import Policy
+from .refusals import Refused
 
 _STORES: dict[str, type[Store]] = {"postgresql": PostgresStore, "mysql": MySQLStore}
 
@@ -34,7 +35,7 @@ def protect(
     blocks: dict[str, Block],
 ) -> Any:
     id_header = policy.dialect.request_id_header or _settings.request_id_header()
-    if policy.mode == "reservation" and _identity.surely_has_no_key(request, policy):
+    if policy.mode == "reservation" and identity.surely_has_no_key(request, policy):
         view.headers[id_header] = attempt.request_id
         return handler()
 
@@ -59,8 +60,8 @@ def run_nested(
 ) -> Any:
     """A protected handler, called by one that holds the key and so answers for both."""
     outer = attempt.holding or policy
-    alias = _identity.database(request, policy)
-    rolls_back_too = policy.mode == "receipt" and alias == _identity.database(request, outer)
+    alias = identity.database(request, policy)
+    rolls_back_too = policy.mode == "receipt" and alias == identity.database(request, outer)
     if outer.mode == "receipt" and not rolls_back_too:
         raise ImproperlyConfigured(
             "A handler with a receipt calls one whose effects its rollback cannot undo: a "
@@ -109,14 +110,14 @@ def _respond(exchange: Exchange) -> HttpResponseBase:
 
 def _run(exchange: Exchange) -> HttpResponseBase:
     request, policy, attempt = exchange.request, exchange.policy, exchange.attempt
-    attempt.claim = _identity.claim(request, policy, attempt, exchange.view_name)
+    attempt.claim = identity.claim(request, policy, attempt, exchange.view_name)
     if attempt.claim is None:
         if policy.mode == "receipt":
-            return receipt.run_without_key(exchange, _identity.database(request, policy))
+            return receipt.run_without_key(exchange, identity.database(request, policy))
         return exchange.finalise(exchange.run_handler())
 
     attempt.holding = policy
-    exchange.alias = alias = _identity.database(request, policy)
+    exchange.alias = alias = identity.database(request, policy)
     store_class = _STORES.get(connections[alias].vendor, Store)
     mode = receipt if policy.mode == "receipt" else reservation
     return mode.run(exchange, store_class(alias, attempt.claim))

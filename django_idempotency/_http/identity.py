@@ -12,14 +12,15 @@ from django.db.models import Model
 from django.utils.encoding import escape_uri_path
 from rest_framework.request import Request
 
-from . import _drf_body, _headers, _internals, _keys, _refusals, _settings, scopes
-from ._core.context import Attempt
-from ._core.events import logger
-from ._db.store import Claim
-from ._exchange import unavailable_if_passing
-from ._policy import Policy
-from ._text import dotted_name, header, storable
-from .models import Record, UtcNow
+from .. import _drf_body, _internals, _settings, scopes
+from .._core.context import Attempt
+from .._core.events import logger
+from .._db.store import Claim
+from .._exchange import unavailable_if_passing
+from .._text import dotted_name, header, storable
+from ..models import Record, UtcNow
+from . import headers, keys, refusals
+from .policy import Policy
 
 # What parsing and indexing raise on data that they did not expect. SyntaxError is XML's.
 _WRONG_SHAPE = (
@@ -47,10 +48,10 @@ def surely_has_no_key(request: Request, policy: Policy) -> bool:
 def _identify(request: Request, policy: Policy, attempt: Attempt) -> str | None:
     """Give the attempt its key, and return the digest. None if there is no key."""
     # Version 1.0 took a repeated header's joined text for its value, and those keys must replay.
-    with _headers.left_joined() as repeated:
+    with headers.left_joined() as repeated:
         try:
             digest = _read_digest(request, policy, attempt)
-        except _refusals.Refused:
+        except refusals.Refused:
             if not repeated:
                 raise
             digest = None
@@ -69,7 +70,7 @@ def _read_digest(request: Request, policy: Policy, attempt: Attempt) -> str | No
     attempt.key = key = _read_key(request, policy)
     if key is None:
         return None
-    return _keys.digest(scopes._evaluate(policy.scope or _settings.scope(), request), key)
+    return keys.digest(scopes._evaluate(policy.scope or _settings.scope(), request), key)
 
 
 def _read_key(request: Request, policy: Policy) -> str | None:
@@ -78,20 +79,20 @@ def _read_key(request: Request, policy: Policy) -> str | None:
     if policy.key_from:
         key = _from_hook(request, policy.key_from, required=policy.required)
         if key is None and policy.required:
-            raise _refusals.identifier_required()
+            raise refusals.identifier_required()
     elif name is None:
         raise ImproperlyConfigured("This policy has no key header. Give it key_from=...")
     else:
         key = _from_header(request, name, quoted=policy.dialect.quoted_key)
         if key is None and policy.required:
-            raise _refusals.header_required(name)
+            raise refusals.header_required(name)
     if key is None:
         return None
     if type(key) in (int, UUID):
         key = str(key)
-    if not isinstance(key, str) or not _keys.fits(key, policy.key_format):
-        raise _refusals.key_invalid(policy.key_format)
-    return _keys.normalised(key)
+    if not isinstance(key, str) or not keys.fits(key, policy.key_format):
+        raise refusals.key_invalid(policy.key_format)
+    return keys.normalised(key)
 
 
 def _from_hook(
@@ -104,7 +105,7 @@ def _from_hook(
             return None
         # A body of another shape, or a bug. Neither may pass for "no key was sent".
         _log_hook_error(error)
-        raise _refusals.identifier_required() from error
+        raise refusals.identifier_required() from error
 
 
 def _log_hook_error(error: Exception) -> None:
@@ -117,7 +118,7 @@ def _from_header(request: Request, name: str, *, quoted: bool) -> str | None:
     value = header(_internals.http_request(request), name)
     if value is None:
         return None
-    return _headers.one_value(name, str(value).strip(" \t"), quoted=quoted)
+    return headers.one_value(name, str(value).strip(" \t"), quoted=quoted)
 
 
 def database(request: Request, policy: Policy) -> str:

@@ -22,9 +22,9 @@ from django.utils.datastructures import MultiValueDict
 from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext
 
-from . import _body
-from ._core.canonical import TooDeep, canonical, name_and_hash, parse_json, sha256
-from ._text import header, is_json
+from .._core.canonical import TooDeep, canonical, name_and_hash, parse_json, sha256
+from .._text import header, is_json
+from . import streams
 
 _VERSION = "v1"
 # A larger body is compared as bytes, so that it is never held in memory on our account.
@@ -32,8 +32,8 @@ MAX_PARSED_BYTES = 10 * 1024 * 1024
 FORM, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 
 
-def nested_too_deeply() -> _body.UnusableBody:
-    return _body.UnusableBody(gettext("The request's data is nested too deeply."))
+def nested_too_deeply() -> streams.UnusableBody:
+    return streams.UnusableBody(gettext("The request's data is nested too deeply."))
 
 
 def stream_is_gone() -> ImproperlyConfigured:
@@ -79,9 +79,9 @@ class Fingerprinter:
         return describe_upload(self.request.POST, self.request.FILES)
 
     def _describe_custom(self, custom: Callable[[], object]) -> str:
-        with _body.whole_if_read(self.request):
+        with streams.whole_if_read(self.request):
             data = custom()
-        _body.require_whole(self.request)
+        streams.require_whole(self.request)
         return "custom:" + canonical(data)
 
     def _describe_content(self) -> str:
@@ -89,7 +89,7 @@ class Fingerprinter:
         fields = _fields(query) if query else {}
         description = canonical([fields, self.media_type, _file_name(self.request)])
         self.refuse_unread()
-        if (body := _body.rewindable(self.request)) is None:
+        if (body := streams.rewindable(self.request)) is None:
             return description + self.describe_consumed_body()
         try:
             return description + self._describe_body(body)
@@ -115,7 +115,7 @@ class Fingerprinter:
                 if self.refuses_unreadable_json():
                     raise nested_too_deeply() from None
         body.seek(0)
-        return "bytes:" + sha256(_body.chunks(body))
+        return "bytes:" + sha256(streams.chunks(body))
 
 
 def describe_data(data: object) -> str:

@@ -10,10 +10,10 @@ from typing import Any
 from django.http import HttpResponse, HttpResponseBase
 from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
 
-from . import _settings
-from ._db.store import Holder, StoredResponse
-from ._text import is_json
-from .models import Mode
+from .. import _settings
+from .._db.store import Holder, StoredResponse
+from .._text import is_json
+from ..models import Mode
 
 COMMAND_ID_HEADER = "Command-Id"
 _UNSTORED_HEADERS = frozenset({"set-cookie", "content-length"})

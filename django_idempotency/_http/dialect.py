@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ._refusals import DEFAULT_STATUSES
+from .refusals import DEFAULT_STATUSES
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,9 +13,9 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext as _
 
-from . import _settings
-from ._db.store import StoredResponse
-from ._dialect import is_header_name
+from .. import _settings
+from .._db.store import StoredResponse
+from .dialect import is_header_name
 
 _JSON = "application/json"
 _JSON_LINES = {"application/jsonl", "application/ndjson", "application/x-ndjson"}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from django.utils.translation import gettext_noop
 
 if TYPE_CHECKING:
-    from ._keys import KeyFormat
+    from .keys import KeyFormat
 
 KEY_REQUIRED = "idempotency_key_required"
 KEY_INVALID = "idempotency_key_invalid"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from ._dialect import Dialect
-from ._keys import PRINTABLE_ASCII, KeyFormat
+from .dialect import Dialect
+from .keys import PRINTABLE_ASCII, KeyFormat
 
 if TYPE_CHECKING:
     from rest_framework.request import Request

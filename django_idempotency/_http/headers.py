@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from . import _keys, _refusals
+from . import keys, refusals
 
 # A structured-field string and its parameters, which mean nothing to a key (RFC 8941).
 _TEXT = r'(?:[^"\\]|\\["\\])*+'
@@ -29,7 +29,7 @@ def one_value(name: str, text: str, *, quoted: bool = False) -> str:
         names.append(name)
         values = [text]
     if len(values) > 1:
-        raise _refusals.header_repeated(name)
+        raise refusals.header_repeated(name)
     return _unquoted(values[0]) if quoted else values[0]
 
 
@@ -47,10 +47,10 @@ def left_joined() -> Iterator[list[str]]:
 def _distinct_values(text: str, *, quoted: bool) -> list[str]:
     if quoted and '"' in text and _ITEMS.fullmatch(text):
         items = (match[0] for match in _ITEM.finditer(text))
-        return list({_keys.normalised(_unquoted(item)): item for item in items}.values())
+        return list({keys.normalised(_unquoted(item)): item for item in items}.values())
     pieces = text.split(",")
     trimmed = [piece.strip(" \t") for piece in pieces]
-    if any(trimmed) and all(_keys.fits(each, _keys.ANY_UUID) for each in trimmed if each):
+    if any(trimmed) and all(keys.fits(each, keys.ANY_UUID) for each in trimmed if each):
         return list({each.lower(): each for each in trimmed if each}.values())
     # A value with commas of its own repeats as a run of pieces.
     for run in range(1, len(pieces) // 2 + 1):
@@ -63,5 +63,5 @@ def _unquoted(value: str) -> str:
     if not value.startswith('"'):
         return value
     if not (match := _QUOTED.fullmatch(value)):
-        raise _refusals.key_badly_quoted()
+        raise refusals.key_badly_quoted()
     return re.sub(r"\\(.)", r"\1", match[1])
