@@ -3,12 +3,12 @@
 # Django imports this before its apps are ready, and a settings module may import it too,
 # so nothing reachable from here may import models or DRF's views at import time.
 from . import presets, scopes
+from ._adapters.classes import IdempotentMixin
+from ._adapters.decorators import idempotency_exempt, idempotent
 from ._core.context import IdempotencyContext
-from ._decorators import idempotency_exempt, idempotent
 from ._http.dialect import Dialect, Refusal
 from ._http.keys import KeyFormat
 from ._http.policy import Policy
-from ._mixin import IdempotentMixin
 
 __all__ = [
     "Dialect",

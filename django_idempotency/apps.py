@@ -10,9 +10,9 @@ class IdempotencyConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from . import _checks
+        from ._checks import views
         from ._core import events
 
-        checks.register(_checks.check_settings, self.label)
-        checks.register(_checks.check_views, self.label, checks.Tags.urls)
+        checks.register(views.check_settings, self.label)
+        checks.register(views.check_views, self.label, checks.Tags.urls)
         events.connect()

@@ -14,12 +14,12 @@ from drf_spectacular import openapi
 from drf_spectacular.plumbing import ResolvedComponent
 
 from . import _settings
+from ._adapters.marks import policy_for
+from ._adapters.routes import is_protected
 from ._http import keys, refusals, wording
 from ._http.dialect import Refusal
 from ._http.policy import Policy
 from ._http.responses import COMMAND_ID_HEADER
-from ._lookup import policy_for
-from ._routes import is_protected
 from ._text import is_json
 
 __all__ = ["AutoSchema", "IdempotencySchemaMixin"]

@@ -186,6 +186,6 @@ def test_autocommit_off(monkeypatch):
 
 
 def test_every_check_is_documented():
-    source = (ROOT / "django_idempotency/_checks.py").read_text()
+    source = "".join(path.read_text() for path in ROOT.glob("django_idempotency/_checks/*.py"))
     manual = (ROOT / "docs/settings.md").read_text()
     assert set(re.findall(r"[EW]0\d\d", source)) == set(re.findall(r"[EW]0\d\d", manual))

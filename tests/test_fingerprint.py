@@ -22,7 +22,7 @@ from rest_framework.response import Response
 from rest_framework.test import APIRequestFactory
 
 from django_idempotency import scopes
-from django_idempotency._drf_body import fingerprint
+from django_idempotency._adapters.drf.parsing import fingerprint
 from django_idempotency.models import Record
 from tests.support.api import KEY, refusal, replayed
 

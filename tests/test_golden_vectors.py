@@ -17,7 +17,7 @@ from rest_framework.request import Request
 from rest_framework.test import APIRequestFactory
 
 from django_idempotency import presets, scopes
-from django_idempotency._drf_body import fingerprint
+from django_idempotency._adapters.drf.parsing import fingerprint
 from django_idempotency.models import Record
 from tests.support.api import KEY, Caller
 from tests.test_fingerprint import FORM, fingerprint_of, upload

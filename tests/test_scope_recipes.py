@@ -13,7 +13,7 @@ from rest_framework_api_key.models import APIKey
 from rest_framework_api_key.permissions import HasAPIKey
 
 from django_idempotency import presets, scopes
-from django_idempotency._lookup import policy_for
+from django_idempotency._adapters.marks import policy_for
 from django_idempotency.models import Record
 from tests.support.api import KEY, OTHER_KEY, Caller, replayed
 from tests.support.manual import examples

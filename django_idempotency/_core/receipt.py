@@ -12,10 +12,10 @@ from django.db.transaction import TransactionManagementError
 from django.http import HttpResponseBase
 
 from .. import _internals, signals
+from .._adapters.drf.work import Exchange, as_server_error, unavailable_if_passing
 from .._db.errors import is_contention
 from .._db.store import Holder, Store
 from .._db.transactions import Block, Watch, commits_at_once, with_retries
-from .._exchange import Exchange, as_server_error, unavailable_if_passing
 from .._http import refusals, responses
 from .._http.policy import Policy
 from .._text import dotted_name

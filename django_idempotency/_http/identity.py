@@ -12,11 +12,12 @@ from django.db.models import Model
 from django.utils.encoding import escape_uri_path
 from rest_framework.request import Request
 
-from .. import _drf_body, _internals, _settings, scopes
+from .. import _internals, _settings, scopes
+from .._adapters.drf import parsing
+from .._adapters.drf.work import unavailable_if_passing
 from .._core.context import Attempt
 from .._core.events import logger
 from .._db.store import Claim
-from .._exchange import unavailable_if_passing
 from .._text import dotted_name, header, storable
 from ..models import Record, UtcNow
 from . import headers, keys, refusals
@@ -99,7 +100,7 @@ def _from_hook(
     request: Request, key_from: Callable[[Request], object], *, required: bool
 ) -> object:
     try:
-        return _drf_body.call_key_from(key_from, request)
+        return parsing.call_key_from(key_from, request)
     except _WRONG_SHAPE as error:
         if isinstance(error, KeyError) and not required:
             return None
@@ -141,7 +142,7 @@ def claim(request: Request, policy: Policy, attempt: Attempt, view_name: str) ->
     http_request = _internals.http_request(request)
     return Claim(
         digest=digest,
-        fingerprint=_drf_body.fingerprint(
+        fingerprint=parsing.fingerprint(
             request, policy.fingerprint, lambda: _record_stands(digest, database(request, policy))
         ),
         mode=policy.mode,

@@ -12,13 +12,13 @@ from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from .. import _internals, _settings
+from .._adapters.drf.work import Exchange, as_server_error
 from .._core import receipt, reservation
 from .._core.context import Attempt
 from .._db.mysql import MySQLStore
 from .._db.postgres import PostgresStore
 from .._db.store import Store
 from .._db.transactions import Block, Watch
-from .._exchange import Exchange, as_server_error
 from . import identity
 from .policy import Policy
 from .refusals import Refused

@@ -7,9 +7,9 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from ._core.context import Attempt, IdempotencyContext
-from ._db.transactions import Block
-from ._lookup import Mark, handler_marks, policy_for
+from .._core.context import Attempt, IdempotencyContext
+from .._db.transactions import Block
+from .marks import Mark, handler_marks, policy_for
 
 _VISIT = "_idempotency_visit"
 
@@ -66,7 +66,7 @@ class Visit:
     ) -> Any:
         if (policy := policy_for(self.view, request.method, marks)) is None:
             return handler()
-        from ._http import work  # Imports the models.
+        from .._http import work  # Imports the models.
 
         if self.attempt.holding:
             return work.run_nested(request, handler, policy, self.attempt)

@@ -19,8 +19,8 @@ from rest_framework.exceptions import ParseError
 from rest_framework.parsers import FormParser, JSONParser
 from rest_framework.request import Request
 
-from . import _internals
-from ._http import fingerprints, streams
+from ... import _internals
+from ..._http import fingerprints, streams
 
 # Earlier versions hand these parsers the stream, to which Django applies no limit.
 _PARSERS_OBEY_SIZE_LIMIT = get_version_tuple(rest_framework.VERSION) >= (3, 17, 2)

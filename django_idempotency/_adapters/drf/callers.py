@@ -7,7 +7,7 @@ from typing import Any
 
 from django.conf import settings
 
-from . import _settings, scopes
+from ... import _settings, scopes
 
 
 def scope_parts(scope: Any) -> Iterator[Any]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from . import _internals, _settings
-from ._http.policy import Policy
+from .. import _internals, _settings
+from .._http.policy import Policy
 
 MARKS = "_idempotency_marks"
 

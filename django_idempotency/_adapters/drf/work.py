@@ -16,15 +16,16 @@ from django.urls import get_resolver, get_urlconf
 from rest_framework.exceptions import APIException
 from rest_framework.request import Request
 
-from . import _authorisation, _internals, signals
-from ._core.context import Attempt
-from ._db.errors import is_passing
-from ._db.store import Holder
-from ._db.transactions import Block
-from ._http import refusals, responses, wording
-from ._http.policy import Policy
-from ._http.refusals import Refused
-from ._text import dotted_name
+from ... import _internals, signals
+from ..._core.context import Attempt
+from ..._db.errors import is_passing
+from ..._db.store import Holder
+from ..._db.transactions import Block
+from ..._http import refusals, responses, wording
+from ..._http.policy import Policy
+from ..._http.refusals import Refused
+from ..._text import dotted_name
+from . import authorisation
 
 
 class Exchange:
@@ -51,7 +52,7 @@ class Exchange:
         self._unhandled: Exception | None = None
         self._left_to_django: Exception | None = None
         self._page: HttpResponseBase | None = None
-        self._object_view = _authorisation.object_view(view)
+        self._object_view = authorisation.object_view(view)
 
     def run_handler(self) -> HttpResponseBase:
         self.original_request_id = self.attempt.request_id
@@ -84,7 +85,7 @@ class Exchange:
 
     def is_client_error(self, error: Exception) -> bool:
         classes = _DJANGO_400 + self.policy.client_errors
-        is_callers_fault = _authorisation.is_4xx(error) or isinstance(error, classes)
+        is_callers_fault = authorisation.is_4xx(error) or isinstance(error, classes)
         return is_callers_fault and not _internals.raised_by_commit_hook(error)
 
     def answer_client_error(self, error: Exception) -> HttpResponseBase:
@@ -124,7 +125,7 @@ class Exchange:
         return response
 
     def replay(self, holder: Holder) -> HttpResponseBase:
-        _authorisation.authorise_replay(self._view, self.alias, hidden=holder.object_hidden)
+        authorisation.authorise_replay(self._view, self.alias, hidden=holder.object_hidden)
         self.original_request_id = holder.request_id
         if holder.response_body is None and not self.policy._status_suffices:
             raise refusals.response_gone(holder.response_status)
@@ -135,7 +136,7 @@ class Exchange:
 
     def object_is_hidden(self) -> bool:
         view = self._object_view
-        return view is not None and _authorisation.object_is_hidden(
+        return view is not None and authorisation.object_is_hidden(
             view, self.request, self.alias, self.policy.client_errors
         )
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from django.urls import URLResolver, get_resolver
 
-from ._lookup import handler_marks, handler_names
-from ._mixin import IdempotentMixin
+from .classes import IdempotentMixin
+from .marks import handler_marks, handler_names
 
 
 def routed_views(resolver: URLResolver | None = None) -> Iterator[Any]:

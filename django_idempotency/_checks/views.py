@@ -12,12 +12,13 @@ from django.core.checks import CheckMessage, Error, Warning
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 
-from . import _callers, _internals, _settings, scopes
-from ._http.dialect import is_header_name
-from ._http.policy import WRITE_METHODS, Policy
-from ._lookup import MARKS, handler_marks, handler_names, is_users_own, policy_for
-from ._mixin import IdempotentMixin
-from ._routes import is_protected, routed_views, stand_in
+from .. import _internals, _settings, scopes
+from .._adapters.classes import IdempotentMixin
+from .._adapters.drf import callers
+from .._adapters.marks import MARKS, handler_marks, handler_names, is_users_own, policy_for
+from .._adapters.routes import is_protected, routed_views, stand_in
+from .._http.dialect import is_header_name
+from .._http.policy import WRITE_METHODS, Policy
 
 
 def _are_aliases(value: object) -> bool:
@@ -143,21 +144,21 @@ def _check_identity(view: Any, policy: Policy) -> Iterator[CheckMessage]:
             "The policy needs a scope that only the project can supply.",
             "Give it scope=, or set IDEMPOTENCY_SCOPE, to a callable that names the company.",
         )
-    if parts := list(_callers.scope_parts(policy.scope or _settings.scope())):
+    if parts := list(callers.scope_parts(policy.scope or _settings.scope())):
         yield from _check_scope(view, parts)
 
 
 def _check_scope(view: Any, parts: list[Any]) -> Iterator[CheckMessage]:
     needs_a_user = scopes.per_credential in parts or scopes.per_user in parts
-    by_header = f'scopes.per_header("{_callers.api_key_header()}")'
-    if needs_a_user and _callers.never_has_a_user(view):
+    by_header = f'scopes.per_header("{callers.api_key_header()}")'
+    if needs_a_user and callers.never_has_a_user(view):
         yield _error(
             "E012",
             "The view admits callers by a permission but authenticates no user, "
             "so their keys cannot be told apart.",
             f"Use {by_header}, or scopes.shared(...) for a single caller.",
         )
-    elif needs_a_user and _callers.may_lack_a_user(view):
+    elif needs_a_user and callers.may_lack_a_user(view):
         yield _warning(
             "W006",
             "The view's permissions can admit a caller who is no user. Its scope needs a user, "
@@ -173,14 +174,14 @@ def _check_scope(view: Any, parts: list[Any]) -> Iterator[CheckMessage]:
             'Name the sender with scope=, such as scopes.shared("bank"). If the endpoint has '
             'already received events, keep their scope: return "endpoint:<host><path>".',
         )
-    if scopes.per_credential in parts and _callers.uses_knox(view):
+    if scopes.per_credential in parts and callers.uses_knox(view):
         yield _warning(
             "W004",
             "Each knox login makes a new token, and so a new caller under per_credential: "
             "a retry after logging in again runs twice.",
             "Use scopes.per_user, in scope= or IDEMPOTENCY_SCOPE.",
         )
-    if apps.is_installed("django_tenants") and all(map(_callers.is_built_in, parts)):
+    if apps.is_installed("django_tenants") and all(map(callers.is_built_in, parts)):
         yield _warning(
             "W005",
             "django-tenants is installed, but the scope does not name the schema. Callers in two "

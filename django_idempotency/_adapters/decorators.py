@@ -6,13 +6,13 @@ from typing import Any, TypeVar, overload
 
 from django.core.exceptions import ImproperlyConfigured
 
-from . import _internals
-from ._db.transactions import with_request_blocks
-from ._http.policy import Policy
-from ._lookup import MARKS, Mark
-from ._mixin import IdempotentMixin, guard_class, require_drf_view, require_sync
-from ._text import dotted_name
-from ._visit import Visit
+from .. import _internals
+from .._db.transactions import with_request_blocks
+from .._http.policy import Policy
+from .._text import dotted_name
+from .classes import IdempotentMixin, guard_class, require_drf_view, require_sync
+from .guard import Visit
+from .marks import MARKS, Mark
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 

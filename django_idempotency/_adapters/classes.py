@@ -12,12 +12,12 @@ from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest
 from django.views import View
 
-from . import _internals
-from ._db.transactions import Block, take_request_blocks, with_request_blocks
-from ._http.policy import WRITE_METHODS, Policy
-from ._lookup import policy_for
-from ._text import header
-from ._visit import Visit
+from .. import _internals
+from .._db.transactions import Block, take_request_blocks, with_request_blocks
+from .._http.policy import WRITE_METHODS, Policy
+from .._text import header
+from .guard import Visit
+from .marks import policy_for
 
 _WRITE_HANDLERS = tuple(method.lower() for method in WRITE_METHODS)
 _ENTRY_POINTS = {"dispatch", "create", "update", "partial_update", "destroy", *_WRITE_HANDLERS}

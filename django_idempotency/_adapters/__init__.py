@@ -1,0 +1,1 @@
+"""The ways in. Each translates a framework's calls into work for the core."""

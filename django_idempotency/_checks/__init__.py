@@ -1,0 +1,1 @@
+"""System checks: one id for each way in which a project can be misconfigured."""
