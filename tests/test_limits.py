@@ -3,6 +3,7 @@
 import resource
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,12 +22,12 @@ pytestmark = [
 MB = 1_000_000
 
 
-def capped(function, cpu_seconds):
+def capped(function, cpu_seconds, memory=150 * MB):
     """The function's result, and how far it raised the process's peak memory."""
 
     def run():
         mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (mapped + 150 * MB,) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + memory,) * 2)
         resource.setrlimit(resource.RLIMIT_CPU, (cpu_seconds,) * 2)
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         result = function()
@@ -93,6 +94,17 @@ def test_json_a_million_deep_is_refused_unclaimed(mode, serve, alice):
     serve(lambda request: Response(len(request.data)))
     assert capped(lambda: alice.post("[" * MB + "]" * MB).status_code, 5)[0] == 400
     assert not Record.objects.exists()
+
+
+@pytest.mark.parametrize("first", ["0", "-0"], ids=["the quick way", "value by value"])
+def test_10_mb_of_a_type_that_the_handler_refuses_or_ignores(serve, alice, first):
+    serve(lambda request: Response(request.data if request.GET else None))
+    post = partial(alice.post, f"[{first}{',0' * 5 * MB}]", content_type="application/vnd.x+json")
+
+    def statuses():
+        return [post(path="/x/?parse=1").status_code, post(key="ignored").status_code]
+
+    assert capped(statuses, cpu_seconds=30, memory=200 * MB)[0] == [415, 200]
 
 
 def test_a_64_kb_key_is_refused(serve, alice):

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
+from functools import lru_cache, partial
+from itertools import accumulate
 from json.encoder import encode_basestring_ascii as _quoted
 from operator import itemgetter
 from typing import Any
@@ -27,18 +30,13 @@ class TooDeep(ValueError):
 class _Number(str):
     """A JSON number as it was written."""
 
+    __slots__ = ()
+
 
 class _Members(list[tuple[str, Any]]):
     """A JSON object that keeps repeated names, since parsers disagree on which one counts."""
 
-
-_decoder = json.JSONDecoder(
-    parse_int=_Number, parse_float=_Number, parse_constant=_Number, object_pairs_hook=_Members
-)
-
-
-def parse_json(raw: bytes) -> Any:
-    return _decoder.decode(raw.decode("utf-8-sig"))
+    __slots__ = ()
 
 
 def canonical(value: Any, depth: int = 0) -> str:
@@ -75,6 +73,64 @@ def _object(members: Iterable[tuple[str, Any]], depth: int) -> str:
     ordered = sorted(members, key=itemgetter(0))
     texts = [f"{_quoted(name)}:{canonical(item, depth + 1)}" for name, item in ordered]
     return "{" + ",".join(texts) + "}"
+
+
+def canonical_json(raw: bytes) -> str:
+    """`canonical` of a JSON text, with its numbers as written and its repeated names.
+
+    Raises ValueError if it is not JSON, TooDeep past `MAX_DEPTH`, and RecursionError past what
+    Python's parser can read.
+    """
+    text = raw.decode("utf-8-sig")
+    return _by_json_module(text) or _value_by_value(text)
+
+
+def _value_by_value(text: str) -> str:
+    """The definition: right for any JSON, at many times the cost of parsing it."""
+    number = lru_cache(maxsize=1024)(_Number)  # A long list of digits then holds only a few.
+    hooks: dict[str, Any] = dict.fromkeys(("parse_int", "parse_float", "parse_constant"), number)
+    return canonical(json.JSONDecoder(object_pairs_hook=_Members, **hooks).decode(text))
+
+
+# A float would lose its spelling, so it travels as a string between NULs, and is then unquoted.
+# `replace` builds that string in half the time of `format`.
+_decoder = json.JSONDecoder(parse_float=partial("\0 _ \0".replace, "_"))
+_encoder = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
+_BEFORE_FLOAT, _AFTER_FLOAT = r'"\u0000 ', r' \u0000"'
+_ESCAPED_NUL_OR_COLON = re.compile(r"\\u00(?:00|3[aA])")
+_MINUS_ZERO = re.compile(r"-0(?![^\s,\]}])")
+
+
+def _by_json_module(text: str) -> str | None:
+    """The same result from the C decoder and encoder, or None where theirs might differ."""
+    if _ESCAPED_NUL_OR_COLON.search(text) or _MINUS_ZERO.search(text):
+        return None
+    try:
+        value = _decoder.decode(text)
+    except json.JSONDecodeError:
+        raise
+    except ValueError:  # An integer with more digits than Python converts.
+        return None
+    if _is_too_deep(text):
+        raise TooDeep
+    result = _encoder.encode(value)
+    del value  # Several times the size of the text.
+    if result.count(":") != text.count(":"):  # A repeated name has lost a member.
+        return None
+    return result.replace(_BEFORE_FLOAT, "").replace(_AFTER_FLOAT, "")
+
+
+_BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # Signed: +1 and -1.
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
+
+
+def _is_too_deep(valid_json: str) -> bool:
+    if valid_json.count("[") + valid_json.count("{") <= MAX_DEPTH:
+        return False
+    unescaped = valid_json.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+    structure = unescaped.translate(_BRACKETS_AS_STEPS, _ALL_BUT_STRUCTURE)
+    outside_strings = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
+    return max(accumulate(memoryview(outside_strings).cast("b"), initial=0)) > MAX_DEPTH
 
 
 def name_and_hash(file: File[bytes]) -> tuple[str | None, str]:

@@ -22,7 +22,7 @@ from django.utils.datastructures import MultiValueDict
 from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext
 
-from .._core.canonical import TooDeep, canonical, name_and_hash, parse_json, sha256
+from .._core.canonical import TooDeep, canonical, canonical_json, name_and_hash, sha256
 from .._text import header, is_json
 from . import streams
 
@@ -110,7 +110,7 @@ class Fingerprinter:
         elif is_json(media_type) and size <= MAX_PARSED_BYTES:
             try:
                 with suppress(ValueError):
-                    return "json:" + canonical(parse_json(body.read()))
+                    return "json:" + canonical_json(body.read())
             except RecursionError:
                 if self.refuses_unreadable_json():
                     raise nested_too_deeply() from None
