@@ -1,6 +1,7 @@
-"""How the fingerprint's time grows with the body."""
+"""How the fingerprint's time grows with the body, and what it costs beside parsing that body."""
 
 import json
+import tracemalloc
 from functools import partial
 
 from rest_framework.request import Request
@@ -19,11 +20,24 @@ BODIES = {
     "JSON, one wide object": lambda size: json.dumps({f"{n:010}": 1 for n in range(size // 17)}),
     "JSON, one long number": lambda size: "7" * size,
 }
+LARGE_BODIES = {
+    "order lines": lambda: [
+        {**LINE, "sku": f"A-{n}", "quantity": n % 12, "price": n % 9973 / 100}
+        for n in range(27_000)
+    ],
+    "small integers": lambda: [n % 10 for n in range(650_000)],
+    "small decimals": lambda: [n % 100 / 10 for n in range(400_000)],
+    "one long string": lambda: {"base64": "QUJD" * 500_000},
+}
+post = partial(APIRequestFactory(HTTP_HOST="localhost").post, content_type="application/json")
 
 
 def measure(rounds):
-    post = partial(APIRequestFactory(HTTP_HOST="localhost").post, content_type="application/json")
+    measure_growth(rounds)
+    measure_against_parsing(rounds)
 
+
+def measure_growth(rounds):
     def case(body, copies):
         requests = [Request(post("/", body)) for _ in range(copies)]
         return lambda: [fingerprint(request, None) for request in requests]
@@ -42,3 +56,31 @@ def measure(rounds):
             for label in BODIES
         ],
     )
+
+
+def measure_against_parsing(rounds):
+    rows = []
+    for label, make in LARGE_BODIES.items():
+        body = json.dumps(make()).encode()
+        cases = {
+            "key": lambda body=body: partial(fingerprint, Request(post("/", body)), None),
+            "parse": lambda body=body: partial(json.loads, body),
+        }
+        seconds = interleaved_medians(cases, rounds, batch=1)
+        peaks = {name: peak_bytes(case()) for name, case in cases.items()}
+        ratios = (f"{cost['key'] / cost['parse']:.1f}" for cost in (seconds, peaks))
+        rows.append([label, f"{len(body) / 1e6:.1f}", *ratios])
+    print_table(
+        "The fingerprint of a JSON body, as a multiple of json.loads of that body.",
+        ["", "MB", "time", "peak memory"],
+        rows,
+    )
+
+
+def peak_bytes(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
