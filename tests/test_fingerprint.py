@@ -8,9 +8,9 @@ from io import BytesIO
 from urllib.parse import urlencode
 
 import pytest
-from django.core.exceptions import ImproperlyConfigured
+from django.core.exceptions import BadRequest, ImproperlyConfigured
 from django.core.files.uploadedfile import SimpleUploadedFile
-from django.test import Client
+from django.test import Client, RequestFactory
 from django.test.client import encode_multipart
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -23,6 +23,7 @@ from rest_framework.test import APIRequestFactory
 
 from django_idempotency import scopes
 from django_idempotency._adapters.drf.parsing import fingerprint
+from django_idempotency._http.fingerprints import Fingerprinter
 from django_idempotency.models import Record
 from tests.support.api import KEY, refusal, replayed
 
@@ -262,3 +263,27 @@ def test_a_body_cut_short_does_not_use_up_the_key(mode, serve, alice):
     assert (cut.status_code, Record.objects.count()) == (400, 0)
     assert "shorter than it announced" in cut.json()["detail"]
     assert alice.post('{"amount": 10}').status_code == 201
+
+
+@pytest.mark.parametrize("read_first", ["method", "POST"])
+@pytest.mark.parametrize(
+    "sent",
+    [upload(), {"body": "a=é", "content_type": FORM}, {"body": "[1.50]", "content_type": JSON}],
+    ids=["multipart", "form", "json"],
+)
+def test_djangos_request_has_the_same_fingerprint_as_drfs(sent, read_first):
+    request = RequestFactory().generic("POST", "/x/", *sent.values())
+    getattr(request, read_first)
+    assert Fingerprinter(request).fingerprint() == fingerprint_of(**sent)
+
+
+def test_djangos_request_is_refused_with_djangos_errors():
+    cut = RequestFactory().post("/", "a=10", FORM, **{"wsgi.input": BytesIO(b"a=1")})
+    with pytest.raises(BadRequest, match="shorter than it announced"):
+        Fingerprinter(cut).fingerprint()
+    with pytest.raises(BadRequest, match="nested too deeply"):
+        Fingerprinter(RequestFactory().post("/", "[" * 1_000_000, JSON)).fingerprint()
+    drained = RequestFactory().generic("POST", "/", *upload().values())
+    drained.read()
+    with pytest.raises(ImproperlyConfigured, match=r"Read request\.body instead"):
+        Fingerprinter(drained).fingerprint()
