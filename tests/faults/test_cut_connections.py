@@ -24,7 +24,7 @@ CASES = [
     (payout, "after", CLAIM, UNAVAILABLE, "201", 1),
     (payout, "before", "COMMIT", "500", BLOCKED, 0),
     (payout, "after", "COMMIT", "500", BLOCKED, 0),
-    (payout, "before", COMPLETION, "201", BLOCKED, 1),
+    (payout, "before", COMPLETION, "201", "201 replayed", 1),
     (payout, "after", COMPLETION, "201", "201 replayed", 1),
 ]
 
