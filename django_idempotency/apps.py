@@ -10,9 +10,9 @@ class IdempotencyConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from ._checks import views
+        from ._checks import settings, views
         from ._core import events
 
-        checks.register(views.check_settings, self.label)
+        checks.register(settings.check_settings, self.label)
         checks.register(views.check_views, self.label, checks.Tags.urls)
         events.connect()

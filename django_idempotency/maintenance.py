@@ -10,7 +10,7 @@ from typing import Any
 from django.db import connections, transaction
 
 from . import _settings
-from ._internals import delete_rows
+from ._db.writes import delete_rows
 from .models import FINISHED, Record, Reservation
 
 __all__ = ["PurgeResult", "purge_expired"]

@@ -12,7 +12,7 @@ from django.db.models.functions import Now
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from ._http import keys
+from . import _ids
 
 __all__ = ["CommandReceipt", "Reconciliation", "Reservation"]
 
@@ -108,7 +108,7 @@ class RecordManager(WriteDatabaseManager.from_queryset(RecordQuerySet)):  # type
 class Operation(models.Model):
     """Who asked for what, and the answer."""
 
-    key = models.CharField(_("key"), max_length=keys.MAX_KEY_LENGTH)
+    key = models.CharField(_("key"), max_length=_ids.MAX_KEY_LENGTH)
     command_id = models.UUIDField(_("command id"))
     request_id = models.CharField(_("request id"), max_length=128)
     actor = models.TextField(_("caller"))
@@ -175,7 +175,7 @@ class Record(Operation):
 
     def downstream_key(self, name: str) -> str:
         """What `request.idempotency.downstream_key(name)` gave the handler."""
-        return keys.downstream_key(str(self.digest), self.fingerprint, name)
+        return _ids.downstream_key(str(self.digest), self.fingerprint, name)
 
 
 class Reservation(Record):

@@ -10,8 +10,9 @@ from typing import Any
 
 from django.db import transaction
 
-from . import _internals, signals
-from ._db.store import audit, completion
+from . import signals
+from ._db.hooks import when_committed
+from ._db.writes import audit, completion, delete_rows
 from ._http.given_response import given_response
 from ._text import storable
 from .models import FINISHED, Reconciliation, Record, Reservation
@@ -38,9 +39,7 @@ def release(
     stored = _stored(reservation)
     notes = reservation.notes  # If they were deferred, they cannot be read after the DELETE.
     with transaction.atomic(stored.db):
-        if not _internals.delete_rows(
-            stored.indeterminate() if worker_stopped else stored.failed()
-        ):
+        if not delete_rows(stored.indeterminate() if worker_stopped else stored.failed()):
             if stored.abandoned().exists():
                 raise WorkerMayBeRunning(
                     f"The worker of {reservation.command_id} never reported back. "
@@ -139,4 +138,4 @@ def _account_for(
         reason=str(action),
     )
     send = partial(signals.reconciled.send_robust, signals.Event, event=event)
-    _internals.when_committed(alias, send)
+    when_committed(alias, send)

@@ -7,8 +7,7 @@ from django.db import OperationalError, connection
 from django.test.utils import CaptureQueriesContext
 from rest_framework.permissions import AllowAny
 
-from django_idempotency import Dialect, presets, scopes
-from django_idempotency._http import keys
+from django_idempotency import Dialect, _ids, presets, scopes
 from django_idempotency.models import Record
 from tests.support.api import KEY, OTHER_KEY, Caller, let_time_pass, refusal, replayed
 from tests.support.live import live_server
@@ -129,7 +128,7 @@ def test_a_repeated_scope_header(mode, serve, alice, scope):
 def test_a_record_under_the_joined_text_replays(mode, atomic_requests, serve, alice, key, tenant):
     handler = serve(scope=lambda request: f"eu/{TENANT(request)}")
     first = alice.post(key="any", headers={"X-Tenant": "any"})
-    Record.objects.update(key=key, digest=keys.digest(f"eu/header:x-tenant:{tenant}", key))
+    Record.objects.update(key=key, digest=_ids.digest(f"eu/header:x-tenant:{tenant}", key))
     retry = alice.post(key=key, headers={"X-Tenant": tenant})
     assert (replayed(retry), retry.content, handler.runs) == (True, first.content, 1)
 
@@ -137,7 +136,7 @@ def test_a_record_under_the_joined_text_replays(mode, atomic_requests, serve, al
 def test_an_expired_record_under_the_joined_text_does_not_stand(serve, alice):
     serve(scope=scopes.shared("all"))
     alice.post()
-    Record.objects.update(digest=keys.digest("shared:all", "k,k"))
+    Record.objects.update(digest=_ids.digest("shared:all", "k,k"))
     let_time_pass(days=2)
     assert [replayed(alice.post(key=key)) for key in ("k,k", "k")] == [False, True]
 

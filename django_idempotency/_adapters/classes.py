@@ -12,12 +12,13 @@ from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest
 from django.views import View
 
-from .. import _internals
-from .._db.transactions import Block, take_request_blocks, with_request_blocks
+from .._db.transactions import Block
+from .._http.atomic_requests import take_request_blocks, with_request_blocks
 from .._http.policy import WRITE_METHODS, Policy
 from .._text import header
 from .guard import Visit
 from .marks import policy_for
+from .wrappers import written_handler
 
 _WRITE_HANDLERS = tuple(method.lower() for method in WRITE_METHODS)
 _ENTRY_POINTS = {"dispatch", "create", "update", "partial_update", "destroy", *_WRITE_HANDLERS}
@@ -67,7 +68,7 @@ def guard_class(cls: Any) -> None:
             )
     for name, member in getmembers_static(cls):
         if name in _ENTRY_POINTS or (callable(member) and hasattr(member, "mapping")):
-            require_sync(f"{cls.__name__}.{name}", _internals.written_handler(cls, member))
+            require_sync(f"{cls.__name__}.{name}", written_handler(cls, member))
     if hasattr(cls, "get_extra_actions") and cls.view_is_async:
         raise ImproperlyConfigured(
             f"{cls.__name__} is async, and Django has no transactions in async code. "

@@ -6,13 +6,13 @@ from typing import Any, TypeVar, overload
 
 from django.core.exceptions import ImproperlyConfigured
 
-from .. import _internals
-from .._db.transactions import with_request_blocks
+from .._http.atomic_requests import with_request_blocks
 from .._http.policy import Policy
 from .._text import dotted_name
 from .classes import IdempotentMixin, guard_class, require_drf_view, require_sync
 from .guard import Visit
 from .marks import MARKS, Mark
+from .wrappers import is_function_view
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 
@@ -64,7 +64,7 @@ def _mark_class(mark: Mark, cls: type) -> type:
 
 def _mark_view_function(mark: Mark, view: Any) -> Any:
     cls = getattr(view, "cls", None) or view.view_class
-    if not _internals.is_function_view(cls):
+    if not is_function_view(cls):
         raise ImproperlyConfigured(
             f"The result of {cls.__name__}.as_view() cannot be made idempotent. "
             "Decorate the class, which must be a DRF view."
@@ -89,7 +89,7 @@ def _mark_handler(mark: Mark, handler: Callable[..., Any]) -> Callable[..., Any]
                 f"{dotted_name(handler)} is not called with a DRF request, so it cannot be made "
                 "idempotent. Decorate a DRF view, a handler such as create, or an @api_view."
             )
-        visit = Visit.of(request.parser_context["view"], _internals.http_request(request))
+        visit = Visit.of(request.parser_context["view"], request._request)
         return visit.call(request, partial(handler, *args, **kwargs), marks)
 
     setattr(protected, MARKS, marks)

@@ -8,8 +8,9 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from .. import _internals, _settings
+from .. import _settings
 from .._http.policy import Policy
+from .wrappers import written_handler
 
 MARKS = "_idempotency_marks"
 
@@ -64,7 +65,7 @@ def handler_marks(view: Any, method: str) -> list[Mark]:
             marks = [mark for mark in marks if not mark.exempt]
         for owner in reversed(type(view).__mro__):
             if name in owner.__dict__:
-                marks += getattr(_internals.written_handler(owner, owner.__dict__[name]), MARKS, ())
+                marks += getattr(written_handler(owner, owner.__dict__[name]), MARKS, ())
     return marks
 
 

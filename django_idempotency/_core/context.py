@@ -13,12 +13,11 @@ from uuid import UUID
 from django.core.serializers.json import DjangoJSONEncoder
 from django.http import HttpRequest
 
-from .. import _settings
-from .._http import keys
+from .. import _ids, _settings
 from .._text import header, storable
 
 if TYPE_CHECKING:
-    from .._db.store import Claim
+    from .._db.rows import Claim
     from .._http.policy import Policy
 
 MAX_NOTES_BYTES = 16 * 1024
@@ -39,11 +38,11 @@ class Attempt:
     @classmethod
     def of(cls, request: HttpRequest) -> Attempt:
         incoming = header(request, _settings.request_id_header())
-        return cls(incoming if incoming and _REQUEST_ID.fullmatch(incoming) else keys.new_id())
+        return cls(incoming if incoming and _REQUEST_ID.fullmatch(incoming) else _ids.new_id())
 
     @cached_property
     def command_id(self) -> str:
-        return keys.new_id()
+        return _ids.new_id()
 
 
 class IdempotencyContext:
@@ -70,8 +69,8 @@ class IdempotencyContext:
     def downstream_key(self, name: str) -> str:
         """A key to send to a provider: the same whenever this request comes with this key."""
         if claim := self._attempt.claim:
-            return keys.downstream_key(claim.digest, claim.fingerprint, name)
-        return keys.downstream_key(self._attempt.command_id, "", name)
+            return _ids.downstream_key(claim.digest, claim.fingerprint, name)
+        return _ids.downstream_key(self._attempt.command_id, "", name)
 
     def note(self, **facts: Any) -> None:
         """Save evidence for whoever reconciles this request."""

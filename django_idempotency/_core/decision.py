@@ -16,7 +16,8 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 
-from .._db.store import Claim, Holder, Store
+from .._db.rows import Claim, Holder
+from .._db.store import Store
 from .._http import refusals
 from .._http.refusals import Refused
 from ..models import Mode, State

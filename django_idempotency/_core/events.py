@@ -10,7 +10,7 @@ from typing import Any
 from django.contrib.auth.signals import user_logged_in, user_logged_out
 
 from .. import signals
-from .._db.store import Claim
+from .._db.rows import Claim
 from .._text import dotted_name
 from .context import Attempt
 

@@ -11,11 +11,14 @@ from django.db import Error
 from django.db.transaction import TransactionManagementError
 from django.http import HttpResponseBase
 
-from .. import _internals, signals
+from .. import signals
 from .._adapters.drf.work import Exchange, as_server_error, unavailable_if_passing
 from .._db.errors import is_contention
-from .._db.store import Holder, Store
-from .._db.transactions import Block, Watch, commits_at_once, with_retries
+from .._db.hooks import when_committed, wrap_commit_hooks
+from .._db.rows import Holder
+from .._db.store import Store
+from .._db.transactions import Block, commits_at_once, with_retries
+from .._db.watch import Watch, is_doomed
 from .._http import refusals, responses
 from .._http.policy import Policy
 from .._text import dotted_name
@@ -56,7 +59,7 @@ def commits(response: HttpResponseBase, policy: Policy, attempt: Attempt, watch:
     if attempt.no_effect or watch.deliberate or response.status_code >= 500:
         return False
     if response.status_code >= 400:
-        return policy.commit_client_errors and not _internals.is_doomed(watch.connection)
+        return policy.commit_client_errors and not is_doomed(watch.connection)
     return True
 
 
@@ -114,11 +117,11 @@ def _write_receipt(exchange: Exchange, store: Store, response: HttpResponseBase)
             "The receipt's transaction was rolled back while the handler ran, "
             "so the handler's writes are lost."
         )
-    _internals.wrap_commit_hooks(store.connection, partial(_saving_its_failure, store))
+    wrap_commit_hooks(store.connection, partial(_saving_its_failure, store))
     announce = partial(
         exchange.announce, signals.completed, store.claim.command_id, response.status_code
     )
-    _internals.when_committed(store.alias, announce)
+    when_committed(store.alias, announce)
 
 
 def _saving_its_failure(store: Store, hook: Any, robust: bool) -> Callable[[], None]:

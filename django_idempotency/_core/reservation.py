@@ -13,8 +13,10 @@ from django.http import HttpResponseBase
 from .. import signals
 from .._adapters.drf.work import Exchange, unavailable_if_passing
 from .._db.errors import is_contention
-from .._db.store import Holder, Store, StoredResponse
-from .._db.transactions import Watch, commits_at_once, with_retries
+from .._db.rows import Holder, StoredResponse
+from .._db.store import Store
+from .._db.transactions import commits_at_once, with_retries
+from .._db.watch import Watch
 from .._http import refusals, responses
 from .._text import dotted_name
 from ..models import State

@@ -10,7 +10,8 @@ from datetime import timedelta
 from typing import Any
 
 from ..models import Record
-from .store import Holder, Store, StoredResponse
+from .rows import Holder, StoredResponse
+from .store import Store
 
 _TABLE = Record._meta.db_table
 _LATER = "statement_timestamp() + %s::interval"

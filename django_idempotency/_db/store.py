@@ -2,61 +2,14 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
-from typing import Any, NamedTuple
-from uuid import UUID
+from typing import Any
 
 from django.db import IntegrityError, connections, transaction
 from django.db.models import Q
 
-from .._http.keys import new_id
-from .._internals import delete_rows
 from ..models import Mode, Reconciliation, Record, State, UtcNow
-
-
-class Claim(NamedTuple):
-    """What an attempt stores in order to own a key."""
-
-    digest: str
-    fingerprint: str
-    mode: str
-    key: str
-    command_id: str
-    request_id: str
-    actor: str
-    view_name: str
-    method: str
-    path: str
-    retention: timedelta | None
-    abandon_after: timedelta
-
-
-class StoredResponse(NamedTuple):
-    status: int
-    headers: str
-    body: bytes | None
-
-    def columns(self) -> dict[str, Any]:
-        return {f"response_{name}": value for name, value in self._asdict().items()}
-
-
-class Holder(NamedTuple):
-    """The record that has the key, as much of it as the answer to a duplicate needs."""
-
-    state: str
-    mode: str
-    fingerprint: str = ""
-    method: str = ""
-    path: str = ""
-    command_id: UUID | str = ""
-    request_id: str = ""
-    response_status: int = 0
-    response_headers: str = ""
-    response_body: bytes | None = None
-    object_hidden: bool = False
-    is_abandoned: bool | None = None
-    is_expired: bool | None = None
-
+from .rows import Claim, Holder, StoredResponse
+from .writes import audit, completion, delete_rows
 
 # Whoever is in the way but cannot be seen has not committed yet.
 _UNCOMMITTED = Holder(State.RUNNING, Mode.RECEIPT)
@@ -164,37 +117,3 @@ class Store:
 
     def _delete_expired(self) -> None:
         delete_rows(self._with_key().expired())
-
-
-def completion(
-    response: StoredResponse, retention: timedelta | None, *, hidden: bool
-) -> dict[str, Any]:
-    return {
-        "state": State.COMPLETED,
-        "object_hidden": hidden,
-        "completed_at": UtcNow(),
-        "expires_at": retention and UtcNow() + retention,
-        **response.columns(),
-    }
-
-
-_AUDITED = (
-    "digest",
-    "mode",
-    "key",
-    "command_id",
-    "request_id",
-    "actor",
-    "view_name",
-    "method",
-    "path",
-)
-
-
-def audit(
-    alias: str, subject: Claim | Record | Reconciliation, action: str, **columns: Any
-) -> None:
-    identity = {name: getattr(subject, name) for name in _AUDITED}
-    entry = Reconciliation(id=new_id(), action=action, created_at=UtcNow(), **identity, **columns)
-    # Unlike save(), this hands no response body to the project's post_save receivers.
-    Reconciliation.objects.using(alias).bulk_create([entry])

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from functools import wraps
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from django.db import Error, connections, transaction
 
-from .. import _internals
 from .errors import is_passing
 
 _Result = TypeVar("_Result")
@@ -27,7 +25,7 @@ class Block:
 
     @property
     def is_innermost(self) -> bool:
-        return self.is_open and _internals.open_blocks(self.connection)[-1] is self._atomic
+        return self.is_open and open_blocks(self.connection)[-1] is self._atomic
 
     def begin(self) -> None:
         if not self.is_open:
@@ -57,66 +55,6 @@ class Block:
             self.rollback()
 
 
-class Watch(_internals.RollbackWatch):
-    """Entered around a handler, to learn what it did to a block's transaction."""
-
-    def __init__(self, block: Block) -> None:
-        super().__init__(block.connection)
-        # MySQL rolls back at a deadlock and carries on, and SQLite on a full disk. If raw SQL
-        # swallowed that error, only a lost savepoint tells.
-        is_postgresql = block.connection.vendor == "postgresql"
-        self._savepoint = None if is_postgresql else block.connection.savepoint()
-
-    def require_intact(self) -> None:
-        if _internals.is_doomed(self.connection):
-            raise transaction.TransactionManagementError(
-                "The handler returned a success, but its transaction cannot commit because an "
-                "error inside it was swallowed. Put the code that may fail in its own atomic()."
-            )
-        try:
-            if self._savepoint:
-                self.connection.savepoint_commit(self._savepoint)
-        except Error as error:
-            if is_passing(error):
-                raise
-            raise transaction.TransactionManagementError(
-                "The handler returned a success, but its transaction had already ended. Either it "
-                "swallowed an error that rolled back, or it ran a statement that commits, as "
-                "TRUNCATE and ALTER TABLE do on MySQL and MariaDB."
-            ) from error
-
-
-def with_request_blocks(view: Callable[..., Any]) -> Callable[..., Any]:
-    """Open the transactions of ATOMIC_REQUESTS in Django's place, so that we can end them.
-
-    Django opens none around a view that is called directly, so there they are left unbegun.
-    """
-
-    @wraps(view)
-    def atomic_view(request: Any, *args: Any, **kwargs: Any) -> Any:
-        aliases = _internals.atomic_request_aliases(atomic_view)
-        if not aliases:
-            return view(request, *args, **kwargs)
-        request._idempotency_blocks = blocks = {alias: Block(alias) for alias in aliases}
-        try:
-            with ExitStack() as stack:
-                for block in reversed(blocks.values()):
-                    stack.push(block)
-                    if getattr(request, "resolver_match", None):
-                        block.begin()
-                return view(request, *args, **kwargs)
-        finally:
-            take_request_blocks(request)
-
-    _internals.take_over_atomic_requests(atomic_view)
-    return atomic_view
-
-
-def take_request_blocks(request: Any) -> dict[str, Block]:
-    """They go to the view that they were opened for, and to no view that it calls."""
-    return request.__dict__.pop("_idempotency_blocks", {})
-
-
 def commits_at_once(alias: str, after_ending: Block | None = None) -> bool:
     """Whether a write would be durable at once. A TestCase's transaction does not count."""
     connection = connections[alias]
@@ -126,7 +64,7 @@ def commits_at_once(alias: str, after_ending: Block | None = None) -> bool:
             return bool(connection.settings_dict["AUTOCOMMIT"])
         return connection.get_autocommit()
     ours = 1 if after_ending and after_ending.is_open else 0
-    return connection.commit_on_exit and len(_internals.open_blocks(connection)) == ours
+    return connection.commit_on_exit and len(open_blocks(connection)) == ours
 
 
 def with_retries(alias: str, write: Callable[[], _Result]) -> _Result:
@@ -148,3 +86,8 @@ def reconnect_if_lost(alias: str) -> None:
     suspect = connection.errors_occurred and not connection.in_atomic_block
     if suspect and connection.connection is not None and not connection.is_usable():
         connection.close()
+
+
+def open_blocks(connection: Any) -> list[transaction.Atomic]:
+    """The open `atomic()` blocks, less those that a TestCase wraps around a whole test."""
+    return [block for block in connection.atomic_blocks if not block._from_testcase]

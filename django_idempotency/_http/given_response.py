@@ -14,7 +14,7 @@ from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext as _
 
 from .. import _settings
-from .._db.store import StoredResponse
+from .._db.rows import StoredResponse
 from .dialect import is_header_name
 
 _JSON = "application/json"

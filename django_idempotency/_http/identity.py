@@ -12,12 +12,12 @@ from django.db.models import Model
 from django.utils.encoding import escape_uri_path
 from rest_framework.request import Request
 
-from .. import _internals, _settings, scopes
+from .. import _ids, _settings, scopes
 from .._adapters.drf import parsing
 from .._adapters.drf.work import unavailable_if_passing
 from .._core.context import Attempt
 from .._core.events import logger
-from .._db.store import Claim
+from .._db.rows import Claim
 from .._text import dotted_name, header, storable
 from ..models import Record, UtcNow
 from . import headers, keys, refusals
@@ -43,7 +43,7 @@ def surely_has_no_key(request: Request, policy: Policy) -> bool:
     name = policy.dialect.key_header
     if policy.required or policy.key_from or name is None:
         return False
-    return header(_internals.http_request(request), name) is None
+    return header(request._request, name) is None
 
 
 def _identify(request: Request, policy: Policy, attempt: Attempt) -> str | None:
@@ -71,7 +71,7 @@ def _read_digest(request: Request, policy: Policy, attempt: Attempt) -> str | No
     attempt.key = key = _read_key(request, policy)
     if key is None:
         return None
-    return keys.digest(scopes._evaluate(policy.scope or _settings.scope(), request), key)
+    return _ids.digest(scopes._evaluate(policy.scope or _settings.scope(), request), key)
 
 
 def _read_key(request: Request, policy: Policy) -> str | None:
@@ -116,7 +116,7 @@ def _log_hook_error(error: Exception) -> None:
 
 
 def _from_header(request: Request, name: str, *, quoted: bool) -> str | None:
-    value = header(_internals.http_request(request), name)
+    value = header(request._request, name)
     if value is None:
         return None
     return headers.one_value(name, str(value).strip(" \t"), quoted=quoted)
@@ -139,7 +139,7 @@ def claim(request: Request, policy: Policy, attempt: Attempt, view_name: str) ->
     digest = _identify(request, policy, attempt)
     if digest is None or attempt.key is None:
         return None
-    http_request = _internals.http_request(request)
+    http_request = request._request
     return Claim(
         digest=digest,
         fingerprint=parsing.fingerprint(

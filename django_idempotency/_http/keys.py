@@ -1,26 +1,18 @@
-"""What a key looks like, and the identifiers derived from it.
-
-Users have the results of `digest` and `downstream_key` in their databases and at their
-providers. Neither may ever change.
-"""
+"""What a request's key looks like."""
 
 from __future__ import annotations
 
-import hashlib
-import json
-import os
 import re
-import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from django.utils.functional import Promise
 from django.utils.translation import gettext_lazy as _
 
+from .._ids import MAX_KEY_LENGTH
+
 if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
-
-MAX_KEY_LENGTH = 255
 
 
 @dataclass(frozen=True)
@@ -76,28 +68,3 @@ def normalised(key: str) -> str:
 def is_placeholder(uuid: str) -> bool:
     """For a UUID in lower case. About one random UUID in a trillion is taken for one."""
     return uuid.startswith(_EXAMPLE_UUIDS) or len(set(uuid) - {"-"}) <= 5
-
-
-def digest(scope: str, key: str) -> str:
-    return _hashed("key", scope, key)
-
-
-def downstream_key(key_digest: str, fingerprint: str, name: str) -> str:
-    return _hashed("downstream", key_digest, fingerprint, name)
-
-
-def new_id() -> str:
-    """A version 7 UUID: ordered by time, so that an index over such ids grows at one end."""
-    return _uuid(f"{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}", version=7)
-
-
-def _hashed(*parts: str) -> str:
-    # Marked as version 4, because MariaDB and some providers refuse other bit patterns.
-    return _uuid(hashlib.sha256(json.dumps(parts).encode()).hexdigest(), version=4)
-
-
-def _uuid(digits: str, version: int) -> str:
-    """As text, which is what headers and SQL want: `uuid.UUID` costs more than the hash."""
-    variant = "89ab"[int(digits[16], 16) % 4]
-    middle = f"{digits[8:12]}-{version}{digits[13:16]}-{variant}{digits[17:20]}"
-    return f"{digits[:8]}-{middle}-{digits[20:32]}"

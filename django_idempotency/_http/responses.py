@@ -11,7 +11,7 @@ from django.http import HttpResponse, HttpResponseBase
 from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
 
 from .. import _settings
-from .._db.store import Holder, StoredResponse
+from .._db.rows import Holder, StoredResponse
 from .._text import is_json
 from ..models import Mode
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from django.core.serializers.json import DjangoJSONEncoder
@@ -11,7 +11,6 @@ from django.http import HttpResponse
 from django.utils.translation import gettext
 from rest_framework.exceptions import APIException
 
-from .. import _internals
 from .dialect import Dialect, Refusal
 from .refusals import RETRY_AFTER, RETRYABLE, Refused
 from .responses import FinalResponse
@@ -27,7 +26,7 @@ class RefusalError(APIException):
 def word(
     refused: Refused, dialect: Dialect, request_id: str, request_headers: Mapping[str, str]
 ) -> Refusal:
-    translate = _internals.translator(dialect.language) if dialect.language else gettext
+    translate = translator(dialect.language) if dialect.language else gettext
     return Refusal(
         code=refused.code,
         status=dialect.statuses[refused.code],
@@ -60,3 +59,10 @@ def _default_body(refusal: Refusal) -> dict[str, str]:
     if refusal.original_request_id:
         fields["original_request_id"] = refusal.original_request_id
     return fields
+
+
+def translator(language: str) -> Callable[[str], str]:
+    """`translation.override` does nothing when USE_I18N is off, yet a contract still holds."""
+    from django.utils.translation import trans_real
+
+    return trans_real.translation(language).gettext

@@ -11,14 +11,16 @@ from django.http import HttpResponseBase
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from .. import _internals, _settings
+from .. import _settings
 from .._adapters.drf.work import Exchange, as_server_error
 from .._core import receipt, reservation
 from .._core.context import Attempt
+from .._db.hooks import raised_by_commit_hook
 from .._db.mysql import MySQLStore
 from .._db.postgres import PostgresStore
 from .._db.store import Store
-from .._db.transactions import Block, Watch
+from .._db.transactions import Block
+from .._db.watch import Watch
 from . import identity
 from .policy import Policy
 from .refusals import Refused
@@ -103,7 +105,7 @@ def _respond(exchange: Exchange) -> HttpResponseBase:
     except Refused as refused:
         return exchange.refuse(refused)
     except Exception as error:
-        if _internals.raised_by_commit_hook(error):
+        if raised_by_commit_hook(error):
             raise as_server_error(error)  # noqa: B904 (it is the error itself, or chained to it)
         raise
 

@@ -13,8 +13,8 @@ from django.http import Http404
 from rest_framework.exceptions import APIException
 from rest_framework.generics import GenericAPIView
 
+from ..._db.routing import reading_own_writes
 from ..._db.transactions import Block
-from ..._internals import reading_own_writes
 
 
 def authorise_replay(view: Any, alias: str, *, hidden: bool) -> None:

@@ -19,7 +19,6 @@ from rest_framework.exceptions import ParseError
 from rest_framework.parsers import FormParser, JSONParser
 from rest_framework.request import Request
 
-from ... import _internals
 from ..._http import fingerprints, streams
 
 # Earlier versions hand these parsers the stream, to which Django applies no limit.
@@ -46,7 +45,7 @@ def fingerprint(
 def call_key_from(key_from: Callable[[Request], object], request: Request) -> object:
     """A body that was cut before its key must not pass for one without a key."""
     request.parsers = [*map(_refusing_too_deep, request.parsers or ())]
-    with _as_parse_errors(), streams.whole_if_read(_internals.http_request(request)):
+    with _as_parse_errors(), streams.whole_if_read(request._request):
         return key_from(request)
 
 
@@ -78,7 +77,7 @@ def _refusing_too_deep(parser: Any) -> Any:
 
 class _Fingerprinter(fingerprints.Fingerprinter):
     def __init__(self, request: Request, key_is_taken: Callable[[], bool]) -> None:
-        super().__init__(_internals.http_request(request))
+        super().__init__(request._request)
         self.drf_request: Any = request
         self.key_is_taken = key_is_taken
         self.method, self.content_type = request.method, request.content_type

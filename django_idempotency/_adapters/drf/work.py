@@ -16,10 +16,11 @@ from django.urls import get_resolver, get_urlconf
 from rest_framework.exceptions import APIException
 from rest_framework.request import Request
 
-from ... import _internals, signals
+from ... import signals
 from ..._core.context import Attempt
 from ..._db.errors import is_passing
-from ..._db.store import Holder
+from ..._db.hooks import raised_by_commit_hook
+from ..._db.rows import Holder
 from ..._db.transactions import Block
 from ..._http import refusals, responses, wording
 from ..._http.policy import Policy
@@ -44,7 +45,7 @@ class Exchange:
         self.alias = ""
         self.original_request_id: str | None = None
         self.blocks = blocks
-        match = _internals.http_request(request).resolver_match
+        match = request._request.resolver_match
         self.view_name = match.view_name if match else f"{view.__module__}.{type(view).__name__}"
         self._view = view
         self._handler = handler
@@ -86,7 +87,7 @@ class Exchange:
     def is_client_error(self, error: Exception) -> bool:
         classes = _DJANGO_400 + self.policy.client_errors
         is_callers_fault = authorisation.is_4xx(error) or isinstance(error, classes)
-        return is_callers_fault and not _internals.raised_by_commit_hook(error)
+        return is_callers_fault and not raised_by_commit_hook(error)
 
     def answer_client_error(self, error: Exception) -> HttpResponseBase:
         """The response to store for it."""
@@ -96,7 +97,7 @@ class Exchange:
             for block in self.blocks.values():
                 block.rollback()
             self._left_to_django = unhandled
-            self._finalised = _bad_request(_internals.http_request(self.request), unhandled)
+            self._finalised = _bad_request(self.request._request, unhandled)
             return self._finalised
 
     def for_caller(self, response: HttpResponseBase) -> HttpResponseBase:
@@ -175,7 +176,7 @@ class Exchange:
     def let_raise(self, raised: Exception) -> None:
         """Keep it from the exception handler if that has seen it, or might make a 4xx of it."""
         self._shield_outer_transactions()
-        if raised is not self._unhandled and not _internals.raised_by_commit_hook(raised):
+        if raised is not self._unhandled and not raised_by_commit_hook(raised):
             return
         handle = self._view.handle_exception
 
@@ -228,6 +229,6 @@ def unavailable_if_passing() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if is_passing(error) and not _internals.raised_by_commit_hook(error):
+        if is_passing(error) and not raised_by_commit_hook(error):
             raise refusals.unavailable() from error
         raise

@@ -1,0 +1,48 @@
+"""Checks of the project's settings."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.core.checks import CheckMessage
+from django.db import connections
+
+from .. import _settings
+from .._http.dialect import is_header_name
+from .._http.policy import Policy
+from .messages import error
+
+
+def _are_aliases(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and 0 < len(value) == len(set(value))
+        and all(alias in connections for alias in value)
+    )
+
+
+_SETTINGS: list[tuple[str, str, Callable[[], Any], Callable[[Any], bool], str]] = [
+    ("E001", "POLICY", _settings.policy, lambda value: isinstance(value, Policy),
+     "the dotted path of a Policy"),
+    ("E002", "SCOPE", _settings.scope, callable,
+     "the dotted path of a callable(request)"),
+    ("E003", "DATABASES", _settings.databases, _are_aliases,
+     "a list of aliases from DATABASES, each named once"),
+    ("E004", "REQUEST_ID_HEADER", _settings.request_id_header, is_header_name,
+     'a header name, such as "X-Request-Id"'),
+    ("E005", "MAX_RESPONSE_BYTES", _settings.max_response_bytes,
+     lambda value: type(value) is int and value > 0, "a positive whole number"),
+    ("E006", "RECONCILER", _settings.reconciler, lambda value: value is None or callable(value),
+     "None or the dotted path of a callable(reservation)"),
+]  # fmt: skip
+
+
+def check_settings(**kwargs: Any) -> list[CheckMessage]:
+    errors = []
+    for code, name, read, is_valid, expected in _SETTINGS:
+        try:
+            problem = None if is_valid(read()) else "has an unusable value."
+        except ImportError as cause:
+            problem = f"cannot be imported: {cause}"
+        if problem:
+            errors.append(error(code, f"IDEMPOTENCY_{name} {problem}", f"Set it to {expected}."))
+    return errors

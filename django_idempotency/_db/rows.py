@@ -1,0 +1,49 @@
+"""What goes into a record and what comes out of it, as plain data."""
+
+from datetime import timedelta
+from typing import Any, NamedTuple
+from uuid import UUID
+
+
+class Claim(NamedTuple):
+    """What an attempt stores in order to own a key."""
+
+    digest: str
+    fingerprint: str
+    mode: str
+    key: str
+    command_id: str
+    request_id: str
+    actor: str
+    view_name: str
+    method: str
+    path: str
+    retention: timedelta | None
+    abandon_after: timedelta
+
+
+class StoredResponse(NamedTuple):
+    status: int
+    headers: str
+    body: bytes | None
+
+    def columns(self) -> dict[str, Any]:
+        return {f"response_{name}": value for name, value in self._asdict().items()}
+
+
+class Holder(NamedTuple):
+    """The record that has the key, as much of it as the answer to a duplicate needs."""
+
+    state: str
+    mode: str
+    fingerprint: str = ""
+    method: str = ""
+    path: str = ""
+    command_id: UUID | str = ""
+    request_id: str = ""
+    response_status: int = 0
+    response_headers: str = ""
+    response_body: bytes | None = None
+    object_hidden: bool = False
+    is_abandoned: bool | None = None
+    is_expired: bool | None = None

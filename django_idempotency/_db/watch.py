@@ -1,0 +1,83 @@
+"""Learns what the user's code did to the transaction around it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Self
+
+from django.db import Error, transaction
+
+from .errors import is_passing
+from .transactions import Block
+
+_PQTRANS_INTRANS = 2
+
+
+class RollbackWatch:
+    """Tells a deliberate `set_rollback(True)` from a transaction doomed by a swallowed error.
+
+    Both set one flag. `rollback_exc` cannot decide: it outlives errors that were handled, and
+    `atomic(savepoint=False)`, which the ORM uses for deletes and bulk writes, does not set it.
+    """
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self.deliberate = False
+
+    def __enter__(self) -> Self:
+        self._depth = self._savepoints()
+        self._set_rollback = self.connection.set_rollback
+        self.connection.set_rollback = self._record
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.connection.set_rollback = self._set_rollback
+
+    def _record(self, rollback: bool) -> None:
+        # DRF's exception handler calls it too, for an error in a view that the handler called.
+        by_drf = (
+            sys.exception() and sys._getframe(1).f_globals["__name__"] == "rest_framework.views"
+        )
+        if self._savepoints() == self._depth and not by_drf:
+            self.deliberate = rollback and (self.deliberate or not is_doomed(self.connection))
+        self._set_rollback(rollback)
+
+    def _savepoints(self) -> int:
+        return sum(name is not None for name in self.connection.savepoint_ids)
+
+
+class Watch(RollbackWatch):
+    """Entered around a handler, to learn what it did to a block's transaction."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(block.connection)
+        # MySQL rolls back at a deadlock and carries on, and SQLite on a full disk. If raw SQL
+        # swallowed that error, only a lost savepoint tells.
+        is_postgresql = block.connection.vendor == "postgresql"
+        self._savepoint = None if is_postgresql else block.connection.savepoint()
+
+    def require_intact(self) -> None:
+        if is_doomed(self.connection):
+            raise transaction.TransactionManagementError(
+                "The handler returned a success, but its transaction cannot commit because an "
+                "error inside it was swallowed. Put the code that may fail in its own atomic()."
+            )
+        try:
+            if self._savepoint:
+                self.connection.savepoint_commit(self._savepoint)
+        except Error as error:
+            if is_passing(error):
+                raise
+            raise transaction.TransactionManagementError(
+                "The handler returned a success, but its transaction had already ended. Either it "
+                "swallowed an error that rolled back, or it ran a statement that commits, as "
+                "TRUNCATE and ALTER TABLE do on MySQL and MariaDB."
+            ) from error
+
+
+def is_doomed(connection: Any) -> bool:
+    """An error in raw SQL sets no flag, yet PostgreSQL answers the COMMIT with a rollback."""
+    return connection.needs_rollback or (
+        connection.vendor == "postgresql"
+        and connection.connection.info.transaction_status > _PQTRANS_INTRANS
+    )

@@ -1,0 +1,62 @@
+"""The transactions of ATOMIC_REQUESTS, opened in Django's place so that the core can end them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+from django.db import connections
+
+from .._db.transactions import Block
+
+
+def with_request_blocks(view: Callable[..., Any]) -> Callable[..., Any]:
+    """Open the transactions of ATOMIC_REQUESTS in Django's place, so that we can end them.
+
+    Django opens none around a view that is called directly, so there they are left unbegun.
+    """
+
+    @wraps(view)
+    def atomic_view(request: Any, *args: Any, **kwargs: Any) -> Any:
+        aliases = atomic_request_aliases(atomic_view)
+        if not aliases:
+            return view(request, *args, **kwargs)
+        request._idempotency_blocks = blocks = {alias: Block(alias) for alias in aliases}
+        try:
+            with ExitStack() as stack:
+                for block in reversed(blocks.values()):
+                    stack.push(block)
+                    if getattr(request, "resolver_match", None):
+                        block.begin()
+                return view(request, *args, **kwargs)
+        finally:
+            take_request_blocks(request)
+
+    take_over_atomic_requests(atomic_view)
+    return atomic_view
+
+
+def take_request_blocks(request: Any) -> dict[str, Block]:
+    """They go to the view that they were opened for, and to no view that it calls."""
+    return request.__dict__.pop("_idempotency_blocks", {})
+
+
+def atomic_request_aliases(view: Any) -> list[str]:
+    """The aliases on which the project wants a transaction around this view."""
+    exempt = tuple(getattr(view, "_non_atomic_requests", ()))
+    return [
+        alias
+        for alias, options in connections.settings.items()
+        if options["ATOMIC_REQUESTS"] and alias not in exempt
+    ]
+
+
+class _EveryAlias(set[str]):
+    """Tells Django to skip every alias, and still collects the user's own exemptions."""
+
+    def __contains__(self, alias: object) -> bool:
+        return True
+
+
+def take_over_atomic_requests(view: Any) -> None:
+    view._non_atomic_requests = _EveryAlias(getattr(view, "_non_atomic_requests", ()))
