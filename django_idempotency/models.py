@@ -105,7 +105,7 @@ class RecordManager(WriteDatabaseManager.from_queryset(RecordQuerySet)):  # type
         return records.filter(mode=self.model.only_mode) if self.model.only_mode else records
 
 
-class Operation(models.Model):
+class _Columns(models.Model):
     """Who asked for what, and the answer."""
 
     key = models.CharField(_("key"), max_length=_ids.MAX_KEY_LENGTH)
@@ -129,7 +129,7 @@ class Operation(models.Model):
         super().refresh_from_db(using or self._state.db, *args, **kwargs)
 
 
-class Record(Operation):
+class Record(_Columns):
     only_mode: ClassVar[Mode | None] = None
 
     digest = models.UUIDField(primary_key=True)
@@ -203,7 +203,7 @@ class CommandReceipt(Record):
         default_permissions = ("view",)
 
 
-class Reconciliation(Operation):
+class Reconciliation(_Columns):
     """An entry of the audit trail. It has no foreign keys, so it outlives record and operator."""
 
     class Action(models.TextChoices):

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 
-from .._db.rows import Claim, Holder
+from .._db.rows import Claim, Row
 from .._db.store import Store
 from .._http import refusals
 from .._http.refusals import Refused
@@ -27,29 +27,27 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
 _REDIRECTS_THAT_RESEND = (307, 308)
 
 
-def refusal_for(holder: Holder, claim: Claim) -> Refused | None:
-    """Why a duplicate is refused, or None if it is due the holder's response.
+def refusal_for(row: Row, claim: Claim) -> Refused | None:
+    """Why a duplicate is refused, or None if it is due the row's response.
 
     An expired record never gets here: `Store.take_key` replaces it.
     """
-    if holder.state == State.RUNNING and holder.mode == Mode.RECEIPT:
+    if row.state == State.RUNNING and row.mode == Mode.RECEIPT:
         return refusals.in_progress()  # It may yet roll back, so its fingerprint means nothing.
-    if holder.fingerprint != claim.fingerprint:
-        if holder.response_status in _REDIRECTS_THAT_RESEND:
-            return refusals.redirected(holder.response_status)
+    if row.fingerprint != claim.fingerprint:
+        if row.response_status in _REDIRECTS_THAT_RESEND:
+            return refusals.redirected(row.response_status)
         return refusals.conflict(
-            same_method=holder.method == claim.method, same_path=holder.path == claim.path
+            same_method=row.method == claim.method, same_path=row.path == claim.path
         )
-    if holder.state == State.RUNNING and not holder.is_abandoned:
+    if row.state == State.RUNNING and not row.is_abandoned:
         return refusals.in_progress()
-    if holder.state in (State.RUNNING, State.INDETERMINATE):
-        return refusals.indeterminate(holder.request_id)
+    if row.state in (State.RUNNING, State.INDETERMINATE):
+        return refusals.indeterminate(row.request_id)
     return None
 
 
-def claim_or_wait(
-    store: Store, wait: timedelta, take_key: Callable[[], Holder | None]
-) -> Holder | None:
+def claim_or_wait(store: Store, wait: timedelta, take_key: Callable[[], Row | None]) -> Row | None:
     """None once the key is ours, or the completed record to replay. Raises `Refused`."""
     deadline = time.monotonic() + wait.total_seconds()
     answer = _ask(store.claim, take_key)
@@ -67,13 +65,13 @@ def claim_or_wait(
     return answer
 
 
-def _ask(claim: Claim, take_key: Callable[[], Holder | None]) -> Holder | Refused | None:
+def _ask(claim: Claim, take_key: Callable[[], Row | None]) -> Row | Refused | None:
     try:
-        holder = take_key()
+        row = take_key()
     except Refused as refused:
         return refused
-    return holder and (refusal_for(holder, claim) or holder)
+    return row and (refusal_for(row, claim) or row)
 
 
-def _may_change(answer: Holder | Refused | None) -> bool:
+def _may_change(answer: Row | Refused | None) -> bool:
     return isinstance(answer, Refused) and answer.code in refusals.RETRYABLE

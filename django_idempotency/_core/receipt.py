@@ -12,10 +12,10 @@ from django.db.transaction import TransactionManagementError
 from django.http import HttpResponseBase
 
 from .. import signals
-from .._adapters.drf.work import Exchange, as_server_error, unavailable_if_passing
+from .._adapters.drf.work import Exchange, as_server_error, unavailable_if_transient
 from .._db.errors import is_contention
 from .._db.hooks import when_committed, wrap_commit_hooks
-from .._db.rows import Holder
+from .._db.rows import Row
 from .._db.store import Store
 from .._db.transactions import Block, commits_at_once, with_retries
 from .._db.watch import Watch, is_doomed
@@ -35,10 +35,10 @@ def run(exchange: Exchange, store: Store) -> HttpResponseBase:
 
     block, is_written = _block(exchange, store.alias), False
     try:
-        with unavailable_if_passing():
+        with unavailable_if_transient():
             take_key = partial(_take_key, store, block, keep_open=block.is_open)
-            if holder := claim_or_wait(store, exchange.policy.wait, take_key):
-                return exchange.replay(holder)
+            if row := claim_or_wait(store, exchange.policy.wait, take_key):
+                return exchange.replay(row)
             response = _run_in(block, exchange, write_receipt)
     except BaseException as error:
         block.rollback()
@@ -69,19 +69,19 @@ def _block(exchange: Exchange, alias: str) -> Block:
     return block if block and block.is_innermost else Block(alias)
 
 
-def _take_key(store: Store, block: Block, *, keep_open: bool) -> Holder | None:
+def _take_key(store: Store, block: Block, *, keep_open: bool) -> Row | None:
     can_start_over = commits_at_once(store.alias)
     try:
         block.begin()
-        holder = store.take_key()
+        row = store.take_key()
     except Error as error:
         if can_start_over and is_contention(error):
             block.rollback()
             raise refusals.unavailable() from error
         raise
-    if holder and not keep_open:
+    if row and not keep_open:
         block.commit()
-    return holder
+    return row
 
 
 def _run_in(

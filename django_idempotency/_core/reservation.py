@@ -11,9 +11,9 @@ from django.db import Error, connections
 from django.http import HttpResponseBase
 
 from .. import signals
-from .._adapters.drf.work import Exchange, unavailable_if_passing
+from .._adapters.drf.work import Exchange, unavailable_if_transient
 from .._db.errors import is_contention
-from .._db.rows import Holder, StoredResponse
+from .._db.rows import Result, Row
 from .._db.store import Store
 from .._db.transactions import commits_at_once, with_retries
 from .._db.watch import Watch
@@ -26,9 +26,9 @@ from .events import log_late_result, log_store_failure
 
 def run(exchange: Exchange, store: Store) -> HttpResponseBase:
     _require_own_commits(exchange, store.alias)
-    with unavailable_if_passing():
-        if holder := _reserve(exchange, store):
-            return exchange.replay(holder)
+    with unavailable_if_transient():
+        if row := _reserve(exchange, store):
+            return exchange.replay(row)
 
     exchange.attempt.save_notes = partial(_save_notes, exchange, store)
     try:
@@ -55,22 +55,22 @@ def _require_own_commits(exchange: Exchange, alias: str) -> None:
             )
 
 
-def _reserve(exchange: Exchange, store: Store) -> Holder | None:
+def _reserve(exchange: Exchange, store: Store) -> Row | None:
     block = exchange.blocks.get(store.alias)
     if block:
         block.commit()
     store.connection.ensure_connection()
-    holder = claim_or_wait(store, exchange.policy.wait, partial(_take_key, store))
+    row = claim_or_wait(store, exchange.policy.wait, partial(_take_key, store))
     if block:
         try:
             block.begin()
         except Error:
             _take_back(store)
             raise
-    return holder
+    return row
 
 
-def _take_key(store: Store) -> Holder | None:
+def _take_key(store: Store) -> Row | None:
     try:
         return store.take_key()
     except Error as error:
@@ -132,9 +132,7 @@ def _settle(
             _mark_indeterminate(exchange, store, failure)
 
 
-def _write_outcome(
-    exchange: Exchange, store: Store, response: StoredResponse | None, failure: str
-) -> bool:
+def _write_outcome(exchange: Exchange, store: Store, response: Result | None, failure: str) -> bool:
     """False if the reservation was reconciled while the handler ran."""
     if exchange.attempt.no_effect:
         return _end_as(None, store, store.free_key)

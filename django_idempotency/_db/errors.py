@@ -23,7 +23,7 @@ def is_contention(error: BaseException) -> bool:
     return isinstance(error, Error) and _code(error) in _CONTENTION
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     if not isinstance(error, Error):
         return False
     # The class alone would not do: SQLite reports a missing table as an OperationalError.

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from ..models import Record
-from .rows import Holder, StoredResponse
+from .rows import Result, Row
 from .store import Store
 
 _TABLE = Record._meta.db_table
@@ -48,7 +48,7 @@ WHERE digest = %s AND (command_id = %s AND state = 'running') IS TRUE
 
 
 class PostgresStore(Store):
-    def complete(self, response: StoredResponse, notes: dict[str, Any], *, hidden: bool) -> bool:
+    def complete(self, response: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
         claim = self.claim
         result = (*response, json.dumps(notes) if notes else "{}", hidden, claim.retention)
         return self._write(_COMPLETE, *result, claim.digest, claim.command_id)
@@ -56,11 +56,11 @@ class PostgresStore(Store):
     def _insert(self) -> bool:
         return self._write(_INSERT, *self.claim, self._lock_id())
 
-    def _find(self) -> Holder | None:
+    def _find(self) -> Row | None:
         with self.connection.cursor() as cursor:
             cursor.execute(_FIND, [self.claim.digest])
             row = cursor.fetchone()
-        return Holder._make(row) if row else None
+        return Row._make(row) if row else None
 
     def _delete_expired(self) -> None:
         self._write(_DELETE_EXPIRED, self.claim.digest, self._lock_id())

@@ -22,7 +22,7 @@ class Claim(NamedTuple):
     abandon_after: timedelta
 
 
-class StoredResponse(NamedTuple):
+class Result(NamedTuple):
     status: int
     headers: str
     body: bytes | None
@@ -31,7 +31,7 @@ class StoredResponse(NamedTuple):
         return {f"response_{name}": value for name, value in self._asdict().items()}
 
 
-class Holder(NamedTuple):
+class Row(NamedTuple):
     """The record that has the key, as much of it as the answer to a duplicate needs."""
 
     state: str

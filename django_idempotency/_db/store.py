@@ -8,11 +8,11 @@ from django.db import IntegrityError, connections, transaction
 from django.db.models import Q
 
 from ..models import Mode, Reconciliation, Record, State, UtcNow
-from .rows import Claim, Holder, StoredResponse
+from .rows import Claim, Result, Row
 from .writes import audit, completion, delete_rows
 
 # Whoever is in the way but cannot be seen has not committed yet.
-_UNCOMMITTED = Holder(State.RUNNING, Mode.RECEIPT)
+_UNCOMMITTED = Row(State.RUNNING, Mode.RECEIPT)
 
 
 class Store:
@@ -27,18 +27,18 @@ class Store:
         self.claim = claim
         self.connection = connections[alias]
 
-    def take_key(self) -> Holder | None:
-        """None if the key is now ours, else its holder. Only an INSERT can make it ours."""
+    def take_key(self) -> Row | None:
+        """None if the key is now ours, else its row. Only an INSERT can make it ours."""
         if self._insert():
             return None
-        holder = self._find()
-        if holder is not None:
-            if not holder.is_expired:
-                return holder
+        row = self._find()
+        if row is not None:
+            if not row.is_expired:
+                return row
             self._delete_expired()
         return None if self._insert() else _UNCOMMITTED
 
-    def complete(self, response: StoredResponse, notes: dict[str, Any], *, hidden: bool) -> bool:
+    def complete(self, response: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
         columns = completion(response, self.claim.retention, hidden=hidden)
         return bool(self._running().update(mode=self.claim.mode, notes=notes, **columns))
 
@@ -62,12 +62,12 @@ class Store:
         return not trail.exists()
 
     def audit_late_result(
-        self, response: StoredResponse | None, failure: str, notes: dict[str, Any]
+        self, response: Result | None, failure: str, notes: dict[str, Any]
     ) -> None:
         trail = Reconciliation.objects.using(self.alias)
         erasures = trail.filter(digest=self.claim.digest, action=Reconciliation.Action.ERASED)
         if erasures.exists():
-            response, notes = response and StoredResponse(response.status, "", None), {}
+            response, notes = response and Result(response.status, "", None), {}
         audit(
             self.alias,
             self.claim,
@@ -109,11 +109,11 @@ class Store:
             return False
         return True
 
-    def _find(self) -> Holder | None:
-        holders = self._with_key().annotate(
+    def _find(self) -> Row | None:
+        rows = self._with_key().annotate(
             is_abandoned=Q(abandon_at__lte=UtcNow()), is_expired=Q(expires_at__lte=UtcNow())
         )
-        return next(map(Holder._make, holders.values_list(*Holder._fields)), None)
+        return next(map(Row._make, rows.values_list(*Row._fields)), None)
 
     def _delete_expired(self) -> None:
         delete_rows(self._with_key().expired())

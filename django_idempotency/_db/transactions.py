@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from django.db import Error, connections, transaction
 
-from .errors import is_passing
+from .errors import is_transient
 
 _Result = TypeVar("_Result")
 _PAUSES_BETWEEN_TRIES = (0.02, 0.2)
@@ -74,7 +74,7 @@ def with_retries(alias: str, write: Callable[[], _Result]) -> _Result:
             reconnect_if_lost(alias)
             return write()
         except Error as error:
-            if not (is_passing(error) and commits_at_once(alias)):
+            if not (is_transient(error) and commits_at_once(alias)):
                 raise
         time.sleep(pause)
     reconnect_if_lost(alias)

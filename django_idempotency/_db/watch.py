@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from django.db import Error, transaction
 
-from .errors import is_passing
+from .errors import is_transient
 from .transactions import Block
 
 _PQTRANS_INTRANS = 2
@@ -66,7 +66,7 @@ class Watch(RollbackWatch):
             if self._savepoint:
                 self.connection.savepoint_commit(self._savepoint)
         except Error as error:
-            if is_passing(error):
+            if is_transient(error):
                 raise
             raise transaction.TransactionManagementError(
                 "The handler returned a success, but its transaction had already ended. Either it "

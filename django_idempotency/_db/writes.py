@@ -5,7 +5,7 @@ from typing import Any
 
 from .._ids import new_id
 from ..models import Reconciliation, Record, State, UtcNow
-from .rows import Claim, StoredResponse
+from .rows import Claim, Result
 
 _AUDITED = (
     "digest",
@@ -20,9 +20,7 @@ _AUDITED = (
 )
 
 
-def completion(
-    response: StoredResponse, retention: timedelta | None, *, hidden: bool
-) -> dict[str, Any]:
+def completion(response: Result, retention: timedelta | None, *, hidden: bool) -> dict[str, Any]:
     return {
         "state": State.COMPLETED,
         "object_hidden": hidden,

@@ -14,7 +14,7 @@ from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext as _
 
 from .. import _settings
-from .._db.rows import StoredResponse
+from .._db.rows import Result
 from .dialect import is_header_name
 
 _JSON = "application/json"
@@ -39,7 +39,7 @@ class InvalidResponse(ValueError):
 
 def given_response(
     status: int, body: object, headers: Mapping[str, str], content_type: str | None
-) -> StoredResponse:
+) -> Result:
     _check_status(status)
     _check_headers("headers", headers)
     by_name = {name.lower(): value.strip(" \t") for name, value in headers.items()}
@@ -53,7 +53,7 @@ def given_response(
     kept = {name: by_name[name.lower()] for name in headers if name.lower() != "content-type"}
     if content or "content-type" in by_name:
         kept["Content-Type"] = content_type
-    return StoredResponse(status, json.dumps(kept), content)
+    return Result(status, json.dumps(kept), content)
 
 
 def _check_status(status: int) -> None:

@@ -14,7 +14,7 @@ from rest_framework.request import Request
 
 from .. import _ids, _settings, scopes
 from .._adapters.drf import parsing
-from .._adapters.drf.work import unavailable_if_passing
+from .._adapters.drf.work import unavailable_if_transient
 from .._core.context import Attempt
 from .._core.events import logger
 from .._db.rows import Claim
@@ -62,7 +62,7 @@ def _identify(request: Request, policy: Policy, attempt: Attempt) -> str | None:
 
 
 def _record_stands(digest: str, alias: str) -> bool:
-    with unavailable_if_passing():
+    with unavailable_if_transient():
         records = Record.objects.using(alias).filter(digest=digest)
         return records.exclude(expires_at__lte=UtcNow()).exists()
 

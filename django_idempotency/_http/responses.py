@@ -11,7 +11,7 @@ from django.http import HttpResponse, HttpResponseBase
 from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
 
 from .. import _settings
-from .._db.rows import Holder, StoredResponse
+from .._db.rows import Result, Row
 from .._text import is_json
 from ..models import Mode
 
@@ -29,14 +29,12 @@ class FinalResponse(HttpResponse):
 
 
 class Replay(FinalResponse):
-    def __init__(self, holder: Holder) -> None:
-        if holder.response_body is not None:
-            headers = json.loads(holder.response_headers)
+    def __init__(self, row: Row) -> None:
+        if row.response_body is not None:
+            headers = json.loads(row.response_headers)
         else:
-            headers = {COMMAND_ID_HEADER: holder.command_id} if holder.mode == Mode.RECEIPT else {}
-        super().__init__(
-            holder.response_body or b"", status=holder.response_status, headers=headers
-        )
+            headers = {COMMAND_ID_HEADER: row.command_id} if row.mode == Mode.RECEIPT else {}
+        super().__init__(row.response_body or b"", status=row.response_status, headers=headers)
         if "content-type" not in map(str.lower, headers):
             del self["Content-Type"]
 
@@ -58,13 +56,13 @@ def data_behind(page: Any) -> FinalResponse:
     return response
 
 
-def to_stored(response: Any) -> StoredResponse:
+def to_stored(response: Any) -> Result:
     if response.streaming or len(response.content) > _settings.max_response_bytes():
-        return StoredResponse(response.status_code, "", None)
+        return Result(response.status_code, "", None)
     headers = {
         name: value for name, value in response.items() if name.lower() not in _UNSTORED_HEADERS
     }
-    return StoredResponse(response.status_code, json.dumps(headers), response.content)
+    return Result(response.status_code, json.dumps(headers), response.content)
 
 
 def add_command_id(response: Any, command_id: str, *, in_body: bool) -> None:

@@ -18,9 +18,9 @@ from rest_framework.request import Request
 
 from ... import signals
 from ..._core.context import Attempt
-from ..._db.errors import is_passing
+from ..._db.errors import is_transient
 from ..._db.hooks import raised_by_commit_hook
-from ..._db.rows import Holder
+from ..._db.rows import Row
 from ..._db.transactions import Block
 from ..._http import refusals, responses, wording
 from ..._http.policy import Policy
@@ -125,14 +125,14 @@ class Exchange:
             response[name] = value
         return response
 
-    def replay(self, holder: Holder) -> HttpResponseBase:
-        authorisation.authorise_replay(self._view, self.alias, hidden=holder.object_hidden)
-        self.original_request_id = holder.request_id
-        if holder.response_body is None and not self.policy._status_suffices:
-            raise refusals.response_gone(holder.response_status)
-        response = responses.Replay(holder)
+    def replay(self, row: Row) -> HttpResponseBase:
+        authorisation.authorise_replay(self._view, self.alias, hidden=row.object_hidden)
+        self.original_request_id = row.request_id
+        if row.response_body is None and not self.policy._status_suffices:
+            raise refusals.response_gone(row.response_status)
+        response = responses.Replay(row)
         response[self.policy.dialect.replay_header] = "true"
-        self.announce(signals.replayed, holder.command_id, response.status_code)
+        self.announce(signals.replayed, row.command_id, response.status_code)
         return response
 
     def object_is_hidden(self) -> bool:
@@ -225,10 +225,10 @@ def as_server_error(hook_error: Exception) -> Exception:
 
 
 @contextmanager
-def unavailable_if_passing() -> Iterator[None]:
+def unavailable_if_transient() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if is_passing(error) and not raised_by_commit_hook(error):
+        if is_transient(error) and not raised_by_commit_hook(error):
             raise refusals.unavailable() from error
         raise
