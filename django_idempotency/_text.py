@@ -1,12 +1,5 @@
 from typing import Any
 
-from django.http import HttpRequest
-
-
-def header(request: HttpRequest, name: str) -> str | None:
-    """One request header, without the cost of building `request.headers`."""
-    return request.META.get("HTTP_" + name.upper().replace("-", "_"))
-
 
 def storable(value: Any) -> Any:
     """Text or JSON data, with what databases refuse (NUL, lone surrogates) spelled out."""

@@ -1,4 +1,5 @@
 from django.apps import AppConfig
+from django.contrib.auth.signals import user_logged_in, user_logged_out
 from django.core import checks
 from django.utils.translation import gettext_lazy as _
 
@@ -12,7 +13,10 @@ class IdempotencyConfig(AppConfig):
     def ready(self) -> None:
         from ._checks import settings, views
         from ._core import events
+        from ._http.attempts import notice_change_of_caller
 
         checks.register(settings.check_settings, self.label)
         checks.register(views.check_views, self.label, checks.Tags.urls)
         events.connect()
+        for signal in (user_logged_in, user_logged_out):
+            signal.connect(notice_change_of_caller)

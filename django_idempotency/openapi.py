@@ -13,9 +13,11 @@ from django.template.defaultfilters import pluralize
 from drf_spectacular import openapi
 from drf_spectacular.plumbing import ResolvedComponent
 
-from . import _settings
+from . import _codes, _settings
 from ._adapters.marks import policy_for
 from ._adapters.routes import is_protected
+from ._core.operation import TurnedAway
+from ._db.rows import Row
 from ._http import keys, refusals, wording
 from ._http.dialect import Refusal
 from ._http.policy import Policy
@@ -29,6 +31,13 @@ _Json = dict[str, Any]
 _SAMPLE_ID = "0193f1a2-7c3e-7b10-9d42-5a6b7c8d9e0f"
 # A dialect that echoes a trace would otherwise invent one, and the schema would never repeat.
 _SAMPLE_HEADERS = {"traceparent": f"00-{_SAMPLE_ID.replace('-', '')}-9d425a6b7c8d9e0f-00"}
+_FROM_CORE = (
+    _codes.CONFLICT,
+    _codes.RESPONSE_GONE,
+    _codes.IN_PROGRESS,
+    _codes.INDETERMINATE,
+    _codes.UNAVAILABLE,
+)
 _UUID = {"type": "string", "format": "uuid"}
 _UNITS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
@@ -152,11 +161,11 @@ def _add_refusals(responses: _Json, policy: Policy, registry: Any) -> None:
     reference = _register(shape, registry, is_default=dialect.refusal_body is None)
     media_type = dialect.refusal_content_type
     if not policy.required:
-        del samples[refusals.KEY_REQUIRED]
+        del samples[_codes.KEY_REQUIRED]
     if policy.mode == "receipt":
-        del samples[refusals.INDETERMINATE]
+        del samples[_codes.INDETERMINATE]
     if policy._status_suffices:
-        del samples[refusals.RESPONSE_GONE]
+        del samples[_codes.RESPONSE_GONE]
 
     for status in sorted({refusal.status for refusal, _ in samples.values()}):
         cases = [(refusal, body) for refusal, body in samples.values() if refusal.status == status]
@@ -177,14 +186,11 @@ def _add_refusals(responses: _Json, policy: Policy, registry: Any) -> None:
 
 def _sample_refusals(policy: Policy) -> Iterator[Refusal]:
     name = None if policy.key_from else policy.dialect.key_header
+    row = Row("", "", request_id=_SAMPLE_ID, response_status=200)
     for refused in (
         refusals.header_required(name) if name else refusals.identifier_required(),
         refusals.key_invalid(policy.key_format),
-        refusals.conflict(same_method=True, same_path=True),
-        refusals.response_gone(200),
-        refusals.in_progress(),
-        refusals.indeterminate(_SAMPLE_ID),
-        refusals.unavailable(),
+        *(refusals.explained(TurnedAway(code, row), row.method, row.path) for code in _FROM_CORE),
     ):
         yield wording.word(refused, policy.dialect, _SAMPLE_ID, _SAMPLE_HEADERS)
 

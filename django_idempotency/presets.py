@@ -8,8 +8,7 @@ from typing import Any
 
 from django.utils.translation import gettext_lazy as _
 
-from . import scopes
-from ._http import refusals
+from . import _codes, scopes
 from ._http.dialect import Dialect, Refusal
 from ._http.keys import ANY_UUID, KeyFormat
 from ._http.policy import Policy
@@ -54,7 +53,7 @@ IETF = Policy(
         quoted_key=True,
         replay_header="Idempotent-Replayed",
         meta_command_id=False,
-        statuses={refusals.CONFLICT: 422, refusals.IN_PROGRESS: 409},
+        statuses={_codes.CONFLICT: 422, _codes.IN_PROGRESS: 409},
         refusal_content_type="application/problem+json",
         refusal_body=lambda refusal: {
             "type": "about:blank",
@@ -70,9 +69,9 @@ IETF = Policy(
 def _stripe_error(refusal: Refusal) -> dict[str, Any]:
     kind = "api_error" if refusal.status >= 500 else "invalid_request_error"
     code = refusal.code
-    if code == refusals.CONFLICT:
+    if code == _codes.CONFLICT:
         kind = "idempotency_error"
-    elif code == refusals.IN_PROGRESS:
+    elif code == _codes.IN_PROGRESS:
         code = "idempotency_key_in_use"
     return {"error": {"type": kind, "code": code, "message": refusal.message}}
 
@@ -86,9 +85,9 @@ STRIPE = Policy(
         original_request_header="Original-Request",
         meta_command_id=False,
         statuses={
-            refusals.CONFLICT: 400,
-            refusals.IN_PROGRESS: 409,
-            refusals.INDETERMINATE: 500,
+            _codes.CONFLICT: 400,
+            _codes.IN_PROGRESS: 409,
+            _codes.INDETERMINATE: 500,
         },
         refusal_body=_stripe_error,
         refusal_headers=lambda refusal: {"Stripe-Should-Retry": str(refusal.retryable).lower()},
@@ -96,13 +95,13 @@ STRIPE = Policy(
 )
 
 _MUCANDA_PROBLEMS = {
-    refusals.KEY_REQUIRED: ("IDEMPOTENCIA_CHAVE_OBRIGATORIA", "Chave em falta"),
-    refusals.KEY_INVALID: ("IDEMPOTENCIA_CHAVE_INVALIDA", "Chave inválida"),
-    refusals.CONFLICT: ("IDEMPOTENCIA_CONFLITO", "Conflito"),
-    refusals.RESPONSE_GONE: ("IDEMPOTENCIA_RESPOSTA_INDISPONIVEL", "Resposta indisponível"),
-    refusals.IN_PROGRESS: ("IDEMPOTENCIA_EM_CURSO", "Pedido em curso"),
-    refusals.INDETERMINATE: ("IDEMPOTENCIA_INDETERMINADA", "Resultado indeterminado"),
-    refusals.UNAVAILABLE: ("IDEMPOTENCIA_INDISPONIVEL", "Serviço indisponível"),
+    _codes.KEY_REQUIRED: ("IDEMPOTENCIA_CHAVE_OBRIGATORIA", "Chave em falta"),
+    _codes.KEY_INVALID: ("IDEMPOTENCIA_CHAVE_INVALIDA", "Chave inválida"),
+    _codes.CONFLICT: ("IDEMPOTENCIA_CONFLITO", "Conflito"),
+    _codes.RESPONSE_GONE: ("IDEMPOTENCIA_RESPOSTA_INDISPONIVEL", "Resposta indisponível"),
+    _codes.IN_PROGRESS: ("IDEMPOTENCIA_EM_CURSO", "Pedido em curso"),
+    _codes.INDETERMINATE: ("IDEMPOTENCIA_INDETERMINADA", "Resultado indeterminado"),
+    _codes.UNAVAILABLE: ("IDEMPOTENCIA_INDISPONIVEL", "Serviço indisponível"),
 }
 # W3C Trace Context forbids the version ff and ids of zeros alone.
 _TRACEPARENT = re.compile(

@@ -11,6 +11,7 @@ from typing import Any
 from django.db import transaction
 
 from . import signals
+from ._core.events import announce
 from ._db.hooks import when_committed
 from ._db.writes import audit, completion, delete_rows
 from ._http.given_response import given_response
@@ -127,15 +128,5 @@ def _account_for(
         failure=record.failure,
         **evidence,
     )
-    event = signals.Event(
-        mode=record.mode,
-        key=record.key,
-        command_id=record.command_id,
-        request_id=record.request_id,
-        view_name=record.view_name,
-        database=alias,
-        status=evidence.get("response_status"),
-        reason=str(action),
-    )
-    send = partial(signals.reconciled.send_robust, signals.Event, event=event)
-    when_committed(alias, send)
+    status = evidence.get("response_status")
+    when_committed(alias, partial(announce, signals.reconciled, record, alias, status, str(action)))

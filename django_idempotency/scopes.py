@@ -20,6 +20,7 @@ from django.http.request import split_domain_port
 from . import _settings
 from ._http import headers, keys, refusals
 from ._http.dialect import is_header_name
+from ._text import dotted_name
 
 if TYPE_CHECKING:
     from rest_framework.request import Request
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from ._http.policy import Scope
 
 __all__ = ["combine", "per_credential", "per_header", "per_user", "shared"]
+
+_ALLOW_ANY = "rest_framework.permissions.AllowAny"
 
 
 def per_credential(request: Request) -> str:
@@ -133,10 +136,8 @@ def _row(instance: Model) -> str:
 
 
 def _anonymous(request: Any) -> str:
-    from rest_framework.permissions import AllowAny
-
     view = request.parser_context["view"]
-    is_open = all(type(permission) is AllowAny for permission in view.get_permissions())
+    is_open = all(dotted_name(each) == _ALLOW_ANY for each in view.get_permissions())
     if request.auth is not None or not is_open:
         raise ImproperlyConfigured(
             f"{type(view).__name__} admits callers by a permission or a token but has no user, so "

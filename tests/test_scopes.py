@@ -8,6 +8,7 @@ from rest_framework.authtoken.models import Token
 from rest_framework.permissions import AllowAny, BasePermission
 
 from django_idempotency import scopes
+from django_idempotency._http.keys import is_placeholder
 from django_idempotency.models import Record
 from tests.app.models import Entry, PartnerKey
 from tests.support.api import Caller, refusal, replayed
@@ -194,4 +195,4 @@ def test_a_placeholder_uuid_is_refused_from_a_guest_only(mode, serve, alice, key
 def test_random_uuids_are_no_placeholders():
     dice = Random(1)
     keys = (str(UUID(int=dice.getrandbits(128), version=4)) for _ in range(20_000))
-    assert not any(map(keys.is_placeholder, keys))
+    assert not any(map(is_placeholder, keys))

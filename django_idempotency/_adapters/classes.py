@@ -12,11 +12,9 @@ from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest
 from django.views import View
 
-from .._db.transactions import Block
 from .._http.atomic_requests import take_request_blocks, with_request_blocks
 from .._http.policy import WRITE_METHODS, Policy
-from .._text import header
-from .guard import Visit
+from .guard import Guard
 from .marks import policy_for
 from .wrappers import written_handler
 
@@ -78,8 +76,10 @@ def guard_class(cls: Any) -> None:
 
     @wraps(cls.dispatch)
     def dispatch(view: Any, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
-        if not Visit.has_begun(view):
-            Visit.of(view, request).blocks = _begun_blocks(view, request)
+        if not Guard.has_begun(view):
+            Guard.of(view, request).blocks = take_request_blocks(
+                request, partial(policy_for, view, str(request.method))
+            )
             if request.method not in ("GET", "HEAD", "OPTIONS"):
                 _wrap_handlers(view)
         if own_dispatch:
@@ -89,29 +89,11 @@ def guard_class(cls: Any) -> None:
     cls.dispatch = dispatch
 
 
-def _begun_blocks(view: Any, request: HttpRequest) -> dict[str, Block]:
-    """A direct call gets them only for a key's sake: a refusal would doom its caller's own."""
-    blocks = take_request_blocks(request)
-    if blocks and not request.resolver_match:
-        policy = policy_for(view, str(request.method))
-        if policy is None or _runs_unprotected(request, policy):
-            return {}
-        for block in reversed(blocks.values()):
-            block.begin()
-    return blocks
-
-
-def _runs_unprotected(request: HttpRequest, policy: Policy) -> bool:
-    if policy.mode == "receipt" or policy.required or policy.key_from:
-        return False
-    return header(request, policy.dialect.key_header or "") is None
-
-
 def _wrap_handlers(view: Any) -> None:
     def wrap(handler: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(handler)
         def protected(request: Any, *args: Any, **kwargs: Any) -> Any:
-            visit = Visit.of(view, request)
+            visit = Guard.of(view, request)
             return visit.call(request, partial(handler, request, *args, **kwargs))
 
         return protected

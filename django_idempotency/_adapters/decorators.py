@@ -10,7 +10,7 @@ from .._http.atomic_requests import with_request_blocks
 from .._http.policy import Policy
 from .._text import dotted_name
 from .classes import IdempotentMixin, guard_class, require_drf_view, require_sync
-from .guard import Visit
+from .guard import Guard
 from .marks import MARKS, Mark
 from .wrappers import is_function_view
 
@@ -89,8 +89,8 @@ def _mark_handler(mark: Mark, handler: Callable[..., Any]) -> Callable[..., Any]
                 f"{dotted_name(handler)} is not called with a DRF request, so it cannot be made "
                 "idempotent. Decorate a DRF view, a handler such as create, or an @api_view."
             )
-        visit = Visit.of(request.parser_context["view"], request._request)
-        return visit.call(request, partial(handler, *args, **kwargs), marks)
+        guard = Guard.of(request.parser_context["view"], request._request)
+        return guard.call(request, partial(handler, *args, **kwargs), marks)
 
     setattr(protected, MARKS, marks)
     return protected

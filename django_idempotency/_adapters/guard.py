@@ -7,37 +7,32 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from .._core.context import Attempt, IdempotencyContext
 from .._db.transactions import Block
+from .._http.attempts import attempt_of
 from .marks import Mark, handler_marks, policy_for
 
-_VISIT = "_idempotency_visit"
+_GUARD = "_idempotency_guard"
 
 
-class Visit:
-    """One view instance's part in a request."""
+class Guard:
+    """Stands before the handlers of one instance of a view."""
 
     def __init__(self, view: Any, request: Any) -> None:
         self.view = view
         self.blocks: dict[str, Block] = {}
         # While a handler runs: the marks that its policy was made from.
         self._applied: Sequence[Mark] | None = None
-        attempt = getattr(request, "_idempotency_attempt", None)
-        # A test may give one unrouted request to a view twice. That is a retry.
-        if attempt is None or not (attempt.holding or request.resolver_match):
-            attempt = request._idempotency_attempt = Attempt.of(request)
-            request.idempotency = IdempotencyContext(attempt)
-        self.attempt: Attempt = attempt
+        self.attempt = attempt_of(request)
 
     @staticmethod
     def has_begun(view: Any) -> bool:
-        return _VISIT in view.__dict__
+        return _GUARD in view.__dict__
 
     @classmethod
-    def of(cls, view: Any, request: Any) -> Visit:
+    def of(cls, view: Any, request: Any) -> Guard:
         if not cls.has_begun(view):
-            setattr(view, _VISIT, cls(view, request))
-        return getattr(view, _VISIT)
+            setattr(view, _GUARD, cls(view, request))
+        return getattr(view, _GUARD)
 
     def call(self, request: Any, handler: Callable[[], Any], own_marks: Sequence[Mark] = ()) -> Any:
         outer = self._applied
@@ -66,13 +61,15 @@ class Visit:
     ) -> Any:
         if (policy := policy_for(self.view, request.method, marks)) is None:
             return handler()
-        from .._http import work  # Imports the models.
+        # These import the models, and DRF's views.
+        from .._http.work import CoveredWork
+        from .drf.work import respond
 
-        if self.attempt.holding:
-            return work.run_nested(request, handler, policy, self.attempt)
+        if outer := self.attempt.rules:
+            return CoveredWork(handler).respond(request, policy, self.attempt, outer)
         if self.attempt.claim:
             raise ImproperlyConfigured(
                 f"{type(self.view).__name__} is the second idempotent call of one request, but a "
                 "key covers one call. Decorate the method that calls them, or its class."
             )
-        return work.protect(self.view, request, handler, policy, self.attempt, blocks)
+        return respond(self.view, request, handler, policy, self.attempt, blocks)

@@ -1,48 +1,18 @@
-"""What is known about one attempt, and the part of it that a handler sees."""
+"""The part of an attempt that the user's code sees."""
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID
 
 from django.core.serializers.json import DjangoJSONEncoder
-from django.http import HttpRequest
 
-from .. import _ids, _settings
-from .._text import header, storable
-
-if TYPE_CHECKING:
-    from .._db.rows import Claim
-    from .._http.policy import Policy
+from .. import _ids
+from .._text import storable
+from .attempt import Attempt
 
 MAX_NOTES_BYTES = 16 * 1024
-_REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
-
-
-@dataclass
-class Attempt:
-    request_id: str
-    key: str | None = None
-    claim: Claim | None = None
-    notes: dict[str, Any] = field(default_factory=dict)
-    save_notes: Callable[[], None] | None = None
-    no_effect: bool = False
-    # The policy under which the key is held, while its handler runs.
-    holding: Policy | None = None
-
-    @classmethod
-    def of(cls, request: HttpRequest) -> Attempt:
-        incoming = header(request, _settings.request_id_header())
-        return cls(incoming if incoming and _REQUEST_ID.fullmatch(incoming) else _ids.new_id())
-
-    @cached_property
-    def command_id(self) -> str:
-        return _ids.new_id()
 
 
 class IdempotencyContext:

@@ -1,6 +1,6 @@
 """The state machine: what a record can become, and what a duplicate is told.
 
-    free --claim--> running --response stored-------> completed --retention passes--> free
+    free --claim--> running --result stored---------> completed --retention passes--> free
                        |----rollback or no effect---> free
                        '----failure or abandonment--> indeterminate --release--> free
                                                                   '--complete--> completed
@@ -9,46 +9,39 @@ A receipt is running only inside its own transaction, so it is never indetermina
 commits that transaction halfway, as MySQL allows, the record goes on as a reservation.
 """
 
-from __future__ import annotations
-
 import random
 import time
 from collections.abc import Callable
 from datetime import timedelta
 
+from .. import _codes
 from .._db.rows import Claim, Row
 from .._db.store import Store
-from .._http import refusals
-from .._http.refusals import Refused
-from ..models import Mode, State
-from .waiting import place_among_waiters, pooled_connections_given_back
+from .._db.waiting import place_among_waiters, pooled_connections_given_back
+from ..models import UNRESOLVED, Mode, State
+from .operation import TurnedAway
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
-_REDIRECTS_THAT_RESEND = (307, 308)
 
 
-def refusal_for(row: Row, claim: Claim) -> Refused | None:
-    """Why a duplicate is refused, or None if it is due the row's response.
+def refusal_for(row: Row, claim: Claim) -> str | None:
+    """Why a duplicate is refused, or None if it is due the record's result.
 
     An expired record never gets here: `Store.take_key` replaces it.
     """
     if row.state == State.RUNNING and row.mode == Mode.RECEIPT:
-        return refusals.in_progress()  # It may yet roll back, so its fingerprint means nothing.
+        return _codes.IN_PROGRESS  # It may yet roll back, so its fingerprint means nothing.
     if row.fingerprint != claim.fingerprint:
-        if row.response_status in _REDIRECTS_THAT_RESEND:
-            return refusals.redirected(row.response_status)
-        return refusals.conflict(
-            same_method=row.method == claim.method, same_path=row.path == claim.path
-        )
+        return _codes.CONFLICT
     if row.state == State.RUNNING and not row.is_abandoned:
-        return refusals.in_progress()
-    if row.state in (State.RUNNING, State.INDETERMINATE):
-        return refusals.indeterminate(row.request_id)
+        return _codes.IN_PROGRESS
+    if row.state in UNRESOLVED:
+        return _codes.INDETERMINATE
     return None
 
 
 def claim_or_wait(store: Store, wait: timedelta, take_key: Callable[[], Row | None]) -> Row | None:
-    """None once the key is ours, or the completed record to replay. Raises `Refused`."""
+    """None once the key is ours, or the completed record to replay. Raises `TurnedAway`."""
     deadline = time.monotonic() + wait.total_seconds()
     answer = _ask(store.claim, take_key)
     if wait and _may_change(answer):
@@ -60,18 +53,19 @@ def claim_or_wait(store: Store, wait: timedelta, take_key: Callable[[], Row | No
                     time.sleep(min(pause * random.uniform(0.75, 1), left))
                 pause = min(pause * 2, _LONGEST_PAUSE)
                 answer = _ask(store.claim, take_key)
-    if isinstance(answer, Refused):
+    if isinstance(answer, TurnedAway):
         raise answer
     return answer
 
 
-def _ask(claim: Claim, take_key: Callable[[], Row | None]) -> Row | Refused | None:
+def _ask(claim: Claim, take_key: Callable[[], Row | None]) -> Row | TurnedAway | None:
     try:
         row = take_key()
-    except Refused as refused:
+    except TurnedAway as refused:
         return refused
-    return row and (refusal_for(row, claim) or row)
+    code = row and refusal_for(row, claim)
+    return TurnedAway(code, row) if code else row
 
 
-def _may_change(answer: Row | Refused | None) -> bool:
-    return isinstance(answer, Refused) and answer.code in refusals.RETRYABLE
+def _may_change(answer: Row | TurnedAway | None) -> bool:
+    return isinstance(answer, TurnedAway) and answer.code in _codes.RETRYABLE

@@ -1,18 +1,20 @@
-"""Log lines hold ids and type names only.
+"""Signals, and the log lines that go with them.
 
-A key can unlock a response, and a database error's text can quote a body, so neither is logged.
+A key can unlock a response, and a database error's text can quote a body, so the log holds only
+ids and the names of types.
 """
 
 import logging
-from functools import cache, partial
+from functools import partial
 from typing import Any
+from uuid import UUID
 
-from django.contrib.auth.signals import user_logged_in, user_logged_out
+from django.dispatch import Signal
 
 from .. import signals
 from .._db.rows import Claim
 from .._text import dotted_name
-from .context import Attempt
+from .attempt import Attempt
 
 logger = logging.getLogger("django_idempotency")
 
@@ -29,23 +31,39 @@ def connect() -> None:
     for name, level in _LEVELS.items():
         receiver = partial(_log_event, name, level)
         getattr(signals, name).connect(receiver, weak=False, dispatch_uid=__name__)
-    for signal in (user_logged_in, user_logged_out):
-        signal.connect(_notice_change_of_caller)
 
 
-def _notice_change_of_caller(*, request: Any = None, **kwargs: Any) -> None:
-    attempt = getattr(request, "_idempotency_attempt", None)
-    if isinstance(attempt, Attempt) and attempt.holding and attempt.claim:
-        _warn_once_of_change_of_caller(attempt.claim.view_name)
-
-
-@cache
-def _warn_once_of_change_of_caller(view_name: str) -> None:
-    logger.warning(
-        "a protected handler logs a user in or out. That changes who is calling, so a retry may "
-        "run again in another scope. Exempt the view, or give it a scope that stays: view=%s",
-        view_name,
+def announce(
+    signal: Signal, subject: Any, alias: str, status: int | None = None, reason: str = ""
+) -> None:
+    """`subject` is a claim, a record or an audit entry."""
+    event = signals.Event(
+        mode=subject.mode,
+        key=subject.key,
+        command_id=UUID(str(subject.command_id)),
+        request_id=subject.request_id,
+        view_name=subject.view_name,
+        database=alias,
+        status=status,
+        reason=reason,
     )
+    signal.send_robust(signals.Event, event=event)
+
+
+def announce_refusal(
+    attempt: Attempt, mode: str, view_name: str, alias: str | None, status: int | None, code: str
+) -> None:
+    event = signals.Event(
+        mode=mode,
+        key=attempt.key,
+        command_id=None,
+        request_id=attempt.request_id,
+        view_name=view_name,
+        database=alias,
+        status=status,
+        reason=code,
+    )
+    signals.refused.send_robust(signals.Event, event=event)
 
 
 def _log_event(name: str, level: int, /, *, event: signals.Event, **kwargs: Any) -> None:

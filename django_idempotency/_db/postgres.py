@@ -20,7 +20,7 @@ _LATER = "statement_timestamp() + %s::interval"
 # guarantees one owner. It ends with the transaction, as PgBouncer needs.
 _INSERT = f"""
 INSERT INTO {_TABLE} (
-    digest, fingerprint, mode, key, command_id, request_id, actor, view_name, method, path,
+    digest, fingerprint, key, actor, view_name, method, path, mode, command_id, request_id,
     retention, abandon_at, created_at, state, failure, notes, response_headers, object_hidden
 )
 SELECT %s, %s, %s, %s, %s, %s, %s, %s, %s, %s,

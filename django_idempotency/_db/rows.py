@@ -10,14 +10,14 @@ class Claim(NamedTuple):
 
     digest: str
     fingerprint: str
-    mode: str
     key: str
-    command_id: str
-    request_id: str
     actor: str
     view_name: str
     method: str
     path: str
+    mode: str
+    command_id: str
+    request_id: str
     retention: timedelta | None
     abandon_after: timedelta
 

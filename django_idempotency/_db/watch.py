@@ -65,6 +65,7 @@ class Watch(RollbackWatch):
         try:
             if self._savepoint:
                 self.connection.savepoint_commit(self._savepoint)
+                self._savepoint = None
         except Error as error:
             if is_transient(error):
                 raise

@@ -8,6 +8,7 @@ from typing import Any
 from django.db import connections
 
 from .._db.transactions import Block
+from .policy import Policy
 
 
 def with_request_blocks(view: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,15 +31,24 @@ def with_request_blocks(view: Callable[..., Any]) -> Callable[..., Any]:
                         block.begin()
                 return view(request, *args, **kwargs)
         finally:
-            take_request_blocks(request)
+            request.__dict__.pop("_idempotency_blocks", None)
 
     take_over_atomic_requests(atomic_view)
     return atomic_view
 
 
-def take_request_blocks(request: Any) -> dict[str, Block]:
-    """They go to the view that they were opened for, and to no view that it calls."""
-    return request.__dict__.pop("_idempotency_blocks", {})
+def take_request_blocks(request: Any, find_policy: Callable[[], Policy | None]) -> dict[str, Block]:
+    """They go to the view that they were opened for, and to no view that it calls.
+
+    A direct call gets them only for a key's sake: a refusal would doom its caller's own.
+    """
+    blocks = request.__dict__.pop("_idempotency_blocks", {})
+    if blocks and not request.resolver_match:
+        if (policy := find_policy()) is None or policy._leaves_alone(request):
+            return {}
+        for block in reversed(blocks.values()):
+            block.begin()
+    return blocks
 
 
 def atomic_request_aliases(view: Any) -> list[str]:

@@ -23,8 +23,9 @@ from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext
 
 from .._core.canonical import TooDeep, canonical, canonical_json, name_and_hash, sha256
-from .._text import header, is_json
+from .._text import is_json
 from . import streams
+from .headers import header
 
 _VERSION = "v1"
 # A larger body is compared as bytes, so that it is never held in memory on our account.

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from django.http import HttpRequest
+
 from . import keys, refusals
 
 # A structured-field string and its parameters, which mean nothing to a key (RFC 8941).
@@ -65,3 +67,8 @@ def _unquoted(value: str) -> str:
     if not (match := _QUOTED.fullmatch(value)):
         raise refusals.key_badly_quoted()
     return re.sub(r"\\(.)", r"\1", match[1])
+
+
+def header(request: HttpRequest, name: str) -> str | None:
+    """One request header, without the cost of building `request.headers`."""
+    return request.META.get("HTTP_" + name.upper().replace("-", "_"))

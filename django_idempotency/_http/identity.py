@@ -9,19 +9,19 @@ from uuid import UUID
 
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.db.models import Model
-from django.utils.encoding import escape_uri_path
-from rest_framework.request import Request
 
 from .. import _ids, _settings, scopes
-from .._adapters.drf import parsing
-from .._adapters.drf.work import unavailable_if_transient
-from .._core.context import Attempt
+from .._core.attempt import Attempt
 from .._core.events import logger
-from .._db.rows import Claim
-from .._text import dotted_name, header, storable
+from .._core.operation import TurnedAway
+from .._core.outcome import unavailable_if_transient
+from .._text import dotted_name
 from ..models import Record, UtcNow
 from . import headers, keys, refusals
+from .headers import header
 from .policy import Policy
+
+_Hook = Callable[[Any], object]
 
 # What parsing and indexing raise on data that they did not expect. SyntaxError is XML's.
 _WRONG_SHAPE = (
@@ -38,47 +38,41 @@ _WRONG_SHAPE = (
 )
 
 
-def surely_has_no_key(request: Request, policy: Policy) -> bool:
-    """True for a request that needs no key and, by its headers alone, has none."""
-    name = policy.dialect.key_header
-    if policy.required or policy.key_from or name is None:
-        return False
-    return header(request._request, name) is None
-
-
-def _identify(request: Request, policy: Policy, attempt: Attempt) -> str | None:
+def identify(request: Any, policy: Policy, attempt: Attempt, key_from: _Hook | None) -> str | None:
     """Give the attempt its key, and return the digest. None if there is no key."""
     # Version 1.0 took a repeated header's joined text for its value, and those keys must replay.
     with headers.left_joined() as repeated:
         try:
-            digest = _read_digest(request, policy, attempt)
-        except refusals.Refused:
+            digest = _read_digest(request, policy, attempt, key_from)
+        except TurnedAway:
             if not repeated:
                 raise
             digest = None
-    if not repeated or (digest and _record_stands(digest, database(request, policy))):
+    if not repeated or (digest and record_stands(digest, database(request, policy))):
         return digest
-    return _read_digest(request, policy, attempt)
+    return _read_digest(request, policy, attempt, key_from)
 
 
-def _record_stands(digest: str, alias: str) -> bool:
+def record_stands(digest: str, alias: str) -> bool:
     with unavailable_if_transient():
         records = Record.objects.using(alias).filter(digest=digest)
         return records.exclude(expires_at__lte=UtcNow()).exists()
 
 
-def _read_digest(request: Request, policy: Policy, attempt: Attempt) -> str | None:
-    attempt.key = key = _read_key(request, policy)
+def _read_digest(
+    request: Any, policy: Policy, attempt: Attempt, key_from: _Hook | None
+) -> str | None:
+    attempt.key = key = _read_key(request, policy, key_from)
     if key is None:
         return None
     return _ids.digest(scopes._evaluate(policy.scope or _settings.scope(), request), key)
 
 
-def _read_key(request: Request, policy: Policy) -> str | None:
+def _read_key(request: Any, policy: Policy, key_from: _Hook | None) -> str | None:
     name = policy.dialect.key_header
     key: object
-    if policy.key_from:
-        key = _from_hook(request, policy.key_from, required=policy.required)
+    if key_from:
+        key = _from_hook(request, key_from, required=policy.required)
         if key is None and policy.required:
             raise refusals.identifier_required()
     elif name is None:
@@ -96,11 +90,9 @@ def _read_key(request: Request, policy: Policy) -> str | None:
     return keys.normalised(key)
 
 
-def _from_hook(
-    request: Request, key_from: Callable[[Request], object], *, required: bool
-) -> object:
+def _from_hook(request: Any, key_from: _Hook, *, required: bool) -> object:
     try:
-        return parsing.call_key_from(key_from, request)
+        return key_from(request)
     except _WRONG_SHAPE as error:
         if isinstance(error, KeyError) and not required:
             return None
@@ -115,14 +107,14 @@ def _log_hook_error(error: Exception) -> None:
     logger.warning("key_from raised %s at %s", dotted_name(error), " > ".join(places[1:6]))
 
 
-def _from_header(request: Request, name: str, *, quoted: bool) -> str | None:
-    value = header(request._request, name)
+def _from_header(request: Any, name: str, *, quoted: bool) -> str | None:
+    value = header(request, name)
     if value is None:
         return None
     return headers.one_value(name, str(value).strip(" \t"), quoted=quoted)
 
 
-def database(request: Request, policy: Policy) -> str:
+def database(request: Any, policy: Policy) -> str:
     alias = policy.using(request) if callable(policy.using) else policy.using
     if policy.using is None:
         alias = _settings.default_database()
@@ -134,31 +126,7 @@ def database(request: Request, policy: Policy) -> str:
     return alias
 
 
-def claim(request: Request, policy: Policy, attempt: Attempt, view_name: str) -> Claim | None:
-    """What the attempt must store to own its key. None if the request has no key."""
-    digest = _identify(request, policy, attempt)
-    if digest is None or attempt.key is None:
-        return None
-    http_request = request._request
-    return Claim(
-        digest=digest,
-        fingerprint=parsing.fingerprint(
-            request, policy.fingerprint, lambda: _record_stands(digest, database(request, policy))
-        ),
-        mode=policy.mode,
-        key=attempt.key,
-        command_id=attempt.command_id,
-        request_id=attempt.request_id,
-        actor=storable(_actor(request.user, request.auth)),
-        view_name=view_name,
-        method=str(request.method),
-        path=escape_uri_path(http_request.path),
-        retention=policy.retention,
-        abandon_after=policy.abandon_after,
-    )
-
-
-def _actor(user: Any, credential: Any) -> str:
+def actor(user: Any, credential: Any) -> str:
     """Who called, for people to read. A token's str() and primary key can be its secret."""
     parts = []
     if getattr(user, "is_authenticated", False):

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
+from django.http import HttpRequest
+
 from .dialect import Dialect
+from .headers import header
 from .keys import PRINTABLE_ASCII, KeyFormat
 
 if TYPE_CHECKING:
@@ -49,6 +52,13 @@ class Policy:
     def replace(self, **fields: Any) -> Self:
         """A copy with these fields changed."""
         return dataclasses.replace(self, **fields)
+
+    def _leaves_alone(self, request: HttpRequest) -> bool:
+        """True for a request that, by its headers alone, will run just as if unprotected."""
+        name = self.dialect.key_header
+        if self.mode == "receipt" or self.required or self.key_from or name is None:
+            return False
+        return header(request, name) is None
 
 
 def _is_duration(value: object) -> bool:

@@ -8,12 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from django.http import HttpResponse, HttpResponseBase
-from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
 
 from .. import _settings
 from .._db.rows import Result, Row
 from .._text import is_json
-from ..models import Mode
 
 COMMAND_ID_HEADER = "Command-Id"
 _UNSTORED_HEADERS = frozenset({"set-cookie", "content-length"})
@@ -33,27 +31,10 @@ class Replay(FinalResponse):
         if row.response_body is not None:
             headers = json.loads(row.response_headers)
         else:
-            headers = {COMMAND_ID_HEADER: row.command_id} if row.mode == Mode.RECEIPT else {}
+            headers = {COMMAND_ID_HEADER: row.command_id} if row.mode == "receipt" else {}
         super().__init__(row.response_body or b"", status=row.response_status, headers=headers)
         if "content-type" not in map(str.lower, headers):
             del self["Content-Type"]
-
-
-def is_browsable_page(response: HttpResponseBase) -> bool:
-    return isinstance(getattr(response, "accepted_renderer", None), BrowsableAPIRenderer)
-
-
-def data_behind(page: Any) -> FinalResponse:
-    """The response that a page of the browsable API displays. The page stays unrendered."""
-    negotiated = page.accepted_renderer, page.accepted_media_type
-    view = page.renderer_context["view"]
-    renderer = page.accepted_renderer.get_default_renderer(view) or JSONRenderer()
-    page.accepted_renderer, page.accepted_media_type = renderer, renderer.media_type
-    response = FinalResponse(page.rendered_content, status=page.status_code, headers=page.headers)
-    if not page.has_header("Content-Type"):
-        del response["Content-Type"]
-    page.accepted_renderer, page.accepted_media_type = negotiated
-    return response
 
 
 def to_stored(response: Any) -> Result:

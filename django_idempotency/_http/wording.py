@@ -9,29 +9,22 @@ from typing import Any
 from django.core.serializers.json import DjangoJSONEncoder
 from django.http import HttpResponse
 from django.utils.translation import gettext
-from rest_framework.exceptions import APIException
 
+from .. import _codes
 from .dialect import Dialect, Refusal
-from .refusals import RETRY_AFTER, RETRYABLE, Refused
+from .refusals import RETRY_AFTER, Worded
 from .responses import FinalResponse
 
 
-class RefusalError(APIException):
-    def __init__(self, refusal: Refusal) -> None:
-        self.status_code = refusal.status
-        self.default_code = refusal.code
-        super().__init__(_default_body(refusal))
-
-
 def word(
-    refused: Refused, dialect: Dialect, request_id: str, request_headers: Mapping[str, str]
+    refused: Worded, dialect: Dialect, request_id: str, request_headers: Mapping[str, str]
 ) -> Refusal:
     translate = translator(dialect.language) if dialect.language else gettext
     return Refusal(
         code=refused.code,
         status=dialect.statuses[refused.code],
         message=refused.message(translate),
-        retryable=refused.code in RETRYABLE,
+        retryable=refused.code in _codes.RETRYABLE,
         request_id=request_id,
         original_request_id=refused.values.get("original_request_id"),
         request_headers=request_headers,
@@ -39,10 +32,10 @@ def word(
 
 
 def body(refusal: Refusal, dialect: Dialect) -> Mapping[str, Any]:
-    return (dialect.refusal_body or _default_body)(refusal)
+    return (dialect.refusal_body or default_body)(refusal)
 
 
-def vendor_response(refusal: Refusal, dialect: Dialect) -> HttpResponse:
+def response(refusal: Refusal, dialect: Dialect) -> HttpResponse:
     content = json.dumps(body(refusal, dialect), cls=DjangoJSONEncoder)
     return FinalResponse(content, status=refusal.status, content_type=dialect.refusal_content_type)
 
@@ -54,7 +47,7 @@ def headers(refusal: Refusal, dialect: Dialect) -> dict[str, str]:
     }
 
 
-def _default_body(refusal: Refusal) -> dict[str, str]:
+def default_body(refusal: Refusal) -> dict[str, str]:
     fields = {"detail": refusal.message, "code": refusal.code, "request_id": refusal.request_id}
     if refusal.original_request_id:
         fields["original_request_id"] = refusal.original_request_id

@@ -1,125 +1,208 @@
-"""A protected request, from the end of DRF's own checks to the response."""
+"""A protected request as work for the core, from the end of its view's checks to the response."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
-from django.http import HttpResponseBase
-from rest_framework.request import Request
-from rest_framework.views import APIView
+from django.http import HttpRequest, HttpResponseBase
+from django.utils.encoding import escape_uri_path
 
-from .. import _settings
-from .._adapters.drf.work import Exchange, as_server_error
-from .._core import receipt, reservation
-from .._core.context import Attempt
-from .._db.hooks import raised_by_commit_hook
-from .._db.mysql import MySQLStore
-from .._db.postgres import PostgresStore
-from .._db.store import Store
+from .. import _codes, _settings
+from .._core import engine, events
+from .._core.attempt import Attempt
+from .._core.operation import Operation, Rules, TurnedAway
+from .._core.work import Ending, Work
+from .._db.rows import Result, Row
 from .._db.transactions import Block
-from .._db.watch import Watch
-from . import identity
+from .._text import dotted_name, storable
+from . import errors, identity, refusals, responses, wording
+from .dialect import Refusal
 from .policy import Policy
-from .refusals import Refused
-
-_STORES: dict[str, type[Store]] = {"postgresql": PostgresStore, "mysql": MySQLStore}
 
 
-def protect(
-    view: APIView,
-    request: Request,
-    handler: Callable[[], Any],
-    policy: Policy,
-    attempt: Attempt,
-    blocks: dict[str, Block],
-) -> Any:
-    id_header = policy.dialect.request_id_header or _settings.request_id_header()
-    if policy.mode == "reservation" and identity.surely_has_no_key(request, policy):
-        view.headers[id_header] = attempt.request_id
-        return handler()
+class ViewWork(Work):
+    """A framework's adapter subclasses it, and calls `respond`."""
 
-    handler = _explaining_durable_blocks(handler, policy)
-    exchange = Exchange(view, request, handler, policy, attempt, blocks)
-    try:
-        response = _respond(exchange)
-    except Exception as error:
-        view.headers.update(exchange.id_headers(id_header))
-        exchange.let_raise(error)
-        raise
-    finally:
-        attempt.holding = None
-    for name, value in exchange.id_headers(id_header).items():
-        response[name] = value
-    exchange.let_through(response)
-    return response
+    def __init__(
+        self,
+        request: Any,
+        handler: Callable[[], Any],
+        policy: Policy,
+        attempt: Attempt,
+        blocks: Mapping[str, Block],
+        view_name: str,
+    ) -> None:
+        self.request = request
+        self.handler = handler
+        self.policy = policy
+        self.attempt = attempt
+        self.blocks = blocks
+        self.view_name = view_name
+        self.alias = ""
+        self.response: Any = None
+        # A client error that Django is to log, and show to middleware, once it is stored.
+        self.left_to_django: Exception | None = None
+        self._original_request_id: str | None = None
 
-
-def run_nested(
-    request: Request, handler: Callable[[], Any], policy: Policy, attempt: Attempt
-) -> Any:
-    """A protected handler, called by one that holds the key and so answers for both."""
-    outer = attempt.holding or policy
-    alias = identity.database(request, policy)
-    rolls_back_too = policy.mode == "receipt" and alias == identity.database(request, outer)
-    if outer.mode == "receipt" and not rolls_back_too:
-        raise ImproperlyConfigured(
-            "A handler with a receipt calls one whose effects its rollback cannot undo: a "
-            "reservation, or a receipt in another database. Give the caller a reservation."
-        )
-    vouched = attempt.no_effect
-    try:
-        if policy.mode == "reservation":
-            return handler()
-        with Block(alias) as block, Watch(block) as watch:
-            response = _explaining_durable_blocks(handler, policy)()
-            if receipt.commits(response, policy, attempt, watch):
-                watch.require_intact()
-            else:
-                block.rollback()
-            return response
-    finally:
-        attempt.no_effect = vouched  # It cannot vouch for what its caller did.
-
-
-def _explaining_durable_blocks(handler: Callable[[], Any], policy: Policy) -> Callable[[], Any]:
-    def explaining() -> Any:
+    def respond(self) -> HttpResponseBase:
         try:
-            return handler()
-        except RuntimeError as error:
-            if not str(error).startswith("A durable atomic block"):
-                raise
-            raise RuntimeError(
-                "A durable atomic block cannot run inside a receipt, whose transaction is around "
-                "the whole handler. Remove durable=True, or give the view a reservation."
-            ) from error
+            response = self._replay(row) if (row := self._run()) else self.fresh_response()
+        except TurnedAway as refusal:
+            response = self._refuse(refusal)
+        for name, value in self.id_headers().items():
+            response[name] = value
+        return response
 
-    return explaining if policy.mode == "receipt" else handler
+    def _run(self) -> Row | None:
+        request, policy, attempt = self.request, self.policy, self.attempt
+        key_from = policy.key_from and partial(self.call_key_from, policy.key_from)
+        digest = identity.identify(request, policy, attempt, key_from)
+        if digest is None or attempt.key is None:
+            if policy.mode == "receipt":
+                engine.run_without_key(_rules(request, policy), self, attempt)
+            else:
+                self.run()
+            return None
+        rules = _rules(request, policy)
+        self.alias = rules.database
+        operation = Operation(
+            digest=digest,
+            fingerprint=self.fingerprint(partial(identity.record_stands, digest, self.alias)),
+            key=attempt.key,
+            actor=storable(identity.actor(*self.caller())),
+            view_name=self.view_name,
+            method=request.method,
+            path=escape_uri_path(self.http_request.path),
+        )
+        return engine.run(operation, rules, self, attempt)
+
+    # What the core asks
+
+    def run(self) -> Ending:
+        self._original_request_id = self.attempt.request_id
+        self.response = self.call_handler()
+        self.summary = f"HTTP {self.response.status_code}"
+        return _ending(self.response)
+
+    def result(self) -> Result:
+        if self.left_to_django:
+            self.response = errors.bad_request(self.http_request, self.left_to_django)
+        response = self.rendered()
+        self.summary = f"HTTP {response.status_code}"
+        if self.policy.mode == "receipt" and self.attempt.key:
+            in_body = self.policy.dialect.meta_command_id
+            responses.add_command_id(response, self.attempt.command_id, in_body=in_body)
+        return responses.to_stored(response)
+
+    def is_client_error(self, error: Exception) -> bool:
+        return isinstance(error, errors.CLIENT_ERRORS + self.policy.client_errors)
+
+    def as_failure(self, error: Exception) -> Exception:
+        if not self.is_client_error(error):
+            return error
+        failure = RuntimeError(f"{dotted_name(error)} was raised after writes had committed.")
+        failure.__cause__ = error
+        return failure.with_traceback(error.__traceback__)
+
+    # What the caller gets
+
+    def fresh_response(self) -> HttpResponseBase:
+        if self.left_to_django:
+            raise self.left_to_django
+        return self.response
+
+    def _replay(self, row: Row) -> HttpResponseBase:
+        self._original_request_id = row.request_id
+        response = responses.Replay(row)
+        response[self.policy.dialect.replay_header] = "true"
+        return response
+
+    def _refuse(self, turned_away: TurnedAway) -> HttpResponseBase:
+        request, policy, attempt = self.request, self.policy, self.attempt
+        worded = refusals.explained(turned_away, request.method, escape_uri_path(request.path))
+        refusal = wording.word(worded, policy.dialect, attempt.request_id, request.headers)
+        if turned_away.row and refusal.code in (_codes.INDETERMINATE, _codes.RESPONSE_GONE):
+            self._original_request_id = turned_away.row.request_id
+        events.announce_refusal(
+            attempt, policy.mode, self.view_name, self.alias or None, refusal.status, refusal.code
+        )
+        response = self.refusal_response(refusal, turned_away.__cause__)
+        for name, value in wording.headers(refusal, policy.dialect).items():
+            response[name] = value
+        return response
+
+    def id_headers(self) -> dict[str, str]:
+        dialect, key = self.policy.dialect, self.attempt.key
+        headers = {
+            dialect.request_id_header or _settings.request_id_header(): self.attempt.request_id
+        }
+        if dialect.original_request_header and self._original_request_id:
+            headers[dialect.original_request_header] = self._original_request_id
+        if dialect.echo_key and dialect.key_header and key:
+            sent = self.request.headers.get(dialect.key_header, "")
+            headers[dialect.key_header] = sent if sent.lower() == key else key  # A UUID's own case.
+        return headers
+
+    # What differs by framework
+
+    @property
+    def http_request(self) -> HttpRequest:
+        return self.request
+
+    @abstractmethod
+    def caller(self) -> tuple[Any, Any]:
+        """The user and the credential."""
+
+    @abstractmethod
+    def call_key_from(self, key_from: Callable[[Any], object], request: Any) -> object: ...
+
+    @abstractmethod
+    def fingerprint(self, key_is_taken: Callable[[], bool]) -> str: ...
+
+    def call_handler(self) -> HttpResponseBase:
+        return self.handler()
+
+    def rendered(self) -> HttpResponseBase:
+        """The response to store."""
+        return self.response.render() if hasattr(self.response, "render") else self.response
+
+    def refusal_response(self, refusal: Refusal, cause: BaseException | None) -> HttpResponseBase:
+        return wording.response(refusal, self.policy.dialect)
 
 
-def _respond(exchange: Exchange) -> HttpResponseBase:
-    try:
-        return exchange.for_caller(_run(exchange))
-    except Refused as refused:
-        return exchange.refuse(refused)
-    except Exception as error:
-        if raised_by_commit_hook(error):
-            raise as_server_error(error)  # noqa: B904 (it is the error itself, or chained to it)
-        raise
+class CoveredWork(Work):
+    """A protected handler that is called by one which holds the key, and gets its response."""
+
+    def __init__(self, handler: Callable[[], Any]) -> None:
+        self._handler = handler
+
+    def respond(self, request: Any, policy: Policy, attempt: Attempt, outer: Rules) -> Any:
+        engine.run_covered(outer, _rules(request, policy), self, attempt)
+        return self._response
+
+    def run(self) -> Ending:
+        self._response = self._handler()
+        return _ending(self._response)
+
+    def result(self) -> Result:
+        return Result(0, "", None)  # Only its caller's is stored.
 
 
-def _run(exchange: Exchange) -> HttpResponseBase:
-    request, policy, attempt = exchange.request, exchange.policy, exchange.attempt
-    attempt.claim = identity.claim(request, policy, attempt, exchange.view_name)
-    if attempt.claim is None:
-        if policy.mode == "receipt":
-            return receipt.run_without_key(exchange, identity.database(request, policy))
-        return exchange.finalise(exchange.run_handler())
+def _ending(response: Any) -> Ending:
+    status = getattr(response, "status_code", 200)
+    if status < 400:
+        return Ending.SUCCESS
+    return Ending.CLIENT_ERROR if status < 500 else Ending.FAILURE
 
-    attempt.holding = policy
-    exchange.alias = alias = identity.database(request, policy)
-    store_class = _STORES.get(connections[alias].vendor, Store)
-    mode = receipt if policy.mode == "receipt" else reservation
-    return mode.run(exchange, store_class(alias, attempt.claim))
+
+def _rules(request: Any, policy: Policy) -> Rules:
+    return Rules(
+        mode=policy.mode,
+        database=identity.database(request, policy),
+        retention=policy.retention,
+        wait=policy.wait,
+        abandon_after=policy.abandon_after,
+        commit_client_errors=policy.commit_client_errors,
+        status_suffices=policy._status_suffices,
+    )

@@ -1,234 +1,166 @@
-"""All that the two modes need from a DRF view, for one request."""
+"""A DRF view's handler as work, between the view's own checks and the rest of its dispatch."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
-from uuid import UUID
 
-from django.core import exceptions as django_exceptions
-from django.db import Error
-from django.dispatch import Signal
-from django.http import Http404, HttpResponseBase
-from django.http.multipartparser import MultiPartParserError
-from django.urls import get_resolver, get_urlconf
+from django.http import HttpRequest, HttpResponseBase
 from rest_framework.exceptions import APIException
-from rest_framework.request import Request
 
-from ... import signals
-from ..._core.context import Attempt
-from ..._db.errors import is_transient
-from ..._db.hooks import raised_by_commit_hook
+from ... import _settings
+from ..._core.attempt import Attempt
+from ..._core.work import Ending
 from ..._db.rows import Row
 from ..._db.transactions import Block
-from ..._http import refusals, responses, wording
+from ..._http import errors, wording
+from ..._http.dialect import Refusal
 from ..._http.policy import Policy
-from ..._http.refusals import Refused
-from ..._text import dotted_name
-from . import authorisation
+from ..._http.responses import COMMAND_ID_HEADER
+from ..._http.work import ViewWork
+from . import authorisation, browsable, parsing
 
 
-class Exchange:
-    def __init__(
-        self,
-        view: Any,
-        request: Request,
-        handler: Callable[[], Any],
-        policy: Policy,
-        attempt: Attempt,
-        blocks: dict[str, Block],
-    ) -> None:
-        self.request = request
-        self.policy = policy
-        self.attempt = attempt
-        self.alias = ""
-        self.original_request_id: str | None = None
-        self.blocks = blocks
-        match = request._request.resolver_match
-        self.view_name = match.view_name if match else f"{view.__module__}.{type(view).__name__}"
+def respond(
+    view: Any,
+    request: Any,
+    handler: Callable[[], Any],
+    policy: Policy,
+    attempt: Attempt,
+    blocks: dict[str, Block],
+) -> Any:
+    if policy._leaves_alone(request._request):
+        id_header = policy.dialect.request_id_header or _settings.request_id_header()
+        view.headers[id_header] = attempt.request_id
+        return handler()
+    match = request._request.resolver_match
+    name = match.view_name if match else f"{view.__module__}.{type(view).__name__}"
+    return _DrfWork(view, request, handler, policy, attempt, blocks, name).respond()
+
+
+class RefusalError(APIException):
+    def __init__(self, refusal: Refusal) -> None:
+        self.status_code = refusal.status
+        self.default_code = refusal.code
+        super().__init__(wording.default_body(refusal))
+
+
+class _DrfWork(ViewWork):
+    def __init__(self, view: Any, *args: Any) -> None:
+        super().__init__(*args)
         self._view = view
-        self._handler = handler
+        self._object_view: Any = None
         self._finalised: HttpResponseBase | None = None
-        self._unhandled: Exception | None = None
-        self._left_to_django: Exception | None = None
-        self._page: HttpResponseBase | None = None
-        self._object_view = authorisation.object_view(view)
+        self._data_behind_page: HttpResponseBase | None = None
+        # The exception handler has seen it already, or might make a 4xx of it.
+        self._not_for_handler: Exception | None = None
 
-    def run_handler(self) -> HttpResponseBase:
-        self.original_request_id = self.attempt.request_id
-        result = self._handler()
+    def respond(self) -> HttpResponseBase:
+        # DRF's dispatch goes on after us, and has no way to be told that its part is done. So the
+        # step that it would repeat is shadowed on this request's own instance of the view.
+        view = self._view
+        try:
+            finished = super().respond()
+        except Exception as error:
+            view.headers.update(self.id_headers())
+            if error is self._not_for_handler:
+                view.handle_exception = _raising(error, view.handle_exception)
+            raise
+        view.finalize_response = _passing(finished, view.finalize_response)
+        return finished
+
+    @property
+    def http_request(self) -> HttpRequest:
+        return self.request._request
+
+    def caller(self) -> tuple[Any, Any]:
+        return self.request.user, self.request.auth
+
+    def call_key_from(self, key_from: Callable[[Any], object], request: Any) -> object:
+        return parsing.call_key_from(key_from, request)
+
+    def fingerprint(self, key_is_taken: Callable[[], bool]) -> str:
+        return parsing.fingerprint(self.request, self.policy.fingerprint, key_is_taken)
+
+    def call_handler(self) -> HttpResponseBase:
+        self._object_view = authorisation.object_view(self._view)
+        response = self.handler()
         # Some projects' finalize_response makes the response; DRF's own explains the mistake.
-        return result if isinstance(result, HttpResponseBase) else self.finalise(result)
+        return response if isinstance(response, HttpResponseBase) else self._finalise(response)
 
-    def finalise(self, response: Any) -> HttpResponseBase:
+    def run(self) -> Ending:
+        ending = super().run()
+        if self.policy.mode != "receipt":  # A receipt may first have to roll back.
+            self.response = self._finalise(self.response)
+        return ending
+
+    def rendered(self) -> HttpResponseBase:
+        if not self.left_to_django:
+            self.response = self._finalise(self.response)
+        if not browsable.is_browsable_page(self.response):
+            return super().rendered()
+        self._data_behind_page = browsable.data_behind(self.response)
+        return self._data_behind_page
+
+    def fresh_response(self) -> HttpResponseBase:
+        response = self._finalise(super().fresh_response())
+        if (stored := self._data_behind_page) and stored.has_header(COMMAND_ID_HEADER):
+            response[COMMAND_ID_HEADER] = stored[COMMAND_ID_HEADER]
+        return response
+
+    def is_client_error(self, error: Exception) -> bool:
+        return authorisation.is_4xx(error) or super().is_client_error(error)
+
+    def answer(self, client_error: Exception) -> bool:
+        try:
+            self.response = self._handle(client_error)
+        except errors.BAD_REQUESTS as unhandled:
+            self.left_to_django = unhandled
+        return not self.left_to_django
+
+    def as_failure(self, error: Exception) -> Exception:
+        self._not_for_handler = super().as_failure(error)
+        return self._not_for_handler
+
+    def refusal_response(self, refusal: Refusal, cause: BaseException | None) -> HttpResponseBase:
+        if self.policy.dialect.refusal_body:
+            return super().refusal_response(refusal, cause)
+        error = RefusalError(refusal)
+        error.__cause__ = cause
+        return self._handle(error)
+
+    def authorise(self, row: Row) -> None:
+        authorisation.authorise_replay(self._view, self.alias, hidden=row.object_hidden)
+
+    def object_is_hidden(self) -> bool:
+        return self._object_view is not None and authorisation.object_is_hidden(
+            self._object_view, self.request, self.alias, self.policy.client_errors
+        )
+
+    def _finalise(self, response: Any) -> HttpResponseBase:
         if self._finalised is None or response is not self._finalised:
             view = self._view
             response = view.finalize_response(self.request, response, *view.args, **view.kwargs)
             self._finalised = view.response = response
         return response
 
-    def render(self, response: HttpResponseBase) -> HttpResponseBase:
-        """The response to store."""
-        final: Any = self.finalise(response)
-        if responses.is_browsable_page(final):  # It holds a CSRF token, and is no use to a retry.
-            self._page, final = final, responses.data_behind(final)
-        return final.render() if hasattr(final, "render") else final
-
-    def answer(self, error: Exception) -> HttpResponseBase:
+    def _handle(self, error: Exception) -> HttpResponseBase:
         """The response of the project's exception handler. Raises if it has none."""
-        self._shield_outer_transactions()
         try:
-            return self.finalise(self._view.handle_exception(error))
+            return self._finalise(self._view.handle_exception(error))
         except Exception as unhandled:
-            self._unhandled = unhandled
+            self._not_for_handler = unhandled
             raise
 
-    def is_client_error(self, error: Exception) -> bool:
-        classes = _DJANGO_400 + self.policy.client_errors
-        is_callers_fault = authorisation.is_4xx(error) or isinstance(error, classes)
-        return is_callers_fault and not raised_by_commit_hook(error)
 
-    def answer_client_error(self, error: Exception) -> HttpResponseBase:
-        """The response to store for it."""
-        try:
-            return self.answer(error)
-        except _DJANGO_400 as unhandled:
-            for block in self.blocks.values():
-                block.rollback()
-            self._left_to_django = unhandled
-            self._finalised = _bad_request(self.request._request, unhandled)
-            return self._finalised
-
-    def for_caller(self, response: HttpResponseBase) -> HttpResponseBase:
-        """What this attempt's own caller gets, which is not always what was stored."""
-        if self._left_to_django:
-            raise self._left_to_django  # Django logs it, and shows it to middleware.
-        if self._page is None:
-            return response
-        if command_id := response.get(responses.COMMAND_ID_HEADER):
-            self._page[responses.COMMAND_ID_HEADER] = command_id
-        return self._page
-
-    def refuse(self, refused: Refused) -> HttpResponseBase:
-        dialect = self.policy.dialect
-        refusal = wording.word(refused, dialect, self.attempt.request_id, self.request.headers)
-        self.original_request_id = refusal.original_request_id or self.original_request_id
-        self.announce(signals.refused, None, refusal.status, refusal.code)
-        if dialect.refusal_body:
-            response: HttpResponseBase = wording.vendor_response(refusal, dialect)
-        else:
-            error = wording.RefusalError(refusal)
-            error.__cause__ = refused.__cause__
-            response = self.answer(error)
-        for name, value in wording.headers(refusal, dialect).items():
-            response[name] = value
-        return response
-
-    def replay(self, row: Row) -> HttpResponseBase:
-        authorisation.authorise_replay(self._view, self.alias, hidden=row.object_hidden)
-        self.original_request_id = row.request_id
-        if row.response_body is None and not self.policy._status_suffices:
-            raise refusals.response_gone(row.response_status)
-        response = responses.Replay(row)
-        response[self.policy.dialect.replay_header] = "true"
-        self.announce(signals.replayed, row.command_id, response.status_code)
-        return response
-
-    def object_is_hidden(self) -> bool:
-        view = self._object_view
-        return view is not None and authorisation.object_is_hidden(
-            view, self.request, self.alias, self.policy.client_errors
-        )
-
-    def announce(
-        self, signal: Signal, command_id: UUID | str | None, status: int | None, reason: str = ""
-    ) -> None:
-        event = signals.Event(
-            mode=self.policy.mode,
-            key=self.attempt.key,
-            command_id=UUID(str(command_id)) if command_id else None,
-            request_id=self.attempt.request_id,
-            view_name=self.view_name,
-            database=self.alias or None,
-            status=status,
-            reason=reason,
-        )
-        signal.send_robust(signals.Event, event=event)
-
-    def id_headers(self, id_header: str) -> dict[str, str]:
-        dialect, key = self.policy.dialect, self.attempt.key
-        headers = {id_header: self.attempt.request_id}
-        if dialect.original_request_header and self.original_request_id:
-            headers[dialect.original_request_header] = self.original_request_id
-        if dialect.echo_key and dialect.key_header and key:
-            sent = self.request.headers.get(dialect.key_header, "")
-            headers[dialect.key_header] = sent if sent.lower() == key else key  # A UUID's own case.
-        return headers
-
-    def let_through(self, finished: HttpResponseBase) -> None:
-        """Keep DRF's dispatch from finalising it again, which would wrap an envelope twice."""
-        finalize = self._view.finalize_response
-        self._view.finalize_response = lambda request, response, *args, **kwargs: (
-            response if response is finished else finalize(request, response, *args, **kwargs)
-        )
-
-    def let_raise(self, raised: Exception) -> None:
-        """Keep it from the exception handler if that has seen it, or might make a 4xx of it."""
-        self._shield_outer_transactions()
-        if raised is not self._unhandled and not raised_by_commit_hook(raised):
-            return
-        handle = self._view.handle_exception
-
-        def handle_exception(error: Exception) -> Any:
-            if error is raised:
-                raise error
-            return handle(error)
-
-        self._view.handle_exception = handle_exception
-
-    def _shield_outer_transactions(self) -> None:
-        # DRF's exception handler dooms whichever transaction is open. It must not be a TestCase's.
-        for block in self.blocks.values():
-            if block.connection.in_atomic_block:
-                block.begin()
+def _passing(finished: HttpResponseBase, finalize: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda request, response, *args, **kwargs: (
+        response if response is finished else finalize(request, response, *args, **kwargs)
+    )
 
 
-_DJANGO_400 = (
-    MultiPartParserError,
-    django_exceptions.BadRequest,
-    django_exceptions.SuspiciousOperation,
-)
-_DJANGO_4XX = (*_DJANGO_400, Http404, django_exceptions.PermissionDenied)
-_FORM_TOO_LARGE = (
-    django_exceptions.RequestDataTooBig,
-    django_exceptions.TooManyFieldsSent,
-    django_exceptions.TooManyFilesSent,
-)
+def _raising(raised: Exception, handle: Callable[[Exception], Any]) -> Callable[[Exception], Any]:
+    def handle_exception(error: Exception) -> Any:
+        if error is raised:
+            raise error
+        return handle(error)
 
-
-def _bad_request(request: Any, error: Exception) -> HttpResponseBase:
-    """The response of the project's `handler400`."""
-    if isinstance(error, _FORM_TOO_LARGE):
-        request._mark_post_parse_error()  # As Django does: reading the form would raise again.
-    handler400: Any = get_resolver(get_urlconf()).resolve_error_handler(400)
-    return handler400(request, exception=error)
-
-
-def as_server_error(hook_error: Exception) -> Exception:
-    """A hook runs after the commit, and a 4xx would tell the client that nothing happened."""
-    if not isinstance(hook_error, (APIException, *_DJANGO_4XX)):
-        return hook_error
-    error = RuntimeError(f"An on_commit hook raised {dotted_name(hook_error)} after the commit.")
-    error.__cause__ = hook_error
-    return error.with_traceback(hook_error.__traceback__)
-
-
-@contextmanager
-def unavailable_if_transient() -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        if is_transient(error) and not raised_by_commit_hook(error):
-            raise refusals.unavailable() from error
-        raise
+    return handle_exception

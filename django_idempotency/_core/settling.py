@@ -1,0 +1,59 @@
+"""Records how an attempt ended whose key committed before it ran."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from django.db import Error
+
+from .. import signals
+from .._db.rows import Result
+from .._db.store import Store
+from .._db.transactions import with_retries
+from .._text import dotted_name
+from ..models import State
+from . import events
+from .attempt import Attempt
+from .work import Work
+
+
+def settle(attempt: Attempt, work: Work, store: Store, result: Result | None, failure: str) -> None:
+    """Whatever goes wrong here, the caller gets what the work gave."""
+    attempt.save_notes = None
+    try:
+        if not _write_outcome(attempt, work, store, result, failure):
+            events.log_late_result(store.claim)
+            ending = "mark_no_effect()" if attempt.no_effect else failure
+            store.audit_late_result(result, ending, attempt.notes)
+    except Exception as error:
+        events.log_store_failure(store.claim, error)
+        # If this fails too, the record stays running and is abandoned in time.
+        with suppress(Error):
+            _mark_failed(attempt, store, failure or f"{work.summary}, {dotted_name(error)}")
+
+
+def _write_outcome(
+    attempt: Attempt, work: Work, store: Store, result: Result | None, failure: str
+) -> bool:
+    """False if the record was reconciled while the work ran."""
+    if attempt.no_effect:
+        return _end_as(None, store, store.free_key)
+    if result is None or failure:
+        return _mark_failed(attempt, store, failure)
+    hidden = with_retries(store.alias, work.object_is_hidden)
+    complete = partial(store.complete, result, attempt.notes, hidden=hidden)
+    if completed := _end_as(State.COMPLETED, store, complete):
+        events.announce(signals.completed, store.claim, store.alias, result.status)
+    return completed
+
+
+def _mark_failed(attempt: Attempt, store: Store, failure: str) -> bool:
+    mark = partial(store.mark_indeterminate, failure, attempt.notes)
+    if marked := _end_as(State.INDETERMINATE, store, mark):
+        events.announce(signals.became_indeterminate, store.claim, store.alias, reason=failure)
+    return marked
+
+
+def _end_as(state: State | None, store: Store, write: Callable[[], bool]) -> bool:
+    # A write also changes nothing if an earlier try of it committed unheard.
+    return with_retries(store.alias, lambda: write() or store.left_it_as(state))
