@@ -13,48 +13,37 @@ from .transactions import Block
 _PQTRANS_INTRANS = 2
 
 
-class RollbackWatch:
+class Watch:
     """Tells a deliberate `set_rollback(True)` from a transaction doomed by a swallowed error.
 
-    Both set one flag. `rollback_exc` cannot decide: it outlives errors that were handled, and
-    `atomic(savepoint=False)`, which the ORM uses for deletes and bulk writes, does not set it.
+    Both leave the same flag and nothing else: `rollback_exc` outlives errors that were handled,
+    and `atomic(savepoint=False)` does not set it. So while it is entered, this stands in for
+    `set_rollback` on this thread's connection.
     """
 
-    def __init__(self, connection: Any) -> None:
-        self.connection = connection
+    def __init__(self, block: Block) -> None:
+        self.connection: Any = block.connection
         self.deliberate = False
+        # MySQL rolls back at a deadlock and carries on, and SQLite on a full disk. If raw SQL
+        # swallowed that error, only a lost savepoint tells.
+        is_postgresql = block.connection.vendor == "postgresql"
+        self._savepoint = None if is_postgresql else block.connection.savepoint()
 
     def __enter__(self) -> Self:
         self._depth = self._savepoints()
-        self._set_rollback = self.connection.set_rollback
-        self.connection.set_rollback = self._record
+        self._set_rollback, self.connection.set_rollback = self.connection.set_rollback, self._note
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.connection.set_rollback = self._set_rollback
 
-    def _record(self, rollback: bool) -> None:
-        # DRF's exception handler calls it too, for an error in a view that the handler called.
-        by_drf = (
-            sys.exception() and sys._getframe(1).f_globals["__name__"] == "rest_framework.views"
-        )
-        if self._savepoints() == self._depth and not by_drf:
+    def _note(self, rollback: bool) -> None:
+        if self._savepoints() == self._depth and not _a_view_is_handling_an_error():
             self.deliberate = rollback and (self.deliberate or not is_doomed(self.connection))
         self._set_rollback(rollback)
 
     def _savepoints(self) -> int:
         return sum(name is not None for name in self.connection.savepoint_ids)
-
-
-class Watch(RollbackWatch):
-    """Entered around a handler, to learn what it did to a block's transaction."""
-
-    def __init__(self, block: Block) -> None:
-        super().__init__(block.connection)
-        # MySQL rolls back at a deadlock and carries on, and SQLite on a full disk. If raw SQL
-        # swallowed that error, only a lost savepoint tells.
-        is_postgresql = block.connection.vendor == "postgresql"
-        self._savepoint = None if is_postgresql else block.connection.savepoint()
 
     def require_intact(self) -> None:
         if is_doomed(self.connection):
@@ -74,6 +63,13 @@ class Watch(RollbackWatch):
                 "swallowed an error that rolled back, or it ran a statement that commits, as "
                 "TRUNCATE and ALTER TABLE do on MySQL and MariaDB."
             ) from error
+
+
+def _a_view_is_handling_an_error() -> bool:
+    """DRF sets the flag for an error in a view that the user's code called. That is no dry run."""
+    traceback = getattr(sys.exception(), "__traceback__", None)
+    caught_in = traceback.tb_frame.f_code.co_name if traceback else ""
+    return caught_in.endswith("dispatch")
 
 
 def is_doomed(connection: Any) -> bool:
