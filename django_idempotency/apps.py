@@ -11,12 +11,18 @@ class IdempotencyConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
+        # From there, so that Django's own receiver, which resets the routers, comes first.
+        from django.test.signals import setting_changed
+
         from ._checks import settings, views
         from ._core import events
+        from ._db import routing
         from ._http.attempts import notice_change_of_caller
 
         checks.register(settings.check_settings, self.label)
         checks.register(views.check_views, self.label, checks.Tags.urls)
         events.connect()
+        routing.install_router()
+        setting_changed.connect(routing.install_router)
         for signal in (user_logged_in, user_logged_out):
             signal.connect(notice_change_of_caller)

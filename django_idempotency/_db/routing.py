@@ -16,11 +16,18 @@ class _OwnWritesRouter:
         return router.db_for_write(model, **hints) if _reading_own_writes.get() else None
 
 
+def install_router(*, setting: str = "DATABASE_ROUTERS", **kwargs: Any) -> None:
+    """At start-up, and when a test changes the routers. A project without any needs none.
+
+    Only a router reaches the reads that a project's own permissions make.
+    """
+    if setting == "DATABASE_ROUTERS" and router.routers:
+        router.routers = [_OwnWritesRouter, *router.routers]
+
+
 @contextmanager
 def reading_own_writes() -> Iterator[None]:
     """Send this context's reads to the write database, whatever code makes them."""
-    if router.routers and _OwnWritesRouter not in router.routers:
-        router.routers = [_OwnWritesRouter, *router.routers]
     token = _reading_own_writes.set(True)
     try:
         yield
