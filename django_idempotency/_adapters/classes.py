@@ -15,27 +15,50 @@ from django.views import View
 from .._http.atomic_requests import take_request_blocks, with_request_blocks
 from .._http.policy import WRITE_METHODS, Policy
 from .guard import Guard
-from .marks import policy_for
+from .marks import MARKS, policy_for
 from .wrappers import written_handler
 
 _WRITE_HANDLERS = tuple(method.lower() for method in WRITE_METHODS)
 _ENTRY_POINTS = {"dispatch", "create", "update", "partial_update", "destroy", *_WRITE_HANDLERS}
 
 
-class IdempotentMixin:
-    # Protects every write action of a DRF view. List it before the view class.
-    # Not a docstring, which schema generators would publish as the view's description.
+def protect_class(cls: Any) -> None:
+    """Give a class, and those derived from it, what `IdempotentMixin` gives.
 
-    idempotency_policy: Policy | None = None
+    In place, since returning a subclass would send `super(TheClass, self)` into a loop.
+    """
+    as_view, init_subclass = _inherited(cls, "as_view"), _inherited(cls, "__init_subclass__")
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if issubclass(cls, View):
-            guard_class(cls)
+    def protected_as_view(view_class: type, /, *args: Any, **initkwargs: Any) -> Any:
+        return with_request_blocks(as_view(view_class)(*args, **initkwargs))
 
-    @classmethod
-    def as_view(cls, *args: Any, **initkwargs: Any) -> Any:
-        return with_request_blocks(super().as_view(*args, **initkwargs))  # type: ignore[misc]
+    def guard_subclass(subclass: type, /, **kwargs: Any) -> None:
+        init_subclass(subclass)(**kwargs)
+        if issubclass(subclass, View):
+            _require_listed_first(subclass, cls)
+            _guard_dispatch(subclass)
+
+    cls.as_view, cls.__init_subclass__ = classmethod(protected_as_view), classmethod(guard_subclass)
+    cls.idempotency_policy = getattr(cls, "idempotency_policy", None)
+    setattr(cls, MARKS, ())
+    if issubclass(cls, View):
+        _guard_dispatch(cls)
+
+
+def is_protected_class(cls: type) -> bool:
+    return hasattr(cls, MARKS)
+
+
+def _inherited(cls: Any, name: str) -> Callable[[Any], Any]:
+    """Binds to a subclass or an instance the method that `cls` has before we replace it."""
+    own = cls.__dict__.get(name)
+
+    def bind(target: Any) -> Any:
+        if own is None:
+            return getattr(super(cls, target), name)
+        return own.__get__(None, target) if isinstance(target, type) else own.__get__(target)
+
+    return bind
 
 
 def require_drf_view(cls: type) -> None:
@@ -56,14 +79,17 @@ def require_sync(name: str, handler: object) -> None:
         )
 
 
-def guard_class(cls: Any) -> None:
-    """Wrap the class's own `dispatch`, so that no override or base class can go around us."""
-    require_drf_view(cls)
-    for base in cls.__mro__[: cls.__mro__.index(IdempotentMixin)]:
+def _require_listed_first(cls: type, protected: type) -> None:
+    for base in cls.__mro__[: cls.__mro__.index(protected)]:
         if base.__module__ in ("rest_framework.views", "rest_framework.viewsets"):
             raise ImproperlyConfigured(
-                f"{cls.__name__} lists IdempotentMixin after its view class. List it first."
+                f"{cls.__name__} lists {protected.__name__} after its view class. List it first."
             )
+
+
+def _guard_dispatch(cls: Any) -> None:
+    """Wrap the class's own `dispatch`, so that no override or base class can go around us."""
+    require_drf_view(cls)
     for name, member in getmembers_static(cls):
         if name in _ENTRY_POINTS or (callable(member) and hasattr(member, "mapping")):
             require_sync(f"{cls.__name__}.{name}", written_handler(cls, member))
@@ -72,7 +98,7 @@ def guard_class(cls: Any) -> None:
             f"{cls.__name__} is async, and Django has no transactions in async code. "
             "Derive it from one of DRF's own viewsets, and write its actions with def."
         )
-    own_dispatch = cls.__dict__.get("dispatch")
+    inherited = _inherited(cls, "dispatch")
 
     @wraps(cls.dispatch)
     def dispatch(view: Any, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
@@ -82,9 +108,7 @@ def guard_class(cls: Any) -> None:
             )
             if request.method not in ("GET", "HEAD", "OPTIONS"):
                 _wrap_handlers(view)
-        if own_dispatch:
-            return own_dispatch(view, request, *args, **kwargs)
-        return super(cls, view).dispatch(request, *args, **kwargs)
+        return inherited(view)(request, *args, **kwargs)
 
     cls.dispatch = dispatch
 
@@ -93,11 +117,21 @@ def _wrap_handlers(view: Any) -> None:
     def wrap(handler: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(handler)
         def protected(request: Any, *args: Any, **kwargs: Any) -> Any:
-            visit = Guard.of(view, request)
-            return visit.call(request, partial(handler, request, *args, **kwargs))
+            guard = Guard.of(view, request)
+            return guard.call(request, partial(handler, request, *args, **kwargs))
 
         return protected
 
     for name in _WRITE_HANDLERS:
         if handler := getattr(view, name, None):
             setattr(view, name, wrap(handler))
+
+
+class IdempotentMixin:
+    # Protects every write action of a view. List it before the view class.
+    # Not a docstring, which schema generators would publish as the view's description.
+
+    idempotency_policy: Policy | None = None
+
+
+protect_class(IdempotentMixin)

@@ -9,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from .._http.atomic_requests import with_request_blocks
 from .._http.policy import Policy
 from .._text import dotted_name
-from .classes import IdempotentMixin, guard_class, require_drf_view, require_sync
+from .classes import is_protected_class, protect_class, require_drf_view, require_sync
 from .guard import Guard
 from .marks import MARKS, Mark
 from .wrappers import is_function_view
@@ -54,10 +54,8 @@ def _apply(mark: Mark, target: Any) -> Any:
 
 def _mark_class(mark: Mark, cls: type) -> type:
     require_drf_view(cls)
-    if not issubclass(cls, IdempotentMixin):
-        # Returning a subclass instead would send `super(TheClass, self)` into a loop.
-        cls.__bases__ = (IdempotentMixin, *cls.__bases__)
-        guard_class(cls)
+    if not is_protected_class(cls):
+        protect_class(cls)
     setattr(cls, MARKS, (*cls.__dict__.get(MARKS, ()), mark))
     return cls
 
@@ -69,7 +67,7 @@ def _mark_view_function(mark: Mark, view: Any) -> Any:
             f"The result of {cls.__name__}.as_view() cannot be made idempotent. "
             "Decorate the class, which must be a DRF view."
         )
-    already_protected = issubclass(cls, IdempotentMixin)
+    already_protected = is_protected_class(cls)
     _mark_class(mark, cls)
     return view if already_protected else with_request_blocks(view)
 

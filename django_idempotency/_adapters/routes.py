@@ -5,7 +5,7 @@ from typing import Any
 
 from django.urls import URLResolver, get_resolver
 
-from .classes import IdempotentMixin
+from .classes import is_protected_class
 from .marks import handler_marks, handler_names
 
 
@@ -22,7 +22,7 @@ def is_protected(view: Any, method: str) -> bool:
     return (
         method.lower() in view.http_method_names
         and hasattr(view, handler_names(view, method)[0])
-        and (isinstance(view, IdempotentMixin) or bool(handler_marks(view, method)))
+        and (is_protected_class(type(view)) or bool(handler_marks(view, method)))
     )
 
 

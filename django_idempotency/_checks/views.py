@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 
 from .. import _settings
-from .._adapters.classes import IdempotentMixin
+from .._adapters.classes import is_protected_class
 from .._adapters.marks import MARKS, handler_marks, handler_names, is_users_own, policy_for
 from .._adapters.routes import is_protected, routed_views, stand_in
 from .._adapters.wrappers import is_atomic_wrapper, layers, written_handler
@@ -47,7 +47,7 @@ def _check_route(callback: Any) -> Iterator[CheckMessage]:
     if not hasattr(callback, "cls"):
         return
     view = stand_in(callback)
-    whole_class = isinstance(view, IdempotentMixin)
+    whole_class = is_protected_class(type(view))
     methods = [method for method in sorted(WRITE_METHODS) if is_protected(view, method)]
     if getattr(view, "idempotency_policy", None) is not None and not (whole_class or methods):
         yield error(
