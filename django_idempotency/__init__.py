@@ -2,7 +2,7 @@
 
 # Django imports this before its apps are ready, and a settings module may import it too,
 # so nothing reachable from here may import models or DRF's views at import time.
-from . import presets, scopes
+from . import _moved, presets, scopes  # noqa: F401
 from ._adapters.classes import IdempotentMixin
 from ._adapters.decorators import idempotency_exempt, idempotent
 from ._core.context import IdempotencyContext
