@@ -14,6 +14,7 @@ from django.views import View
 
 from .._http.atomic_requests import take_request_blocks, with_request_blocks
 from .._http.policy import WRITE_METHODS, Policy
+from .drf.views import require_drf_view
 from .guard import Guard
 from .marks import MARKS, policy_for
 from .wrappers import written_handler
@@ -59,16 +60,6 @@ def _inherited(cls: Any, name: str) -> Callable[[Any], Any]:
         return own.__get__(None, target) if isinstance(target, type) else own.__get__(target)
 
     return bind
-
-
-def require_drf_view(cls: type) -> None:
-    from rest_framework.views import APIView
-
-    if not issubclass(cls, APIView):
-        raise ImproperlyConfigured(
-            f"{cls.__name__} is not a DRF view, so it cannot be made idempotent. "
-            "Derive it from APIView."
-        )
 
 
 def require_sync(name: str, handler: object) -> None:

@@ -9,7 +9,8 @@ from django.core.exceptions import ImproperlyConfigured
 from .._http.atomic_requests import with_request_blocks
 from .._http.policy import Policy
 from .._text import dotted_name
-from .classes import is_protected_class, protect_class, require_drf_view, require_sync
+from .classes import is_protected_class, protect_class, require_sync
+from .drf.views import request_among, require_drf_view
 from .guard import Guard
 from .marks import MARKS, Mark
 from .wrappers import is_function_view
@@ -78,11 +79,7 @@ def _mark_handler(mark: Mark, handler: Callable[..., Any]) -> Callable[..., Any]
 
     @wraps(handler)
     def protected(*args: Any, **kwargs: Any) -> Any:
-        from rest_framework.request import Request
-
-        candidates = (*args[:2], kwargs.get("request"))
-        request: Any = next((each for each in candidates if isinstance(each, Request)), None)
-        if request is None or "view" not in request.parser_context:
+        if (request := request_among(*args[:2], kwargs.get("request"))) is None:
             raise ImproperlyConfigured(
                 f"{dotted_name(handler)} is not called with a DRF request, so it cannot be made "
                 "idempotent. Decorate a DRF view, a handler such as create, or an @api_view."
