@@ -11,9 +11,9 @@ from rest_framework.permissions import AllowAny, BasePermission, IsAdminUser, Is
 from rest_framework_api_key.permissions import HasAPIKey
 
 from django_idempotency import IdempotentMixin, idempotent, presets, scopes
+from tests.adapters.test_placements import LONE, WHOLE, generic_create
 from tests.support.api import Entries, create
 from tests.support.servers import ROOT
-from tests.test_forms import LONE, WHOLE, generic_create
 
 
 def found():

@@ -15,9 +15,9 @@ from rest_framework_api_key.permissions import HasAPIKey
 from django_idempotency import presets, scopes
 from django_idempotency._adapters.marks import policy_for
 from django_idempotency.models import Record
+from tests.manual.test_docs import example, run
 from tests.support.api import KEY, OTHER_KEY, Caller, replayed
 from tests.support.manual import examples
-from tests.test_docs import example, run
 
 
 @pytest.mark.parametrize(

@@ -22,10 +22,10 @@ from rest_framework.response import Response
 from django_idempotency import idempotent, scopes
 from django_idempotency.models import Record
 from tests.app.models import Entry
+from tests.http.test_fingerprint import FORM, JSON
 from tests.support.api import KEY, OTHER_KEY, Entries, EntrySerializer, refusal, replayed
 from tests.support.concurrency import PATIENCE
 from tests.support.live import live_server
-from tests.test_fingerprint import FORM, JSON
 
 pytestmark = pytest.mark.any_database
 

@@ -73,7 +73,7 @@ def test_combined_scopes_cannot_run_into_each_other(serve, alice):
 
 
 def test_the_projects_scope_is_the_default(serve, alice, new_caller, settings):
-    settings.IDEMPOTENCY_SCOPE = "tests.test_scopes.one_company"
+    settings.IDEMPOTENCY_SCOPE = "tests.http.test_scopes.one_company"
     serve()
     alice.post()
     assert replayed(new_caller("bob").post())
