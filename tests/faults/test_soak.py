@@ -1,6 +1,6 @@
 import pytest
 
-from .soak import soak
+from benchmarks.soak import soak
 
 pytestmark = pytest.mark.slow
 

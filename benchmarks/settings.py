@@ -5,7 +5,7 @@ import dj_database_url
 from example_project.settings import *  # noqa: F403
 from example_project.settings import INSTALLED_APPS
 
-ROOT_URLCONF = "tests.benchmark.views"
+ROOT_URLCONF = "benchmarks.views"
 MIDDLEWARE = []
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.app"]
 DATABASES = {"default": dj_database_url.config(conn_max_age=None)}

@@ -10,9 +10,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from .audit import violations
-from .ledger import Ledger
-from .load import Load
+from tests.faults.audit import violations
+from tests.faults.ledger import Ledger
+from tests.faults.load import Load
 
 
 def kill_a_worker(server, dice):
@@ -66,7 +66,7 @@ def soak(operations, *, protected=True, seed=0, seconds=900):
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m tests.faults.soak", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--operations", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--unprotected", action="store_true", help="to see the audit fail")

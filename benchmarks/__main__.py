@@ -14,14 +14,14 @@ PARTS = ("latency", "throughput", "growth", "fingerprints")
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m tests.benchmark", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", action="append", choices=PARTS)
     parser.add_argument("--quick", action="store_true", help="too short to measure anything")
     options = parser.parse_args()
     with Postgres(durable=True) as postgres, Redis() as redis:
         os.environ["DATABASE_URL"] = postgres.url
         os.environ["REDIS_URL"] = f"redis://127.0.0.1:{redis.port}"
-        os.environ["DJANGO_SETTINGS_MODULE"] = "tests.benchmark.settings"
+        os.environ["DJANGO_SETTINGS_MODULE"] = "benchmarks.settings"
         django.setup()
         logging.getLogger("asyncpg").setLevel(logging.CRITICAL)  # It mourns the server at exit.
         call_command("migrate", run_syncdb=True, verbosity=0)
