@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 
 from django import forms
 from django.contrib import admin, messages
+from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
 from django.contrib.admin.views.main import SEARCH_VAR
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
@@ -30,7 +31,7 @@ class OperationAdmin(admin.ModelAdmin):
 
     change_list_template = "django_idempotency/list.html"
     search_fields = ("key",)
-    search_help_text = _("A whole key, command id or request id. Every state is searched.")
+    search_help_text = _("A whole key, command id, request id, caller or path.")
     paginator = _lists.CappedPaginator
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
@@ -61,7 +62,7 @@ class OperationAdmin(admin.ModelAdmin):
 
     def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
         # Django allows any column in the query string, which would let a viewer probe bodies.
-        return lookup in {"state", "database", "action__exact", "created_at__gte", "created_at__lt"}
+        return lookup in _filters.PARAMETERS
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
         # A site-wide action, such as an export, knows nothing of these permissions.
@@ -78,7 +79,9 @@ class OperationAdmin(admin.ModelAdmin):
         return rows.annotate(now=UtcNow()).defer("response_body", "response_headers", "notes")
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
-        return _search.matching(queryset, search_term) if search_term.strip() else queryset, False
+        if search_term.strip():
+            queryset = _search.matching(queryset, search_term, _lists.MAX_LISTED)
+        return queryset, False
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if not self.has_view_permission(request):
@@ -102,7 +105,7 @@ class OperationAdmin(admin.ModelAdmin):
                 continue
             for alias in _settings.databases():
                 is_here = other is self and alias == _filters.chosen_database(request)
-                if not is_here and _search.matching(model.objects.using(alias), term).exists():
+                if not is_here and _search.matching(model.objects.using(alias), term, 1).exists():
                     yield {
                         "name": model._meta.verbose_name_plural,
                         "database": _display.database(alias),
@@ -144,7 +147,9 @@ class OperationAdmin(admin.ModelAdmin):
             notes=_display.notes(operation),
             has_body=has_body,
             stored=_display.response(operation) if shows_body else None,
-            erase_url=self.url_of(operation, "erase") if can_erase else "",
+            erase_url=self.keeping_filters(request, self.url_of(operation, "erase"))
+            if can_erase
+            else "",
             **self.detail_context(request, operation),
         )
 
@@ -171,7 +176,7 @@ class OperationAdmin(admin.ModelAdmin):
         self.message_user(request, _("The response was erased."), messages.SUCCESS)
         if remains:
             self.message_user(request, remains, messages.WARNING)
-        return HttpResponseRedirect(self.url_of(operation))
+        return self.redirect(request, self.url_of(operation))
 
     def _newer_record_notice(self, request: HttpRequest, operation: Any) -> str:
         with_key = Record.objects.using(operation._state.db).filter(digest=operation.digest)
@@ -187,7 +192,7 @@ class OperationAdmin(admin.ModelAdmin):
     def too_late(self, request: HttpRequest, object_id: str) -> HttpResponse:
         self.say_too_late(request, object_id)
         operation = self.get_object(request, object_id)
-        return HttpResponseRedirect(self.url_of(operation) if operation else self.list_url())
+        return self.redirect(request, self.url_of(operation) if operation else self.list_url())
 
     def say_too_late(self, request: HttpRequest, object_id: str) -> None:
         message = _("Nothing was changed: %(id)s is gone, or is not in a state that allows this.")
@@ -208,7 +213,9 @@ class OperationAdmin(admin.ModelAdmin):
 
     def page(self, request: HttpRequest, template: str, **context: Any) -> HttpResponse:
         request.current_app = self.admin_site.name
-        common = {"opts": self.opts, "media": self.media, "list_url": self.list_url()}
+        shown = context.get("operation") or context["operations"][0]
+        list_url = self.keeping_filters(request, self.list_url(shown._state.db))
+        common = {"opts": self.opts, "media": self.media, "list_url": list_url}
         context = {**self.admin_site.each_context(request), **common, **context}
         return TemplateResponse(request, f"django_idempotency/{template}.html", context)
 
@@ -222,6 +229,7 @@ class OperationAdmin(admin.ModelAdmin):
         **context: Any,
     ) -> HttpResponse:
         back_url = self.url_of(operations[0]) if len(operations) == 1 else self.list_url()
+        back_url = self.keeping_filters(request, back_url)
         context.update(title=title, form=form, operations=operations, back_url=back_url)
         return self.page(request, template, **context)
 
@@ -242,6 +250,14 @@ class OperationAdmin(admin.ModelAdmin):
         if alias and _display.database(alias):
             query["database"] = alias
         return self.url("changelist") + (f"?{urlencode(query)}" if query else "")
+
+    def keeping_filters(self, request: HttpRequest, url: str) -> str:
+        """The address, with the filters and search of the list that the operator came from."""
+        context = {"preserved_filters": self.get_preserved_filters(request), "opts": self.opts}
+        return add_preserved_filters(context, url)  # type: ignore[arg-type]
+
+    def redirect(self, request: HttpRequest, url: str) -> HttpResponse:
+        return HttpResponseRedirect(self.keeping_filters(request, url))
 
     def visible_admin(self, request: HttpRequest, model: Any) -> Any:
         if not self.admin_site.is_registered(model):

@@ -8,14 +8,15 @@ from typing import Any
 
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
+from django.utils.translation import pgettext_lazy
 
 from .. import _settings
 from .._text import is_json, storable
-from ..models import State
+from ..models import Mode, State
 
 _MAX_SHOWN = 8000
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s"{}\[\],:]+')
-LABELS = {
+_LABELS = {
     "running": _("Running"),
     "indeterminate": _("Indeterminate"),
     "abandoned": _("Abandoned"),
@@ -23,6 +24,19 @@ LABELS = {
     "expired": _("Expired"),
     "hook_failed": _("Commit hook failed"),
 }
+# In some languages these agree with the noun.
+_RECEIPT_LABELS = {
+    "completed": pgettext_lazy("receipt", "Completed"),
+    "expired": pgettext_lazy("receipt", "Expired"),
+}
+
+
+def labels(mode: str) -> dict[str, Any]:
+    return _LABELS | (_RECEIPT_LABELS if mode == Mode.RECEIPT else {})
+
+
+def caller(actor: str) -> str:
+    return str(_("anonymous")) if actor == "anonymous" else actor
 
 
 def condition(record: Any) -> str:
@@ -36,7 +50,9 @@ def condition(record: Any) -> str:
 
 def badge(record: Any) -> str:
     name = condition(record)
-    return format_html('<span class="idempotency-badge is-{}">{}</span>', name, LABELS[name])
+    return format_html(
+        '<span class="idempotency-badge is-{}">{}</span>', name, labels(record.mode)[name]
+    )
 
 
 def database(alias: str) -> str:

@@ -5,14 +5,15 @@ from typing import Any
 from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.db import DatabaseError
+from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
 from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from .. import _settings, reconciliation
-from .._db.backlog import backlog
+from .._db.backlog import Backlog, backlog
 from ..models import FINISHED, Reconciliation
 from . import _attempts, _display, _filters
 from ._base import OperationAdmin, posted
@@ -53,12 +54,25 @@ class RecordAdmin(OperationAdmin):
 
 
 class CommandReceiptAdmin(RecordAdmin):
-    list_filter = (_filters.DatabaseFilter, _filters.ReceiptStateFilter, "created_at")
+    list_filter = (
+        _filters.DatabaseFilter,
+        _filters.ReceiptStateFilter,
+        ("created_at", _filters.DateFilter),
+    )
 
 
 class ReservationAdmin(RecordAdmin):
-    list_filter = (_filters.DatabaseFilter, _filters.ReservationStateFilter, "created_at")
+    list_filter = (
+        _filters.DatabaseFilter,
+        _filters.ReservationStateFilter,
+        ("created_at", _filters.DateFilter),
+    )
     actions = ("release_selected",)
+
+    def __init__(self, model: Any, admin_site: admin.AdminSite) -> None:
+        super().__init__(model, admin_site)
+        # It extends the usual front page, so a project's own "admin/index.html" still applies.
+        admin_site.index_template = admin_site.index_template or "django_idempotency/index.html"
 
     def has_reconcile_permission(self, request: HttpRequest) -> bool:
         return self.may(request, "reconcile")
@@ -71,23 +85,26 @@ class ReservationAdmin(RecordAdmin):
         ]
 
     def list_context(self, request: HttpRequest) -> dict[str, Any]:
-        return {
-            "backlogs": [
-                {
-                    "database": _display.database(alias),
-                    "url": self.list_url(alias, state=""),
-                    "counts": backlog([alias]),
-                }
-                for alias in _settings.databases()
-            ]
-        }
+        return {"backlogs": self.backlogs()}
+
+    def backlogs(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "database": _display.database(alias),
+                "url": self.list_url(alias, state=""),
+                "counts": _counts(alias),
+            }
+            for alias in _settings.databases()
+        ]
 
     def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
         context = super().detail_context(request, operation)
         if self.has_reconcile_permission(request):
             attempt = _attempts.name_of(operation)
-            context["release_url"] = f"{self.url('release')}?id={attempt}"
-            context["complete_url"] = self.url("complete", attempt)
+            context["release_url"] = self.keeping_filters(
+                request, f"{self.url('release')}?id={attempt}"
+            )
+            context["complete_url"] = self.keeping_filters(request, self.url("complete", attempt))
         return context
 
     def action_checkbox(self, obj: Any) -> str:
@@ -119,14 +136,17 @@ class ReservationAdmin(RecordAdmin):
         if len(ids) > _MAX_RELEASED:
             message = _("Release at most %(most)s reservations at a time.")
             self.message_user(request, message % {"most": _MAX_RELEASED}, messages.ERROR)
-            return HttpResponseRedirect(self.list_url())
+            return self.redirect(request, self.list_url())
         reservations = [each for id_ in dict.fromkeys(ids) if (each := self._waiting(request, id_))]
         if not reservations:
-            return HttpResponseRedirect(self.list_url())
+            return self.redirect(request, self.list_url())
         any_abandoned = "abandoned" in map(_display.condition, reservations)
         form = (StoppedWorkerForm if any_abandoned else NoteForm)(data)
         if not form.is_valid():
-            title, action = _("It did not happen"), self.url("release")
+            title, action = (
+                _("It did not happen"),
+                self.keeping_filters(request, self.url("release")),
+            )
             return self.confirmation(request, "release", title, form, reservations, action=action)
         released = 0
         for reservation in reservations:
@@ -142,12 +162,12 @@ class ReservationAdmin(RecordAdmin):
                 released,
             )
             self.message_user(request, done % {"count": released}, messages.SUCCESS)
-        return HttpResponseRedirect(self.list_url(reservations[0]._state.db))
+        return self.redirect(request, self.list_url(reservations[0]._state.db))
 
     def complete_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         self.require(request, "reconcile")
         if not (reservation := self._waiting(request, object_id)):
-            return HttpResponseRedirect(self.list_url())
+            return self.redirect(request, self.list_url())
         initial = {
             "status": _USUAL_STATUS.get(reservation.method, 200),
             "object_hidden": reservation.method == "DELETE",
@@ -161,7 +181,7 @@ class ReservationAdmin(RecordAdmin):
             return self.too_late(request, str(reservation.command_id))
         message = _("Completed. The client's retry will get this response.")
         self.message_user(request, message, messages.SUCCESS)
-        return HttpResponseRedirect(self.url_of(reservation))
+        return self.redirect(request, self.url_of(reservation))
 
     def _waiting(self, request: HttpRequest, attempt: str) -> Any:
         """The reservation if this attempt awaits a decision. If not, the operator is told why."""
@@ -177,3 +197,10 @@ class ReservationAdmin(RecordAdmin):
             return reservation
         self.say_too_late(request, command_id)
         return None
+
+
+def _counts(alias: str) -> Backlog | None:
+    try:
+        return backlog([alias])
+    except DatabaseError:
+        return None  # One shard that is down must not take the admin's front page with it.

@@ -1,12 +1,29 @@
 """Lists, filters and searches."""
 
+import re
+from datetime import UTC, datetime
+from urllib.parse import urljoin
+
+import pytest
 from django.contrib import admin
+from django.db import OperationalError
+from model_bakery import baker
 
 from django_idempotency import reconciliation
-from django_idempotency.admin import _lists
-from django_idempotency.models import Reconciliation, Reservation
+from django_idempotency.admin import _lists, _records
+from django_idempotency.models import Reconciliation, Record, Reservation
 from tests.support.api import KEY
-from tests.support.console import AUDIT, RECEIPTS, RELEASE, RESERVATIONS, listed, staff, text, url
+from tests.support.console import (
+    AUDIT,
+    RECEIPTS,
+    RELEASE,
+    RESERVATIONS,
+    link,
+    listed,
+    staff,
+    text,
+    url,
+)
 
 
 def test_reservations_open_on_what_needs_attention(one_of_each, operator):
@@ -28,14 +45,131 @@ def test_filters(one_of_each, operator):
     assert listed(operator, RECEIPTS, state="hook_failed") == ["hook_failed"]
 
 
-def test_a_search_is_exact_and_covers_every_state(one_of_each, operator):
-    assert listed(operator, q="completed", state="attention") == ["completed"]
-    assert listed(operator, q=' "req-77" ') == ["indeterminate"]
+def test_a_search_is_for_a_whole_id_in_any_state(one_of_each, operator):
+    assert listed(operator, q="completed") == ["completed"]
     assert listed(operator, q=one_of_each["expired"].command_id) == ["expired"]
-    assert listed(operator, RECEIPTS, q=KEY.upper()) == [KEY]
-    for miss in ("complete", "COMPLETED", "%", "REQ-77", "é🧾"):
+    for miss in ("complete", "%", "é🧾", "''", ".", "\u200b", "/" * 5000):
         assert listed(operator, q=miss) == []
     assert operator.get(RESERVATIONS, {"q": "a\0"}, follow=True).status_code == 200
+
+
+def test_an_id_is_found_however_it_was_pasted(one_of_each, operator):
+    wrappings = ("'{}'", "\u201c{}\u201d", "`{}`", ' "{}", ', "{}.", "\u200b{}\ufeff", "({}).")
+    command_id = str(one_of_each[KEY].command_id)
+    for each in (KEY, command_id):
+        bare = each.replace("-", "")
+        for pasted in (
+            each.upper(),
+            bare,
+            f"`{bare.upper()}`",
+            *(w.format(each) for w in wrappings),
+        ):
+            assert listed(operator, RECEIPTS, q=pasted) == [KEY], pasted
+    for pasted in ("REQ-77", "req77", "re\u200bq-77,"):
+        assert listed(operator, q=pasted) == ["indeterminate"], pasted
+    assert listed(operator, q="COMPLETED") == ["completed"]
+
+
+def test_the_exact_match_comes_first(make_stuck, operator):
+    keys = ["Order-1", "order-1.", "order-1", "ORDER-1"]
+    for key in keys:
+        make_stuck(key)
+    for key in keys:
+        assert listed(operator, q=key)[0] == key
+    assert listed(operator, q="'order-1.'")[:2] == ["order-1.", "order-1"]
+    assert len(listed(operator, q="order-1.")) == 4
+
+
+def test_a_search_by_caller_or_path(make_stuck, operator):
+    make_stuck("alice"), make_stuck("k1", path="/x/é/"), make_stuck("k2"), make_stuck("k3")
+    Record.objects.filter(key="k2").update(actor="alice, application 4")
+    Record.objects.filter(key="k3").update(actor="alicent")
+    assert listed(operator, q="Alice") == ["alice", "k2", "k1"]
+    assert listed(operator, q="alice, application 4") == ["k2"]
+    for path in ("/x/é/", "/x/%C3%A9", "POST /x/é/?a=1", "`/x/é/`"):
+        assert listed(operator, q=path) == ["k1"], path
+    assert listed(operator, q="/x/") == ["k3", "k2", "alice"]
+
+
+def test_filters_narrow_a_search_and_say_what_they_hide(one_of_each, operator):
+    assert listed(operator, q="alice", state="abandoned") == ["abandoned"]
+    page = operator.get(RESERVATIONS, {"q": "alice", "state": "abandoned"})
+    assert len(operator.get(link(page, "Search without them")).context["cl"].result_list) == 5
+    assert "filters hide" not in text(operator.get(RESERVATIONS, {"q": "alice", "state": "all"}))
+    for hiding in ({"state": "attention"}, {"created_at__date__lte": "2001-01-01"}):
+        assert listed(operator, q="completed", **hiding) == ["completed"]
+        assert "shown anyway" in text(operator.get(RESERVATIONS, {"q": "completed", **hiding}))
+
+
+def test_the_way_back_keeps_the_filters(make_stuck, operator):
+    stuck = make_stuck()
+    came_from = f"{RESERVATIONS}?state=indeterminate&q=alice"
+    page = operator.get(link(operator.get(came_from), KEY))
+    assert f'href="{came_from}"' in text(page)
+    page = operator.get(link(page, "It did not happen"))
+    action = re.search(r'<form method="post" action="([^"]+)" class="idem', text(page))[1]
+    assert action.startswith(RELEASE)
+    assert operator.post(action, {"id": stuck.command_id, "note": "x"})["Location"] == came_from
+
+
+def entries(day, count=1, **fields):
+    time = datetime(2026, 3, day, 1, tzinfo=UTC)
+    return baker.make(Reconciliation, count, created_at=time, action="released", **fields)
+
+
+def test_the_audit_trail_pages_back_to_its_first_entry(operator, monkeypatch):
+    monkeypatch.setattr(_lists, "MAX_LISTED", 4)
+    monkeypatch.setattr(admin.site.get_model_admin(Reconciliation), "list_per_page", 3)
+    made = entries(9, 7, operator="sam") + entries(8, operator="sam")
+    entries(7, operator="olga")
+    page, seen = operator.get(AUDIT, {"operator": "sam"}), []
+    while "Older entries" in text(page):
+        seen += page.context["cl"].result_list
+        entries(10, operator="sam")
+        page = operator.get(urljoin(AUDIT, link(page, "Older entries")))
+    seen += page.context["cl"].result_list
+    assert (len(seen), set(seen), seen[-1]) == (8, set(made), made[-1])
+    assert "2 audit entries" in text(page)
+    assert link(page, "Newest entries") == "?operator=sam"
+
+
+def test_the_audit_trail_by_days_operator_and_notes(operator, settings):
+    settings.TIME_ZONE = "America/Sao_Paulo"  # Where 01:00 UTC is the day before.
+    entries(8, key="a", operator="sam", note="Ticket OPS-41: not paid")
+    entries(9, key="b", operator="olga", notes={"reference": "pay_77"})
+    entries(10, key="c", operator="olga")
+    days = {"created_at__date__gte": "2026-03-07", "created_at__date__lte": "2026-03-08"}
+    assert listed(operator, AUDIT, **days) == ["b", "a"]
+    assert listed(operator, AUDIT, **{**days, "created_at__date__lte": ""}) == ["c", "b", "a"]
+    assert listed(operator, AUDIT, operator="olga", **days) == ["b"]
+    assert listed(operator, AUDIT, q="ops-41") == ["a"]
+    assert listed(operator, AUDIT, q="pay_77") == ["b"]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        {"before": "yesterday"},
+        {"before": f"0001-01-01T00:00:00+09:00_{KEY}"},
+        {"created_at__date__gte": "31/12"},
+        {"created_at__date__lte": "9999-12-31"},
+        {"operator": "\0", "action__exact": "\0"},
+    ],
+)
+def test_a_nonsensical_filter_is_no_error(operator, query):
+    assert operator.get(AUDIT, query, follow=True).status_code == 200
+
+
+@pytest.mark.parametrize("page", ["/admin/", "/admin/django_idempotency/"])
+def test_the_front_page_shows_how_many_wait(make_stuck, operator, page, monkeypatch):
+    def down(aliases):
+        raise OperationalError
+
+    make_stuck()
+    assert "<b>1</b> Indeterminate" in text(operator.get(page))
+    assert "Indeterminate" not in text(staff("lim", "view_commandreceipt").get(page))
+    monkeypatch.setattr(_records, "backlog", down)
+    assert "could not be counted" in text(operator.get(page))
 
 
 def test_a_search_points_to_a_match_elsewhere(one_of_each, operator):

@@ -32,7 +32,11 @@ def text(response):
     return html.unescape(response.content.decode())
 
 
-def listed(browser, address=RESERVATIONS, **query):
+def link(response, label):
+    return re.search(rf'<a [^>]*?href="([^"]+)"[^>]*>(?:<[^>]+>)*{label}', text(response))[1]
+
+
+def listed(browser, address=RESERVATIONS, /, **query):
     return [row.key for row in browser.get(address, query).context["cl"].result_list]
 
 
