@@ -54,8 +54,7 @@ def _closest_first(rows: Any, pks: set[Any], texts: list[str]) -> Any:
 def _ways_to_match(rows: Any, texts: list[str]) -> Iterator[Q]:
     yield from _by_id(rows, texts)
     for text in {texts[0], texts[-1]}:
-        yield from _by_path(text)
-        yield from _by_caller(text)
+        yield from _by_path(text) if text.rpartition(" ")[2].startswith("/") else _by_caller(text)
     if rows.model is Reconciliation:
         text = texts[-1]
         yield Q(operator__iexact=text) | Q(note__icontains=text) | Q(notes__icontains=text)
@@ -77,11 +76,10 @@ def _any_id(texts: list[str]) -> Q:
 
 def _by_path(text: str) -> Iterator[Q]:
     last_word = text.rpartition(" ")[2]  # The lists show a path after its method.
-    if last_word.startswith("/"):
-        path = escape_uri_path(unquote(last_word.partition("?")[0])).rstrip("/")
-        for each in (path, f"{path}/"):
-            whole = Q(path=each) if len(each) >= _INDEXED_LENGTH else Q()
-            yield Q(Exact(PATH_START, each[:_INDEXED_LENGTH])) & whole
+    path = escape_uri_path(unquote(last_word.partition("?")[0])).rstrip("/")
+    for each in (path, f"{path}/"):
+        whole = Q(path=each) if len(each) >= _INDEXED_LENGTH else Q()
+        yield Q(Exact(PATH_START, each[:_INDEXED_LENGTH])) & whole
 
 
 def _by_caller(text: str) -> Iterator[Q]:
