@@ -1,0 +1,62 @@
+"""The console's one way to read a stored body and its headers, and how it shows them."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from .._text import is_json, storable
+
+_MAX_SHOWN = 8000
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s"{}\[\],:]+')
+
+
+class Response(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+def read(row: Any) -> Response | None:
+    """The response of a record or an audit entry, or None if it holds no body."""
+    if row.response_body is None:
+        return None
+    headers = json.loads(row.response_headers or "{}")
+    return Response(row.response_status, headers, bytes(row.response_body))
+
+
+def shown(response: Response) -> dict[str, Any]:
+    headers = response.headers
+    text = response.body[:_MAX_SHOWN].decode(errors="replace")
+    if any(name.lower() == "content-type" and is_json(value) for name, value in headers.items()):
+        text = _indented(text)
+    return {
+        "headers": storable(headers).items(),
+        "body": storable(text[:_MAX_SHOWN]),
+        "is_cut": max(len(response.body), len(text)) > _MAX_SHOWN,
+        "size": len(response.body),
+    }
+
+
+def _indented(text: str) -> str:
+    """Works on tokens, so that numbers stay as written and a cut document still formats."""
+    pieces, depth = [], 0
+    for token in _JSON_TOKEN.findall(text):
+        depth += (token in ("{", "[")) - (token in ("}", "]"))
+        new_line = "\n" + "  " * min(depth, 20)
+        if token in ("}", "]"):
+            pieces.append(new_line + token)
+        elif token in ("{", "[", ","):
+            pieces.append(token + new_line)
+        else:
+            pieces.append(": " if token == ":" else _unescaped(token))
+    return "".join(pieces)
+
+
+def _unescaped(token: str) -> str:
+    """A string with letters for its escapes, unless one stands for something invisible."""
+    if "\\u" in token:
+        with suppress(ValueError):
+            if (plain := json.dumps(json.loads(token), ensure_ascii=False)).isprintable():
+                return plain
+    return token
