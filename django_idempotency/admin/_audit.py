@@ -2,17 +2,18 @@ from typing import Any
 
 from django.contrib import admin
 from django.http import HttpRequest
+from django.utils.html import format_html
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
-from . import _filters, _lists
+from . import _display, _filters, _lists
 from ._base import OperationAdmin
 
 
 class ReconciliationAdmin(OperationAdmin):
     id_field = "id"
     detail_template = "audit_entry"
-    list_display = ("created_at", "action", "operator", "short_key", "endpoint", "short_note")
+    list_display = ("time", "action_and_operator", "key_and_endpoint", "short_note")
     list_filter = (
         _filters.DatabaseFilter,
         _filters.ActionFilter,
@@ -24,6 +25,18 @@ class ReconciliationAdmin(OperationAdmin):
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[_lists.AuditList]:
         return _lists.AuditList
+
+    def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
+        record = self.record_with_key_of(operation)
+        return {"record": record, "record_url": record and self.link_to(request, record)}
+
+    @admin.display(description=_("time"))
+    def time(self, entry: Any) -> str:
+        return _display.time(entry.created_at)
+
+    @admin.display(description=_("action"))
+    def action_and_operator(self, entry: Any) -> str:
+        return format_html("{} <small>{}</small>", entry.get_action_display(), entry.operator)
 
     @admin.display(description=_("note"))
     def short_note(self, entry: Any) -> str:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
-import re
+from datetime import datetime
 from typing import Any
 
+from django.utils import dateformat
 from django.utils.html import format_html
+from django.utils.timezone import is_aware, localtime
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import pgettext_lazy
 
 from .. import _settings
-from .._text import is_json, storable
-from ..models import Mode, State
+from ..models import Mode, Record, State
 
-_MAX_SHOWN = 8000
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s"{}\[\],:]+')
+WAITING = ("indeterminate", "abandoned")
 _LABELS = {
     "running": _("Running"),
     "indeterminate": _("Indeterminate"),
@@ -67,30 +67,15 @@ def notes(operation: Any) -> list[tuple[str, str]]:
     ]
 
 
-def response(operation: Any) -> dict[str, Any]:
-    headers = json.loads(operation.response_headers or "{}")
-    content = bytes(operation.response_body)
-    text = content[:_MAX_SHOWN].decode(errors="replace")
-    if any(name.lower() == "content-type" and is_json(value) for name, value in headers.items()):
-        text = _indented(text)
+def subject(row: Any) -> dict[str, Any]:
+    """A row as a confirmation page lists it."""
     return {
-        "headers": storable(headers).items(),
-        "body": storable(text[:_MAX_SHOWN]),
-        "is_cut": max(len(content), len(text)) > _MAX_SHOWN,
-        "size": len(content),
+        "row": row,
+        "badge": badge(row) if isinstance(row, Record) else row.get_action_display(),
+        "caller": caller(row.actor),
+        "notes": notes(row),
     }
 
 
-def _indented(text: str) -> str:
-    """Works on tokens, so that numbers stay as written and a cut document still formats."""
-    pieces, depth = [], 0
-    for token in _JSON_TOKEN.findall(text):
-        depth += (token in ("{", "[")) - (token in ("}", "]"))
-        new_line = "\n" + "  " * min(depth, 20)
-        if token in ("}", "]"):
-            pieces.append(new_line + token)
-        elif token in ("{", "[", ","):
-            pieces.append(token + new_line)
-        else:
-            pieces.append(": " if token == ":" else token)
-    return "".join(pieces)
+def time(moment: datetime) -> str:
+    return dateformat.format(localtime(moment) if is_aware(moment) else moment, "Y-m-d H:i:s T")

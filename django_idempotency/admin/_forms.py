@@ -1,15 +1,36 @@
 from __future__ import annotations
 
+import json
+from hashlib import sha256
 from typing import Any
 
 from django import forms
+from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
 from .._http.given_response import InvalidResponse, given_response
+from ._stored import Response
+
+_BODILESS = (204, 205, 304)
+
+
+def posted(request: HttpRequest) -> Any:
+    return request.POST if request.method == "POST" else None
+
+
+def posted_note(request: HttpRequest) -> str:
+    return _Lines().to_python(request.POST.get("note"))
+
+
+class _Lines(forms.CharField):
+    """A browser counts a line break as one character, and then sends two."""
+
+    def to_python(self, value: Any) -> str:
+        return str(super().to_python(value)).replace("\r\n", "\n")
 
 
 class NoteForm(forms.Form):
-    note = forms.CharField(
+    note = _Lines(
         label=_("Note"),
         help_text=_("What you checked and what you found. It stays in the audit trail."),
         max_length=2000,
@@ -30,7 +51,7 @@ class CompleteForm(NoteForm):
     content_type = forms.CharField(
         label=_("Content type"), initial="application/json", required=False
     )
-    body = forms.CharField(
+    body = _Lines(
         label=_("Body"),
         help_text=_("What the endpoint answers when it succeeds. It is sent as you write it."),
         required=False,
@@ -48,10 +69,12 @@ class CompleteForm(NoteForm):
         help_text=_("A retry then gets this response even though the object cannot be found."),
         required=False,
     )
-    field_order = ("status", "content_type", "body", "headers", "object_hidden", "note")
+    no_body = forms.BooleanField(
+        label=_("The endpoint really answers with no body"), label_suffix="", required=False
+    )
+    field_order = ("status", "content_type", "body", "no_body", "headers", "object_hidden", "note")
 
-    def clean_body(self) -> str:
-        return self.cleaned_data["body"].replace("\r\n", "\n")
+    response: Response
 
     def clean_headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
@@ -74,9 +97,25 @@ class CompleteForm(NoteForm):
     def clean(self) -> dict[str, Any]:
         data = self.cleaned_data
         parts = ("status", "body", "headers", "content_type")
-        if all(part in data for part in parts):
-            try:
-                given_response(*(data[part] for part in parts))
-            except InvalidResponse as error:
-                self.add_error(error.part, str(error))
+        if not all(part in data for part in parts):
+            return data
+        try:
+            status, headers, body = given_response(*(data[part] for part in parts))
+        except InvalidResponse as error:
+            self.add_error(error.part, str(error))
+            return data
+        self.response = Response(status, json.loads(headers), body or b"")
+        if not (body or data["no_body"] or status in _BODILESS):
+            self.add_error("no_body", _("The body is empty. Write one, or tick this box."))
         return data
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in self.cleaned_data.items() if name != "no_body"}
+
+    def checksum(self) -> str:
+        """Names the response in the preview, so that an edit after it is previewed too."""
+        return sha256(repr(self.response).encode()).hexdigest()
+
+    def is_confirmed(self) -> bool:
+        # Our page always sends the field. A script that posts without it has nothing to look at.
+        return self.data.get("previewed", self.checksum()) == self.checksum()

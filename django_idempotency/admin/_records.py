@@ -8,26 +8,22 @@ from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
+from django.utils.text import Truncator
 from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
-from django.utils.translation import ngettext
 
-from .. import _settings, reconciliation
+from .. import _settings
 from .._db.backlog import Backlog, backlog
-from ..models import FINISHED, Reconciliation
-from . import _attempts, _display, _filters
-from ._base import OperationAdmin, posted
-from ._forms import CompleteForm, NoteForm, StoppedWorkerForm
-
-_MAX_RELEASED = 100
-_USUAL_STATUS = {"POST": 201, "DELETE": 204}
+from ..models import Reconciliation
+from . import _attempts, _display, _filters, _settling
+from ._base import OperationAdmin
 
 
 class RecordAdmin(OperationAdmin):
     # Not the primary key: a freed key that is claimed again is another operation.
     id_field = "command_id"
     detail_template = "record"
-    list_display = ("short_key", "state_badge", "age", "actor", "endpoint")
+    list_display = ("key_and_endpoint", "state_badge", "age", "caller")
 
     @admin.display(description=_("state"))
     def state_badge(self, record: Any) -> str:
@@ -35,22 +31,25 @@ class RecordAdmin(OperationAdmin):
 
     @admin.display(description=_("age"))
     def age(self, record: Any) -> str:
-        return timesince(record.created_at, record.now)
+        return timesince(record.created_at, record.now, depth=1)
 
-    def is_erasable(self, operation: Any) -> bool:
-        return operation.state in FINISHED and super().is_erasable(operation)
+    @admin.display(description=_("caller"))
+    def caller(self, record: Any) -> str:
+        return Truncator(_display.caller(record.actor)).chars(60)
 
     def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
-        trail = Reconciliation.objects.using(operation._state.db).filter(digest=operation.digest)
-        audit_admin = self.visible_admin(request, Reconciliation)
         return {
             "condition": _display.condition(operation),
             "badge": _display.badge(operation),
-            "history": [
-                (entry, audit_admin.url_of(entry) if audit_admin else "")
-                for entry in trail.order_by("created_at").defer("response_body")
-            ],
+            "history": self._history(request, operation),
         }
+
+    def _history(self, request: HttpRequest, record: Any) -> list[tuple[Any, str]]:
+        if not self.may(request, "view_reconciliation"):
+            return []
+        trail = Reconciliation.objects.using(record._state.db).filter(digest=record.digest)
+        entries = trail.order_by("created_at").defer("response_body")
+        return [(entry, self.link_to(request, entry)) for entry in entries]
 
 
 class CommandReceiptAdmin(RecordAdmin):
@@ -77,11 +76,11 @@ class ReservationAdmin(RecordAdmin):
     def has_reconcile_permission(self, request: HttpRequest) -> bool:
         return self.may(request, "reconcile")
 
-    def get_urls(self) -> list[URLPattern]:
+    def own_urls(self) -> list[URLPattern]:
         return [
-            self.route("release/", "release"),
-            self.route("<object_id>/complete/", "complete"),
-            *super().get_urls(),
+            self.route("release/", "release", _settling.release_view),
+            self.route("<object_id>/complete/", "complete", _settling.complete_view),
+            *super().own_urls(),
         ]
 
     def list_context(self, request: HttpRequest) -> dict[str, Any]:
@@ -125,78 +124,7 @@ class ReservationAdmin(RecordAdmin):
         if request.POST.get("select_across") == "1":
             message = _("Only the rows that you were shown are selected.")
             self.message_user(request, message, messages.WARNING)
-        return self._release(request, request.POST.getlist(ACTION_CHECKBOX_NAME), None)
-
-    def release_view(self, request: HttpRequest) -> HttpResponse:
-        self.require(request, "reconcile")
-        data = posted(request)
-        return self._release(request, (data or request.GET).getlist("id"), data)
-
-    def _release(self, request: HttpRequest, ids: list[str], data: Any) -> HttpResponse:
-        if len(ids) > _MAX_RELEASED:
-            message = _("Release at most %(most)s reservations at a time.")
-            self.message_user(request, message % {"most": _MAX_RELEASED}, messages.ERROR)
-            return self.redirect(request, self.list_url())
-        reservations = [each for id_ in dict.fromkeys(ids) if (each := self._waiting(request, id_))]
-        if not reservations:
-            return self.redirect(request, self.list_url())
-        any_abandoned = "abandoned" in map(_display.condition, reservations)
-        form = (StoppedWorkerForm if any_abandoned else NoteForm)(data)
-        if not form.is_valid():
-            title, action = (
-                _("It did not happen"),
-                self.keeping_filters(request, self.url("release")),
-            )
-            return self.confirmation(request, "release", title, form, reservations, action=action)
-        released = 0
-        for reservation in reservations:
-            try:
-                reconciliation.release(reservation, by=request.user, **form.cleaned_data)
-                released += 1
-            except reconciliation.StateChanged:
-                self.say_too_late(request, str(reservation.command_id))
-        if released:
-            done = ngettext(
-                "Released %(count)s reservation. The client's retry will run the request.",
-                "Released %(count)s reservations. The clients' retries will run the requests.",
-                released,
-            )
-            self.message_user(request, done % {"count": released}, messages.SUCCESS)
-        return self.redirect(request, self.list_url(reservations[0]._state.db))
-
-    def complete_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        self.require(request, "reconcile")
-        if not (reservation := self._waiting(request, object_id)):
-            return self.redirect(request, self.list_url())
-        initial = {
-            "status": _USUAL_STATUS.get(reservation.method, 200),
-            "object_hidden": reservation.method == "DELETE",
-        }
-        form = CompleteForm(posted(request), initial=initial)
-        if not form.is_valid():
-            return self.confirmation(request, "complete", _("It happened"), form, [reservation])
-        try:
-            reconciliation.complete(reservation, by=request.user, **form.cleaned_data)
-        except reconciliation.StateChanged:
-            return self.too_late(request, str(reservation.command_id))
-        message = _("Completed. The client's retry will get this response.")
-        self.message_user(request, message, messages.SUCCESS)
-        return self.redirect(request, self.url_of(reservation))
-
-    def _waiting(self, request: HttpRequest, attempt: str) -> Any:
-        """The reservation if this attempt awaits a decision. If not, the operator is told why."""
-        command_id = _attempts.command_id_in(attempt)
-        reservation = self.get_object(request, command_id)
-        if (
-            reservation
-            and _attempts.is_current(reservation, attempt)
-            and _display.condition(reservation) in ("indeterminate", "abandoned")
-        ):
-            reservation.badge = _display.badge(reservation)
-            reservation.attempt_name = _attempts.name_of(reservation)
-            return reservation
-        self.say_too_late(request, command_id)
-        return None
+        return _settling.release(self, request, request.POST.getlist(ACTION_CHECKBOX_NAME))
 
 
 def _counts(alias: str) -> Backlog | None:

@@ -1,0 +1,143 @@
+"""What every page of the console needs: permissions, addresses and a frame."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+from urllib.parse import urlencode
+
+from django import forms
+from django.contrib import admin
+from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, reverse
+
+from .. import _settings
+from .._http import keys
+from ..models import CommandReceipt, Mode, Reconciliation, Record, Reservation, UtcNow
+from . import _display
+
+
+class ConsoleAdmin(admin.ModelAdmin):
+    id_field: str
+
+    class Media:
+        css = {"all": ["django_idempotency/admin.css"]}
+
+    # Permissions
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def may(self, request: Any, codename: str) -> bool:
+        permitted = request.user.has_perm(f"django_idempotency.{codename}")
+        return permitted and self.has_view_permission(request)
+
+    def require(self, request: HttpRequest, codename: str) -> None:
+        if not self.may(request, codename):
+            raise PermissionDenied
+
+    def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
+        # A site-wide action, such as an export, knows nothing of these permissions.
+        actions = super().get_actions(request)
+        return {name: action for name, action in actions.items() if name in (self.actions or ())}
+
+    def visible_admin(self, request: HttpRequest, model: Any) -> Any:
+        if not self.admin_site.is_registered(model):
+            return None
+        other = self.admin_site.get_model_admin(model)
+        return other if other.has_view_permission(request) else None
+
+    # Rows
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        if keys.fits(object_id, keys.ANY_UUID):
+            for alias in _settings.databases():
+                rows = self.model.objects.using(alias).annotate(now=UtcNow())
+                for operation in rows.filter(**{self.id_field: object_id}):
+                    return operation
+        return None
+
+    def record_with_key_of(self, row: Any) -> Any:
+        """The record that has the row's key now, whichever attempt it belongs to."""
+        records = Record.objects.using(row._state.db).annotate(now=UtcNow())
+        return records.filter(digest=row.digest).defer("response_body").first()
+
+    # Pages
+
+    def page(self, request: HttpRequest, template: str, alias: str, **context: Any) -> HttpResponse:
+        request.current_app = self.admin_site.name
+        list_url = self.keeping_filters(request, self.list_url(alias))
+        common = {"opts": self.opts, "media": self.media, "list_url": list_url}
+        context = {**self.admin_site.each_context(request), **common, **context}
+        return TemplateResponse(request, f"django_idempotency/{template}.html", context)
+
+    def confirmation(
+        self,
+        request: HttpRequest,
+        template: str,
+        title: str,
+        form: forms.Form,
+        operations: Sequence[Any],
+        **context: Any,
+    ) -> HttpResponse:
+        alias = operations[0]._state.db
+        back_url = self.url_of(operations[0]) if len(operations) == 1 else self.list_url(alias)
+        context.update(
+            title=title,
+            form=form,
+            operations=operations,
+            subjects=[_display.subject(each) for each in operations],
+            back_url=self.keeping_filters(request, back_url),
+        )
+        return self.page(request, template, alias, **context)
+
+    def redirect(self, request: HttpRequest, url: str) -> HttpResponse:
+        return HttpResponseRedirect(self.keeping_filters(request, url))
+
+    def back_to(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        """To the row's page, or to the list if the row is gone."""
+        row = self.get_object(request, object_id)
+        return self.redirect(request, self.url_of(row) if row else self.list_url())
+
+    # Addresses
+
+    def route(self, pattern: str, name: str, view: Callable[..., HttpResponse]) -> URLPattern:
+        protected = self.admin_site.admin_view(partial(view, self))
+        return path(pattern, protected, name=self._url_name(name))
+
+    def url(self, name: str, *args: object) -> str:
+        return reverse(f"admin:{self._url_name(name)}", args=args, current_app=self.admin_site.name)
+
+    def url_of(self, operation: Any, name: str = "change") -> str:
+        return self.url(name, getattr(operation, self.id_field))
+
+    def link_to(self, request: HttpRequest, row: Any) -> str:
+        """The page of any record or audit entry, or nothing if this operator may not see it."""
+        model: Any = Reconciliation
+        if isinstance(row, Record):
+            model = CommandReceipt if row.mode == Mode.RECEIPT else Reservation
+        other = self.visible_admin(request, model)
+        return other.url_of(row) if other else ""
+
+    def list_url(self, alias: str | None = None, **query: str) -> str:
+        if alias and _display.database(alias):
+            query["database"] = alias
+        return self.url("changelist") + (f"?{urlencode(query)}" if query else "")
+
+    def keeping_filters(self, request: HttpRequest, url: str) -> str:
+        """The address, with the filters and search of the list that the operator came from."""
+        context = {"preserved_filters": self.get_preserved_filters(request), "opts": self.opts}
+        return add_preserved_filters(context, url)  # type: ignore[arg-type]
+
+    def _url_name(self, name: str) -> str:
+        return f"{self.opts.app_label}_{self.opts.model_name}_{name}"
