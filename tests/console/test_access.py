@@ -42,6 +42,7 @@ def addresses(one_of_each, make_stuck):
         f"{RELEASE}?id={stuck.command_id}": {"view_reservation", "reconcile"},
         url(stuck, "complete"): {"view_reservation", "reconcile"},
         url(one_of_each["completed"], "erase"): {"view_reservation", "erase_response"},
+        url(one_of_each[KEY], "body"): {"view_commandreceipt", "view_response"},
         url(one_of_each[KEY], "erase"): {"view_commandreceipt", "erase_response"},
     }
 

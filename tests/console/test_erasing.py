@@ -5,7 +5,7 @@ import pytest
 from django_idempotency import reconciliation
 from django_idempotency.models import Reconciliation, Record
 from tests.support.api import KEY, replayed
-from tests.support.console import AUDIT, VIEW, staff, text, url
+from tests.support.console import AUDIT, EVERYTHING, VIEW, staff, text, url
 
 
 @pytest.mark.parametrize("key", ["completed", KEY])
@@ -37,3 +37,22 @@ def test_erasing_an_earlier_attempt_says_that_the_newer_record_remains(make_stuc
         assert link in text(page)
     assert Reconciliation.objects.get(action="late_result").response_body is None
     assert replayed(alice.post())
+
+
+def test_the_page_promises_only_what_is_true_of_the_key(one_of_each, operator):
+    reconciliation.release(one_of_each["indeterminate"], note="not paid")
+    released = f"{AUDIT}{Reconciliation.objects.get().pk}/erase/"
+    assert "does not run it" in text(operator.get(url(one_of_each["completed"], "erase")))
+    for address in (url(one_of_each["expired"], "erase"), released):
+        page = text(operator.get(address))
+        assert "A retry runs the request again" in page
+        assert "does not run it" not in page
+
+
+def test_erasing_twice(one_of_each, operator):
+    address, form = url(one_of_each["completed"], "erase"), {"note": "asked"}
+    for _click in range(2):
+        assert "The response was erased" in text(operator.post(address, form, follow=True))
+    page = staff("sam", *EVERYTHING).post(address, form, follow=True)
+    assert "Nothing was changed: olga already erased" in text(page)
+    assert Reconciliation.objects.count() == 1

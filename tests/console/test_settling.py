@@ -1,17 +1,22 @@
 """Releasing and completing."""
 
+import re
+
 import pytest
 from django.contrib.auth.models import User
 
 from django_idempotency import reconciliation
-from django_idempotency.models import Reconciliation, Reservation
-from tests.support.api import replayed
+from django_idempotency.models import Reconciliation, Record, Reservation
+from tests.support.api import KEY, let_time_pass, replayed
+from tests.support.concurrency import at_once, held_in_handler
 from tests.support.console import (
     AUDIT,
     COMPLETION,
     EVERYTHING,
     RELEASE,
+    RESERVATIONS,
     VIEW,
+    link,
     staff,
     submit_ticks,
     text,
@@ -110,3 +115,93 @@ def test_the_slower_operator_is_told_who_won(make_stuck, operator, loser_tries):
     )
     assert "Nothing was changed: olga already settled" in text(page)
     assert Reservation.objects.indeterminate().get().command_id == next_attempt.command_id
+
+
+def test_rows_that_were_settled_meanwhile_are_named(make_stuck, operator, serve, alice):
+    by_sam, waiting = make_stuck("by sam"), [make_stuck("a"), make_stuck("b")]
+    with held_in_handler(serve(), lambda: alice.post(key="slow")):
+        let_time_pass(minutes=6)
+        ticked = ticks(operator)
+    reconciliation.complete(by_sam, status=204, note="paid", by="sam")
+    reconciliation.erase_response(by_sam, note="asked", by="eve")
+    page = text(submit_ticks(operator, ticked))
+    assert "Left out: sam already settled by sam (completed), at 2" in page
+    assert "Left out: the worker of slow finished by itself, with status 201." in page
+    assert "You are releasing 2 reservations" in page
+    assert page.count("pay_77") == 2
+    reconciliation.release(waiting[0], note="not paid", by="sam")
+    page = text(operator.post(RELEASE, {"id": ticked[1:3], "note": "not paid"}, follow=True))
+    assert "Released 1 reservation" in page
+    assert "Left out: sam already settled a (released)" in page
+
+
+def test_a_worker_that_reported_back_since_the_page_was_shown(make_stuck, operator):
+    stuck = make_stuck()
+    Record.objects.update(state="running")
+    let_time_pass(minutes=6)
+    address = link(operator.get(url(stuck)), "It did not happen")
+    (attempt,) = re.findall(r'name="id" value="([^"]+)"', text(operator.get(address)))
+    Record.objects.update(state="indeterminate")
+    form = {"id": attempt, "note": "not paid", "worker_stopped": "on"}
+    assert "changed since you saw it" in text(operator.post(address, form, follow=True))
+    assert Reservation.objects.exists()
+
+
+@pytest.mark.parametrize(("page", "done"), [("release", "Released 1"), ("complete", "Completed.")])
+def test_a_double_click_is_told_that_it_worked(make_stuck, page, done):
+    stuck, first = make_stuck(), staff("olga", *EVERYTHING)
+    second = type(first)()
+    second.force_login(User.objects.get(username="olga"))
+    address = RELEASE if page == "release" else url(stuck, "complete")
+    form = {"id": stuck.command_id, **COMPLETION, "note": "one\r\ntwo"}
+
+    def click(browser, **changes):
+        return text(browser.post(address, {**form, **changes}, follow=True))
+
+    for answer in (*at_once(lambda: click(first), lambda: click(second)), click(first)):
+        assert done in answer
+        assert "Nothing was changed" not in answer
+    assert Reconciliation.objects.count() == 1
+    another = {"note": "other"} if page == "release" else {"body": "{}"}
+    assert "Nothing was changed: olga already settled" in click(first, **another)
+
+
+@pytest.mark.parametrize("address", [f"{RESERVATIONS}?state=all", RELEASE])
+def test_a_form_lost_with_its_session_is_reported_after_the_login(make_stuck, operator, address):
+    form = {"id": make_stuck().command_id, "note": "x", "_selected_action": ticks(operator)}
+    operator.logout()
+    login = operator.post(address, {"action": "release_selected", "index": 0, **form}, follow=True)
+    operator.force_login(User.objects.get(username="olga"))
+    page = operator.get(login.context["next"], follow=True)
+    assert "Your session had ended, so nothing was changed" in text(page)
+    assert "session_ended" not in page.redirect_chain[-1][0]
+    assert Reservation.objects.exists()
+
+
+def test_a_response_is_saved_only_as_it_was_previewed(make_stuck, operator, alice):
+    def previewed(page):
+        return re.search(r'name="previewed" value="(\w*)"', text(page))[1]
+
+    address = url(make_stuck(), "complete")
+    page = operator.get(address)
+    assert "pay_77" in text(page)
+    for body in ('{"id": 7}', '{"id": 8}'):
+        page = operator.post(address, {**COMPLETION, "body": body, "previewed": previewed(page)})
+        assert f"<pre>{{\n  {body[1:-1]}\n}}</pre>" in text(page)
+        assert Reservation.objects.indeterminate().exists()
+    operator.post(address, {**COMPLETION, "body": body, "previewed": previewed(page)})
+    assert alice.post(key=KEY).json() == {"id": 8}
+
+
+@pytest.mark.parametrize("meant", [{"no_body": "on"}, {"status": 204}])
+def test_an_empty_body_has_to_be_meant(make_stuck, operator, alice, meant):
+    address, form = url(make_stuck(), "complete"), {**COMPLETION, "body": ""}
+    assert list(operator.post(address, form).context["form"].errors) == ["no_body"]
+    operator.post(address, {**form, **meant})
+    retry = alice.post()
+    assert (replayed(retry), retry.content) == (True, b"")
+
+
+def test_a_line_break_in_a_note_counts_once(make_stuck, operator):
+    operator.post(RELEASE, {"id": make_stuck().command_id, "note": "x\r\n" * 999 + "xx"})
+    assert len(Reconciliation.objects.get().note) == 2000

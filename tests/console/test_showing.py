@@ -3,8 +3,9 @@
 import pytest
 from django.http import HttpResponse
 
-from django_idempotency.models import Record
-from tests.support.console import text, url
+from django_idempotency import reconciliation
+from django_idempotency.models import Reconciliation, Record
+from tests.support.console import AUDIT, RESERVATIONS, VIEW, link, staff, text, url
 
 
 @pytest.mark.parametrize(
@@ -30,3 +31,35 @@ def test_a_long_response_is_cut_short(serve, alice, operator):
     page = text(operator.get(url(Record.objects.get())))
     assert "Cut short" in page
     assert len(page) < 50_000
+    download = operator.get(link(operator.get(url(Record.objects.get())), "Download the body"))
+    assert download.content == b"\xff" + b"x" * 1_000_000
+    assert download["Content-Type"] == "application/octet-stream"
+    assert download["Content-Disposition"].startswith("attachment;")
+    assert "no-store" in download["Cache-Control"]
+
+
+def test_escaped_letters_are_shown_as_letters(make_stuck, operator):
+    stuck = make_stuck()
+    reconciliation.complete(stuck, status=200, body=r'["Jo\u00e3o", "\u202e"]', note="paid")
+    assert '"João",\n  "\\u202e"' in text(operator.get(url(stuck)))
+
+
+def test_a_completed_entry_shows_what_was_given_and_outlives_its_record(make_stuck, operator):
+    stuck = make_stuck()
+    reconciliation.complete(stuck, status=201, body={"name": "Maria"}, note="paid")
+    address = f"{AUDIT}{Reconciliation.objects.get().pk}/change/"
+    assert link(operator.get(address), "Open the record") == url(stuck)
+    assert "Maria" not in text(staff("viewer", *VIEW).get(address))
+    Record.objects.all().delete()
+    page = text(operator.get(address))
+    assert [each for each in ("Maria", "pay_77", "record was purged") if each not in page] == []
+
+
+def test_a_records_history_is_part_of_the_audit_trail(make_stuck, operator):
+    stuck = make_stuck()
+    reconciliation.complete(stuck, status=204, note="the provider paid")
+    assert "the provider paid" in text(operator.get(url(stuck, "history"), follow=True))
+    assert "the provider paid" not in text(staff("lim", "view_reservation").get(url(stuck)))
+    assert staff("nobody").get(url(stuck, "history")).status_code == 403
+    assert operator.get(f"{RESERVATIONS}nonsense/history/")["Location"] == RESERVATIONS
+    assert operator.get(f"{RESERVATIONS}nonsense/body/").status_code == 404
