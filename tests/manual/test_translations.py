@@ -5,9 +5,13 @@ import sys
 from gettext import GNUTranslations
 
 import pytest
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Permission, User
+from django.core.management.sql import emit_post_migrate_signal
+from django.db import transaction
 
+from django_idempotency.models import Record
 from tests.support.api import refusal
+from tests.support.console import COMPLETION, RECEIPTS, RESERVATIONS, listed, text, url
 from tests.support.servers import ROOT
 
 pytestmark = pytest.mark.any_database
@@ -29,6 +33,33 @@ def test_the_admin_is_translated(make_stuck, client):
     page = client.get(address, headers=PORTUGUESE).content.decode()
     assert "Não aconteceu" in page
     assert "A requisição terminou com <code>TimeoutError</code>" in page
+
+
+def test_the_consoles_words_agree_with_their_nouns(make_stuck, serve, alice, client):
+    client.force_login(User.objects.create_superuser("olga"))
+    client.defaults["HTTP_ACCEPT_LANGUAGE"] = "pt-BR"
+    stuck = make_stuck("stuck")
+    serve(mode="receipt")
+    alice.post()
+    Record.objects.update(actor="anonymous")
+    receipts, reservations = text(client.get(RECEIPTS)), text(client.get(RESERVATIONS))
+    assert (">Concluído<" in receipts, "Concluída" in receipts) == (True, False)
+    assert [word for word in (">Todas<", "anônimo") if word not in reservations] == []
+    assert listed(client, q="anônimo") == ["stuck"]
+    page = client.post(url(stuck, "complete"), {**COMPLETION, "body": "{x"})
+    assert "não é um JSON válido: veja a linha 1, coluna 2." in text(page)
+
+
+def test_permissions_are_named_in_the_projects_language(settings):
+    ours = Permission.objects.filter(content_type__app_label="django_idempotency")
+    settings.LANGUAGE_CODE = "pt-br"
+    with transaction.atomic():
+        ours.filter(codename="reconcile").delete()
+        ours.filter(codename="view_response").update(name="Our own name")
+        emit_post_migrate_signal(0, False, "default")
+        names = sorted(ours.values_list("name", flat=True))
+        transaction.set_rollback(True)
+    assert [name.split()[0] for name in names] == ["Our", *["Pode"] * 5]
 
 
 def test_the_compiled_catalogue_has_every_message(program, tmp_path):
