@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 
 from django import forms
 from django.contrib import admin
-from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
@@ -136,8 +135,13 @@ class ConsoleAdmin(admin.ModelAdmin):
 
     def keeping_filters(self, request: HttpRequest, url: str) -> str:
         """The address, with the filters and search of the list that the operator came from."""
-        context = {"preserved_filters": self.get_preserved_filters(request), "opts": self.opts}
-        return add_preserved_filters(context, url)  # type: ignore[arg-type]
+        # Django's add_preserved_filters() does not know the list's address when it has a query.
+        address, _mark, own = url.partition("?")
+        kept = dict(parse_qsl(self.get_preserved_filters(request)))
+        if address == self.url("changelist"):
+            kept = dict(parse_qsl(kept.get("_changelist_filters", "")))
+        query = urlencode(kept | dict(parse_qsl(own)))
+        return f"{address}?{query}" if query else address
 
     def _url_name(self, name: str) -> str:
         return f"{self.opts.app_label}_{self.opts.model_name}_{name}"
