@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from django.apps import AppConfig
+from django.apps import AppConfig, apps
 from django.conf import settings
 from django.contrib.auth.management import create_permissions
 from django.db import router
@@ -26,7 +26,7 @@ def translate_names(app_config: AppConfig, using: str, **kwargs: Any) -> None:
     if app_config.label != "django_idempotency" or not names:
         return
     try:
-        permission = kwargs.get("apps", app_config.apps).get_model("auth", "Permission")
+        permission = kwargs.get("apps", apps).get_model("auth", "Permission")
     except LookupError:
         return
     if router.allow_migrate_model(using, permission):

@@ -8,6 +8,7 @@ from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
+from django.utils.safestring import SafeString
 from django.utils.text import Truncator
 from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
@@ -106,16 +107,18 @@ class ReservationAdmin(RecordAdmin):
             context["complete_url"] = self.keeping_filters(request, self.url("complete", attempt))
         return context
 
-    def action_checkbox(self, obj: Any) -> str:
+    def action_checkbox(self, obj: Any) -> SafeString:
         # Django's holds the primary key, which every attempt at a key shares.
         label = _("Select %(key)s") % {"key": obj.key}
         box = forms.CheckboxInput({"class": "action-select", "aria-label": label}, lambda _: False)
         return box.render(ACTION_CHECKBOX_NAME, _attempts.name_of(obj))
 
-    def response_action(self, request: HttpRequest, queryset: Any) -> Any:
+    def response_action(
+        self, request: HttpRequest, queryset: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if request.POST.get("action") == "release_selected":
             return self.release_selected(request, queryset.none())
-        return super().response_action(request, queryset)
+        return super().response_action(request, queryset, *args, **kwargs)
 
     @admin.action(description=_("Release: these did not happen"), permissions=["reconcile"])
     def release_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:

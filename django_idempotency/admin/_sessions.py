@@ -25,7 +25,7 @@ def telling_of_lost_forms(site: admin.AdminSite, view: Callable[..., Any]) -> Ca
             query[_MARK] = "1"
             login_url = reverse("admin:login", current_app=site.name)
             return redirect_to_login(f"{path}?{query.urlencode()}", login_url)
-        if logged_in and query.pop(_MARK, None):
+        if logged_in and query.pop(_MARK, False):
             message = _("Your session had ended, so nothing was changed. Please do it again.")
             messages.error(request, message)
             return HttpResponseRedirect(f"{path}?{query.urlencode()}")
