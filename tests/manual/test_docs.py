@@ -84,7 +84,7 @@ def test_open_finance_brasil(serve, new_caller):
 
 
 def test_cors(serve, alice, settings):
-    for name, value in example("docs/contracts.md", "CORS_").items():
+    for name, value in example("docs/openapi.md", "CORS_").items():
         if name.startswith("CORS_"):
             setattr(settings, name, value)
     origin = {"Origin": "https://shop.example"}

@@ -91,7 +91,7 @@ def deliver(event, path="/x/", host="testserver"):
 
 
 def test_a_named_senders_event_runs_once_at_any_url(serve):
-    view = example("docs/contracts.md", "class DepositWebhook")["DepositWebhook"]
+    view = example("docs/webhooks.md", "class DepositWebhook")["DepositWebhook"]
     handler = serve(policy=policy_for(view(), "POST"), view=OPEN)
     responses = [deliver(1), deliver(1, "/x/again"), deliver(1, host="localhost"), deliver(1)]
     assert [response.status_code for response in responses] == [201, 409, 409, 201]
@@ -99,7 +99,7 @@ def test_a_named_senders_event_runs_once_at_any_url(serve):
 
 
 def test_two_senders_at_one_url_are_apart(serve):
-    serve(policy=WEBHOOK, view=OPEN, scope=example("docs/contracts.md", "def sender")["sender"])
+    serve(policy=WEBHOOK, view=OPEN, scope=example("docs/webhooks.md", "def sender")["sender"])
     responses = [deliver(1, f"/x/?account={account}") for account in "aba"]
     assert list(map(replayed, responses)) == [False, False, True]
 
@@ -109,7 +109,7 @@ def test_an_endpoint_keeps_its_events_when_it_names_its_scope(serve, settings):
     serve(policy=WEBHOOK, view=OPEN)
     url = ("/x/deposits/", "API.example.com:8443")
     deliver(1, *url)
-    (code,) = [code for code in examples("docs/contracts.md") if "endpoint:" in code]
+    (code,) = [code for code in examples("docs/webhooks.md") if "endpoint:" in code]
     serve(policy=WEBHOOK, view=OPEN, scope=run(code.replace("/webhooks/", "/x/"))["bank"])
     assert [replayed(deliver(event, *url)) for event in (1, 2)] == [True, False]
     assert deliver(1, "/x/moved").status_code == 409
