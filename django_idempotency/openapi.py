@@ -93,7 +93,7 @@ def _add_key(operation: _Json, policy: Policy) -> None:
         {
             "in": "header",
             "name": name,
-            "required": policy.required,
+            "required": policy.required is True,
             "schema": schema,
             "description": f"Names this operation: {policy.key_format.description}. "
             "Send the same key with every retry, and a new one for each new operation. "

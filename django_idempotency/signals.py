@@ -5,7 +5,15 @@ from uuid import UUID
 
 from django.dispatch import Signal
 
-__all__ = ["Event", "became_indeterminate", "completed", "reconciled", "refused", "replayed"]
+__all__ = [
+    "Event",
+    "became_indeterminate",
+    "completed",
+    "key_missing",
+    "reconciled",
+    "refused",
+    "replayed",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +26,8 @@ class Event:
     database: str | None
     status: int | None
     reason: str
+    # Who called. Only `key_missing` says.
+    actor: str = ""
 
 
 completed = Signal(use_caching=True)
@@ -25,3 +35,4 @@ replayed = Signal(use_caching=True)
 refused = Signal(use_caching=True)
 became_indeterminate = Signal(use_caching=True)
 reconciled = Signal(use_caching=True)
+key_missing = Signal(use_caching=True)

@@ -20,6 +20,7 @@ class Attempt:
     notes: dict[str, Any] = field(default_factory=dict)
     save_notes: Callable[[], None] | None = None
     no_effect: bool = False
+    announced_keyless: bool = False
 
     @cached_property
     def command_id(self) -> str:

@@ -5,6 +5,7 @@ ids and the names of types.
 """
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from uuid import UUID
@@ -64,6 +65,27 @@ def announce_refusal(
         reason=code,
     )
     signals.refused.send_robust(signals.Event, event=event)
+
+
+def announce_missing_key(
+    attempt: Attempt, mode: str, view_name: str, actor: Callable[[], str], reason: str
+) -> None:
+    """Not logged, and free if nobody listens: during a rollout this is most writes."""
+    if attempt.announced_keyless or not signals.key_missing.has_listeners(signals.Event):
+        return
+    attempt.announced_keyless = True
+    event = signals.Event(
+        mode=mode,
+        key=None,
+        command_id=None,
+        request_id=attempt.request_id,
+        view_name=view_name,
+        database=None,
+        status=None,
+        reason=reason,
+        actor=actor(),
+    )
+    signals.key_missing.send_robust(signals.Event, event=event)
 
 
 def _log_event(name: str, level: int, /, *, event: signals.Event, **kwargs: Any) -> None:

@@ -72,14 +72,12 @@ def _read_key(request: Any, policy: Policy, key_from: _Hook | None) -> str | Non
     name = policy.dialect.key_header
     key: object
     if key_from:
-        key = _from_hook(request, key_from, required=policy.required)
-        if key is None and policy.required:
-            raise refusals.identifier_required()
+        key = _from_hook(request, key_from, policy)
     elif name is None:
         raise ImproperlyConfigured("This policy has no key header. Give it key_from=...")
     else:
         key = _from_header(request, name, quoted=policy.dialect.quoted_key)
-        if key is None and policy.required:
+        if key is None and policy._requires_key(request):
             raise refusals.header_required(name)
     if key is None:
         return None
@@ -90,15 +88,18 @@ def _read_key(request: Any, policy: Policy, key_from: _Hook | None) -> str | Non
     return keys.normalised(key)
 
 
-def _from_hook(request: Any, key_from: _Hook, *, required: bool) -> object:
+def _from_hook(request: Any, key_from: _Hook, policy: Policy) -> object:
     try:
-        return key_from(request)
+        key = key_from(request)
     except _WRONG_SHAPE as error:
-        if isinstance(error, KeyError) and not required:
+        if isinstance(error, KeyError) and not policy._requires_key(request):
             return None
         # A body of another shape, or a bug. Neither may pass for "no key was sent".
         _log_hook_error(error)
         raise refusals.identifier_required() from error
+    if key is None and policy._requires_key(request):
+        raise refusals.identifier_required()
+    return key
 
 
 def _log_hook_error(error: Exception) -> None:

@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, TypedDict, Unpack
 
+from asgiref.sync import iscoroutinefunction
 from django.http import HttpRequest
 
 from .dialect import Dialect
 from .headers import header
 from .keys import PRINTABLE_ASCII, KeyFormat
 
-if TYPE_CHECKING:
-    from rest_framework.request import Request
-
-Scope: TypeAlias = "Callable[[Request], str]"
+# A hook gets the request of its view's framework: DRF's, Django's, or a project's subclass.
+Request: TypeAlias = Any
+Scope: TypeAlias = Callable[[Request], str]
 
 WRITE_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})
 # Far longer and the sum with today's date overflows a database's timestamp.
@@ -28,7 +28,7 @@ class Policy:
 
     mode: Literal["reservation", "receipt"] = "reservation"
     methods: Collection[str] = WRITE_METHODS
-    required: bool = False
+    required: bool | Callable[[Request], bool] = False
     key_format: KeyFormat = PRINTABLE_ASCII
     key_from: Callable[[Request], object] | None = None
     scope: Scope | None = None
@@ -49,9 +49,12 @@ class Policy:
                 raise ValueError(f"Policy.{name} must be {expected}, not {value!r}.")
         object.__setattr__(self, "methods", frozenset(name.upper() for name in self.methods))
 
-    def replace(self, **fields: Any) -> Self:
+    def replace(self, **fields: Unpack[PolicyFields]) -> Self:
         """A copy with these fields changed."""
         return dataclasses.replace(self, **fields)
+
+    def _requires_key(self, request: Request) -> bool:
+        return bool(self.required(request)) if callable(self.required) else self.required
 
     def _leaves_alone(self, request: HttpRequest) -> bool:
         """True for a request that, by its headers alone, will run just as if unprotected."""
@@ -59,6 +62,25 @@ class Policy:
         if self.mode == "receipt" or self.required or self.key_from or name is None:
             return False
         return header(request, name) is None
+
+
+class PolicyFields(TypedDict, total=False):
+    """A policy's fields as keywords, for type checkers."""
+
+    mode: Literal["reservation", "receipt"]
+    methods: Collection[str]
+    required: bool | Callable[[Request], bool]
+    key_format: KeyFormat
+    key_from: Callable[[Request], object] | None
+    scope: Scope | None
+    fingerprint: Callable[[Request], object] | None
+    retention: timedelta | None
+    commit_client_errors: bool
+    client_errors: tuple[type[Exception], ...]
+    wait: timedelta
+    abandon_after: timedelta
+    using: str | Callable[[Request], str] | None
+    dialect: Dialect
 
 
 def _is_duration(value: object) -> bool:
@@ -85,7 +107,12 @@ _DURATION = "a positive timedelta of at most 100 years"
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "mode": (lambda value: value in ("reservation", "receipt"), '"reservation" or "receipt"'),
     "methods": (_are_write_methods, "a collection of POST, PUT, PATCH and DELETE"),
-    "required": _FLAG,
+    "required": (
+        lambda value: (
+            isinstance(value, bool) or (callable(value) and not iscoroutinefunction(value))
+        ),
+        "True, False or a callable(request) that is not async",
+    ),
     "key_format": (lambda value: isinstance(value, KeyFormat), "a KeyFormat"),
     "key_from": _HOOK,
     "scope": _HOOK,

@@ -59,6 +59,7 @@ class ViewWork(Work):
         key_from = policy.key_from and partial(self.call_key_from, policy.key_from)
         digest = identity.identify(request, policy, attempt, key_from)
         if digest is None or attempt.key is None:
+            self.announce_missing_key()
             if policy.mode == "receipt":
                 engine.run_without_key(_rules(request, policy), self, attempt)
             else:
@@ -70,12 +71,19 @@ class ViewWork(Work):
             digest=digest,
             fingerprint=self.fingerprint(partial(identity.record_stands, digest, self.alias)),
             key=attempt.key,
-            actor=storable(identity.actor(*self.caller())),
+            actor=self._actor(),
             view_name=self.view_name,
             method=request.method,
             path=escape_uri_path(self.http_request.path),
         )
         return engine.run(operation, rules, self, attempt)
+
+    def announce_missing_key(self, reason: str = "") -> None:
+        mode = self.policy.mode
+        events.announce_missing_key(self.attempt, mode, self.view_name, self._actor, reason)
+
+    def _actor(self) -> str:
+        return storable(identity.actor(*self.caller()))
 
     # What the core asks
 
@@ -124,6 +132,8 @@ class ViewWork(Work):
         refusal = wording.word(worded, policy.dialect, attempt.request_id, request.headers)
         if turned_away.row and refusal.code in (_codes.INDETERMINATE, _codes.RESPONSE_GONE):
             self._original_request_id = turned_away.row.request_id
+        if refusal.code == _codes.KEY_REQUIRED and attempt.key is None:
+            self.announce_missing_key(refusal.code)
         events.announce_refusal(
             attempt, policy.mode, self.view_name, self.alias or None, refusal.status, refusal.code
         )

@@ -1,9 +1,11 @@
 import dataclasses
 from datetime import timedelta
+from typing import get_type_hints
 
 import pytest
 
 from django_idempotency import Dialect, KeyFormat, Policy, presets, scopes
+from django_idempotency._http.policy import PolicyFields
 
 
 def test_the_default_policy_is_the_reservation_preset():
@@ -64,3 +66,8 @@ def test_a_bad_field_is_named(name, value):
 def test_a_bad_part_of_a_policy_is_explained(build, cause):
     with pytest.raises(ValueError, match=cause):
         build()
+
+
+def test_the_typed_keywords_are_the_fields():
+    fields = {name: kind for name, kind in get_type_hints(Policy).items() if name[0] != "_"}
+    assert get_type_hints(PolicyFields) == fields

@@ -27,13 +27,15 @@ def respond(
     attempt: Attempt,
     blocks: dict[str, Block],
 ) -> Any:
-    if policy._leaves_alone(request._request):
-        id_header = policy.dialect.request_id_header or _settings.request_id_header()
-        view.headers[id_header] = attempt.request_id
-        return handler()
     match = request._request.resolver_match
     name = match.view_name if match else f"{view.__module__}.{type(view).__name__}"
-    return _DrfWork(view, request, handler, policy, attempt, blocks, name).respond()
+    work = _DrfWork(view, request, handler, policy, attempt, blocks, name)
+    if not policy._leaves_alone(request._request):
+        return work.respond()
+    work.announce_missing_key()
+    id_header = policy.dialect.request_id_header or _settings.request_id_header()
+    view.headers[id_header] = attempt.request_id
+    return handler()
 
 
 class RefusalError(APIException):
