@@ -13,6 +13,8 @@ from .._http.policy import Policy
 from .wrappers import written_handler
 
 MARKS = "_idempotency_marks"
+# On an instance of a view: the policy that `protect` gave its route.
+ROUTE_POLICY = "_idempotency_route_policy"
 
 # How DRF's generic views hand a request on.
 _DELEGATES = {
@@ -41,7 +43,7 @@ def policy_for(view: Any, method: str, marks: Sequence[Mark] | None = None) -> P
     marks = [*_class_marks(view), *(handler_marks(view, method) if marks is None else marks)]
     if marks and marks[-1].exempt:
         return None
-    policy = None
+    policy = None if marks else getattr(view, ROUTE_POLICY, None)
     for mark in marks:
         policy = mark.policy or policy
         if mark.fields:
