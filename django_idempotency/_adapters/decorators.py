@@ -2,12 +2,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, Unpack, overload
 
 from django.core.exceptions import ImproperlyConfigured
 
 from .._http.atomic_requests import with_request_blocks
-from .._http.policy import Policy
+from .._http.policy import Policy, PolicyFields
 from .._text import dotted_name
 from .classes import is_protected_class, protect_class, require_sync
 from .drf.views import request_among, require_drf_view
@@ -19,7 +19,9 @@ _Target = TypeVar("_Target", bound=Callable[..., Any])
 
 
 @overload
-def idempotent(policy: Policy | None = None, /, **fields: Any) -> Callable[[_Target], _Target]: ...
+def idempotent(
+    policy: Policy | None = None, /, **fields: Unpack[PolicyFields]
+) -> Callable[[_Target], _Target]: ...
 @overload
 def idempotent(target: _Target, /) -> _Target: ...
 def idempotent(policy: Any = None, /, **fields: Any) -> Any:

@@ -1,0 +1,65 @@
+"""A project's code, for mypy to read. Strict mode fails on an `ignore` that hides no error."""
+
+from datetime import timedelta
+from typing import assert_type
+
+from django.http import HttpRequest
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from django_idempotency import IdempotentMixin, Policy, idempotent, presets, scopes
+
+
+def is_new_client(request: Request) -> bool:
+    return request.version != "v1"
+
+
+def is_staff(request: HttpRequest) -> bool:
+    return request.user.is_staff
+
+
+def company(request: Request) -> str:
+    return str(request.query_params["company"])
+
+
+def host(request: HttpRequest) -> str:
+    return request.get_host()
+
+
+FOR_DRF = presets.RECEIPT.replace(
+    required=is_new_client, scope=company, using=company, key_from=company, fingerprint=company
+)
+FOR_DJANGO = Policy(required=is_staff, scope=host, using=host, key_from=host, fingerprint=host)
+FOR_BOTH = Policy(scope=scopes.combine(scopes.per_user, company, host))
+assert_type(FOR_DRF, Policy)
+
+
+@idempotent(FOR_DRF, wait=timedelta(seconds=5), required=lambda request: request.user.is_staff)
+class Transfers(APIView):
+    @idempotent(mode="receipt", methods={"POST"}, retention=None, client_errors=(KeyError,))
+    def post(self, request: Request) -> Response:
+        return Response()
+
+    @idempotent
+    def put(self, request: Request, pk: int) -> Response:
+        return Response()
+
+
+class Payouts(IdempotentMixin, APIView):
+    idempotency_policy = presets.RESERVATION
+
+
+def decorated_handlers_keep_their_types(view: Transfers, request: Request) -> None:
+    assert_type(view.post(request), Response)
+    view.put(request, pk="1")  # type: ignore[arg-type]
+
+
+def mistakes() -> None:
+    idempotent(requird=True)  # type: ignore[call-overload]
+    idempotent(presets.RECEIPT, wait=5)  # type: ignore[call-overload]
+    idempotent(mode="reciept")  # type: ignore[call-overload]
+    presets.RECEIPT.replace(retension=None)  # type: ignore[call-arg]
+    presets.RECEIPT.replace(required="yes")  # type: ignore[arg-type]
+    presets.RECEIPT.replace(required=company)  # type: ignore[arg-type]
+    presets.RECEIPT.replace(scope="user")  # type: ignore[arg-type]
