@@ -63,7 +63,7 @@ class Guard:
             return handler()
         # These import the models, and DRF's views.
         from .._http.work import CoveredWork
-        from .drf.work import respond
+        from .drf.work import DrfWork
 
         if outer := self.attempt.rules:
             return CoveredWork(handler).respond(request, policy, self.attempt, outer)
@@ -72,4 +72,5 @@ class Guard:
                 f"{type(self.view).__name__} is the second idempotent call of one request, but a "
                 "key covers one call. Decorate the method that calls them, or its class."
             )
-        return respond(self.view, request, handler, policy, self.attempt, blocks)
+        work = DrfWork(self.view, request, handler, policy, self.attempt, blocks)
+        return work.pass_through() if policy._leaves_alone(work.http_request) else work.respond()

@@ -8,7 +8,8 @@ from django.http.multipartparser import MultiPartParserError
 from django.urls import get_resolver, get_urlconf
 
 BAD_REQUESTS = (MultiPartParserError, exceptions.BadRequest, exceptions.SuspiciousOperation)
-CLIENT_ERRORS = (*BAD_REQUESTS, Http404, exceptions.PermissionDenied)
+_STATUSES = {Http404: 404, exceptions.PermissionDenied: 403}
+CLIENT_ERRORS = (*BAD_REQUESTS, *_STATUSES)
 _FORM_TOO_LARGE = (
     exceptions.RequestDataTooBig,
     exceptions.TooManyFieldsSent,
@@ -16,9 +17,10 @@ _FORM_TOO_LARGE = (
 )
 
 
-def bad_request(request: Any, error: Exception) -> HttpResponseBase:
-    """The response of the project's `handler400`."""
+def response_for(request: Any, error: Exception) -> HttpResponseBase:
+    """The response of the project's `handler400`, `handler403` or `handler404`."""
     if isinstance(error, _FORM_TOO_LARGE):
         request._mark_post_parse_error()  # As Django does: reading the form would raise again.
-    handler400: Any = get_resolver(get_urlconf()).resolve_error_handler(400)
-    return handler400(request, exception=error)
+    status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400)
+    handler: Any = get_resolver(get_urlconf()).resolve_error_handler(status)
+    return handler(request, exception=error)

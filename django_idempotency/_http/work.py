@@ -1,6 +1,5 @@
 """A protected request as work for the core, from the end of its view's checks to the response."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -16,34 +15,43 @@ from .._core.work import Ending, Work
 from .._db.rows import Result, Row
 from .._db.transactions import Block
 from .._text import dotted_name, storable
-from . import errors, identity, refusals, responses, wording
+from . import errors, identity, refusals, responses, streams, wording
 from .dialect import Refusal
+from .fingerprints import Fingerprinter
 from .policy import Policy
 
 
 class ViewWork(Work):
-    """A framework's adapter subclasses it, and calls `respond`."""
+    """Django's own ways. A framework's adapter subclasses it, and overrides what differs."""
 
     def __init__(
         self,
+        view: Any,
         request: Any,
         handler: Callable[[], Any],
         policy: Policy,
         attempt: Attempt,
         blocks: Mapping[str, Block],
-        view_name: str,
     ) -> None:
+        self.view = view
         self.request = request
         self.handler = handler
         self.policy = policy
         self.attempt = attempt
         self.blocks = blocks
-        self.view_name = view_name
         self.alias = ""
         self.response: Any = None
         # A client error that Django is to log, and show to middleware, once it is stored.
         self.left_to_django: Exception | None = None
         self._original_request_id: str | None = None
+
+    def pass_through(self) -> Any:
+        """For a request that the policy leaves alone."""
+        response = self.handler()
+        if isinstance(response, HttpResponseBase):
+            for name, value in self.id_headers().items():
+                response[name] = value
+        return response
 
     def respond(self) -> HttpResponseBase:
         try:
@@ -95,7 +103,7 @@ class ViewWork(Work):
 
     def result(self) -> Result:
         if self.left_to_django:
-            self.response = errors.bad_request(self.http_request, self.left_to_django)
+            self.response = errors.response_for(self.http_request, self.left_to_django)
         response = self.rendered()
         self.summary = f"HTTP {response.status_code}"
         if self.policy.mode == "receipt" and self.attempt.key:
@@ -105,6 +113,12 @@ class ViewWork(Work):
 
     def is_client_error(self, error: Exception) -> bool:
         return isinstance(error, errors.CLIENT_ERRORS + self.policy.client_errors)
+
+    def answer(self, client_error: Exception) -> bool:
+        if not isinstance(client_error, errors.CLIENT_ERRORS):
+            raise client_error  # Django has no answer to a project's own class.
+        self.left_to_django = client_error
+        return False
 
     def as_failure(self, error: Exception) -> Exception:
         if not self.is_client_error(error):
@@ -160,22 +174,33 @@ class ViewWork(Work):
     def http_request(self) -> HttpRequest:
         return self.request
 
-    @abstractmethod
+    @property
+    def view_name(self) -> str:
+        if match := self.http_request.resolver_match:
+            return match.view_name
+        return f"{self.view.__module__}.{getattr(self.view, '__name__', type(self.view).__name__)}"
+
     def caller(self) -> tuple[Any, Any]:
         """The user and the credential."""
+        return getattr(self.request, "user", None), getattr(self.request, "auth", None)
 
-    @abstractmethod
-    def call_key_from(self, key_from: Callable[[Any], object], request: Any) -> object: ...
+    def call_key_from(self, key_from: Callable[[Any], object], request: Any) -> object:
+        """A body that was cut before its key must not pass for one without a key."""
+        with streams.whole_if_read(request):
+            return key_from(request)
 
-    @abstractmethod
-    def fingerprint(self, key_is_taken: Callable[[], bool]) -> str: ...
+    def fingerprint(self, key_is_taken: Callable[[], bool]) -> str:
+        custom = self.policy.fingerprint
+        return Fingerprinter(self.request).fingerprint(custom and partial(custom, self.request))
 
     def call_handler(self) -> HttpResponseBase:
         return self.handler()
 
     def rendered(self) -> HttpResponseBase:
         """The response to store."""
-        return self.response.render() if hasattr(self.response, "render") else self.response
+        if hasattr(self.response, "render"):
+            self.response = self.response.render()
+        return self.response
 
     def refusal_response(self, refusal: Refusal, cause: BaseException | None) -> HttpResponseBase:
         return wording.response(refusal, self.policy.dialect)

@@ -1,41 +1,19 @@
 """A DRF view's handler as work, between the view's own checks and the rest of its dispatch."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 from django.http import HttpRequest, HttpResponseBase
 from rest_framework.exceptions import APIException
+from rest_framework.generics import GenericAPIView
 
-from ... import _settings
-from ..._core.attempt import Attempt
 from ..._core.work import Ending
-from ..._db.rows import Row
-from ..._db.transactions import Block
 from ..._http import errors, wording
 from ..._http.dialect import Refusal
-from ..._http.policy import Policy
 from ..._http.responses import COMMAND_ID_HEADER
-from ..._http.work import ViewWork
-from . import authorisation, browsable, parsing
-
-
-def respond(
-    view: Any,
-    request: Any,
-    handler: Callable[[], Any],
-    policy: Policy,
-    attempt: Attempt,
-    blocks: dict[str, Block],
-) -> Any:
-    match = request._request.resolver_match
-    name = match.view_name if match else f"{view.__module__}.{type(view).__name__}"
-    work = _DrfWork(view, request, handler, policy, attempt, blocks, name)
-    if not policy._leaves_alone(request._request):
-        return work.respond()
-    work.announce_missing_key()
-    id_header = policy.dialect.request_id_header or _settings.request_id_header()
-    view.headers[id_header] = attempt.request_id
-    return handler()
+from ..authorisation import AuthorisingWork
+from . import browsable, parsing
 
 
 class RefusalError(APIException):
@@ -45,20 +23,22 @@ class RefusalError(APIException):
         super().__init__(wording.default_body(refusal))
 
 
-class _DrfWork(ViewWork):
-    def __init__(self, view: Any, *args: Any) -> None:
+class DrfWork(AuthorisingWork):
+    def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._view = view
-        self._object_view: Any = None
         self._finalised: HttpResponseBase | None = None
         self._data_behind_page: HttpResponseBase | None = None
         # The exception handler has seen it already, or might make a 4xx of it.
         self._not_for_handler: Exception | None = None
 
+    def pass_through(self) -> Any:
+        self.view.headers.update(self.id_headers())
+        return self.handler()
+
     def respond(self) -> HttpResponseBase:
         # DRF's dispatch goes on after us, and has no way to be told that its part is done. So the
         # step that it would repeat is shadowed on this request's own instance of the view.
-        view = self._view
+        view = self.view
         try:
             finished = super().respond()
         except Exception as error:
@@ -73,9 +53,6 @@ class _DrfWork(ViewWork):
     def http_request(self) -> HttpRequest:
         return self.request._request
 
-    def caller(self) -> tuple[Any, Any]:
-        return self.request.user, self.request.auth
-
     def call_key_from(self, key_from: Callable[[Any], object], request: Any) -> object:
         return parsing.call_key_from(key_from, request)
 
@@ -83,8 +60,7 @@ class _DrfWork(ViewWork):
         return parsing.fingerprint(self.request, self.policy.fingerprint, key_is_taken)
 
     def call_handler(self) -> HttpResponseBase:
-        self._object_view = authorisation.object_view(self._view)
-        response = self.handler()
+        response = super().call_handler()
         # Some projects' finalize_response makes the response; DRF's own explains the mistake.
         return response if isinstance(response, HttpResponseBase) else self._finalise(response)
 
@@ -109,7 +85,7 @@ class _DrfWork(ViewWork):
         return response
 
     def is_client_error(self, error: Exception) -> bool:
-        return authorisation.is_4xx(error) or super().is_client_error(error)
+        return _is_4xx(error) or super().is_client_error(error)
 
     def answer(self, client_error: Exception) -> bool:
         try:
@@ -129,17 +105,31 @@ class _DrfWork(ViewWork):
         error.__cause__ = cause
         return self._handle(error)
 
-    def authorise(self, row: Row) -> None:
-        authorisation.authorise_replay(self._view, self.alias, hidden=row.object_hidden)
+    def is_detail_route(self) -> bool:
+        view = self.view
+        return isinstance(view, GenericAPIView) and (
+            (view.lookup_url_kwarg or view.lookup_field) in view.kwargs
+            or getattr(view, "detail", None) is True
+        )
+
+    def copy_view(self) -> Any:
+        fresh = super().copy_view()
+        fresh.request = copy.copy(self.view.request)
+        return fresh
 
     def object_is_hidden(self) -> bool:
-        return self._object_view is not None and authorisation.object_is_hidden(
-            self._object_view, self.request, self.alias, self.policy.client_errors
-        )
+        if self.unused_view is not None:
+            # The body can be parsed only once. Take that from the handler, but nothing it added.
+            own = vars(self.unused_view.request)
+            own.update({name: value for name, value in vars(self.request).items() if name in own})
+        return super().object_is_hidden()
+
+    def denies_access(self, error: Exception) -> bool:
+        return _is_4xx(error) or super().denies_access(error)
 
     def _finalise(self, response: Any) -> HttpResponseBase:
         if self._finalised is None or response is not self._finalised:
-            view = self._view
+            view = self.view
             response = view.finalize_response(self.request, response, *view.args, **view.kwargs)
             self._finalised = view.response = response
         return response
@@ -147,10 +137,14 @@ class _DrfWork(ViewWork):
     def _handle(self, error: Exception) -> HttpResponseBase:
         """The response of the project's exception handler. Raises if it has none."""
         try:
-            return self._finalise(self._view.handle_exception(error))
+            return self._finalise(self.view.handle_exception(error))
         except Exception as unhandled:
             self._not_for_handler = unhandled
             raise
+
+
+def _is_4xx(error: Exception) -> bool:
+    return isinstance(error, APIException) and 400 <= error.status_code < 500
 
 
 def _passing(finished: HttpResponseBase, finalize: Callable[..., Any]) -> Callable[..., Any]:
