@@ -34,7 +34,7 @@ _ALLOW_ANY = "rest_framework.permissions.AllowAny"
 
 def per_credential(request: Request) -> str:
     """The token or API key row that authenticated the request, or the identity behind it."""
-    credential: Any = request.auth
+    credential: Any = getattr(request, "auth", None)
     if not isinstance(credential, Model):
         return per_user(request)
     user = _user(request)
@@ -112,7 +112,7 @@ def _evaluate(scope: Callable[[Request], object], request: Request) -> str:
 
 
 def _user(request: Request) -> str:
-    user: Any = request.user
+    user: Any = getattr(request, "user", None)
     if not getattr(user, "is_authenticated", False):
         return ""
     if getattr(user, "pk", None) is None:
@@ -136,11 +136,13 @@ def _row(instance: Model) -> str:
 
 
 def _anonymous(request: Any) -> str:
-    view = request.parser_context["view"]
-    is_open = all(dotted_name(each) == _ALLOW_ANY for each in view.get_permissions())
-    if request.auth is not None or not is_open:
+    view = getattr(request, "parser_context", {}).get("view")  # Only DRF has permission classes.
+    permissions = view.get_permissions() if view else ()
+    is_open = all(dotted_name(each) == _ALLOW_ANY for each in permissions)
+    if getattr(request, "auth", None) is not None or not is_open:
+        name = type(view).__name__ if view else "This view"
         raise ImproperlyConfigured(
-            f"{type(view).__name__} admits callers by a permission or a token but has no user, so "
+            f"{name} admits callers by a permission or a token but has no user, so "
             "their idempotency keys cannot be told apart. Use scopes.per_header(...) with the "
             "header that identifies them, or scopes.shared(...) if they are all one caller."
         )

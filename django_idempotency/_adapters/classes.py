@@ -1,4 +1,4 @@
-"""Puts protection between a DRF view's own checks and its handler."""
+"""Puts protection between a view class's own checks and its handler."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from django.views import View
 
 from .._http.atomic_requests import take_request_blocks, with_request_blocks
 from .._http.policy import WRITE_METHODS, Policy
-from .drf.views import require_drf_view
 from .guard import Guard
 from .marks import MARKS, policy_for
 from .wrappers import written_handler
@@ -72,7 +71,7 @@ def require_sync(name: str, handler: object) -> None:
 
 def _require_listed_first(cls: type, protected: type) -> None:
     for base in cls.__mro__[: cls.__mro__.index(protected)]:
-        if base.__module__ in ("rest_framework.views", "rest_framework.viewsets"):
+        if base is View or base.__module__ in ("rest_framework.views", "rest_framework.viewsets"):
             raise ImproperlyConfigured(
                 f"{cls.__name__} lists {protected.__name__} after its view class. List it first."
             )
@@ -80,7 +79,6 @@ def _require_listed_first(cls: type, protected: type) -> None:
 
 def _guard_dispatch(cls: Any) -> None:
     """Wrap the class's own `dispatch`, so that no override or base class can go around us."""
-    require_drf_view(cls)
     for name, member in getmembers_static(cls):
         if name in _ENTRY_POINTS or (callable(member) and hasattr(member, "mapping")):
             require_sync(f"{cls.__name__}.{name}", written_handler(cls, member))

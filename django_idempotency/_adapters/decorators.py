@@ -5,13 +5,14 @@ from functools import partial, wraps
 from typing import Any, TypeVar, Unpack, overload
 
 from django.core.exceptions import ImproperlyConfigured
+from django.views import View
 
-from .._http.atomic_requests import with_request_blocks
+from .._http.atomic_requests import take_over_atomic_requests, with_request_blocks
 from .._http.policy import Policy, PolicyFields
 from .._text import dotted_name
 from .classes import is_protected_class, protect_class, require_sync
-from .drf.views import request_among, require_drf_view
-from .guard import Guard
+from .frameworks import view_and_request
+from .guard import guarding
 from .marks import MARKS, Mark
 from .wrappers import is_function_view
 
@@ -25,7 +26,7 @@ def idempotent(
 @overload
 def idempotent(target: _Target, /) -> _Target: ...
 def idempotent(policy: Any = None, /, **fields: Any) -> Any:
-    """Protect a DRF view class, one of its handlers, or an `@api_view` function.
+    """Protect a view: a class, one of its handlers, or a function.
 
     Keywords override the fields of `policy`, or else those of the enclosing policy.
     """
@@ -56,7 +57,11 @@ def _apply(mark: Mark, target: Any) -> Any:
 
 
 def _mark_class(mark: Mark, cls: type) -> type:
-    require_drf_view(cls)
+    if not issubclass(cls, View):
+        raise ImproperlyConfigured(
+            f"{cls.__name__} is not a view, so it cannot be made idempotent. "
+            "Derive it from View or APIView."
+        )
     if not is_protected_class(cls):
         protect_class(cls)
     setattr(cls, MARKS, (*cls.__dict__.get(MARKS, ()), mark))
@@ -67,8 +72,7 @@ def _mark_view_function(mark: Mark, view: Any) -> Any:
     cls = getattr(view, "cls", None) or view.view_class
     if not is_function_view(cls):
         raise ImproperlyConfigured(
-            f"The result of {cls.__name__}.as_view() cannot be made idempotent. "
-            "Decorate the class, which must be a DRF view."
+            f"The result of {cls.__name__}.as_view() cannot be made idempotent. Decorate the class."
         )
     already_protected = is_protected_class(cls)
     _mark_class(mark, cls)
@@ -81,13 +85,10 @@ def _mark_handler(mark: Mark, handler: Callable[..., Any]) -> Callable[..., Any]
 
     @wraps(handler)
     def protected(*args: Any, **kwargs: Any) -> Any:
-        if (request := request_among(*args[:2], kwargs.get("request"))) is None:
-            raise ImproperlyConfigured(
-                f"{dotted_name(handler)} is not called with a DRF request, so it cannot be made "
-                "idempotent. Decorate a DRF view, a handler such as create, or an @api_view."
-            )
-        guard = Guard.of(request.parser_context["view"], request._request)
-        return guard.call(request, partial(handler, *args, **kwargs), marks)
+        view, request = view_and_request(protected, *args[:2], kwargs.get("request"))
+        with guarding(view, request) as guard:
+            return guard.call(request, partial(handler, *args, **kwargs), marks)
 
+    take_over_atomic_requests(protected)  # Django reads this only from a function that it routes.
     setattr(protected, MARKS, marks)
     return protected

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from inspect import unwrap
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
 from .._db.transactions import Block
+from .._http.atomic_requests import request_blocks, take_request_blocks
 from .._http.attempts import attempt_of
-from .marks import Mark, handler_marks, policy_for
+from .frameworks import work_class
+from .marks import FunctionView, Mark, handler_marks, policy_for
 
 _GUARD = "_idempotency_guard"
+_RUNNING = "_idempotency_running_functions"
 
 
 class Guard:
@@ -22,7 +28,7 @@ class Guard:
         self.blocks: dict[str, Block] = {}
         # While a handler runs: the marks that its policy was made from.
         self._applied: Sequence[Mark] | None = None
-        self.attempt = attempt_of(request)
+        self.attempt = attempt_of(getattr(request, "_request", request))
 
     @staticmethod
     def has_begun(view: Any) -> bool:
@@ -61,16 +67,38 @@ class Guard:
     ) -> Any:
         if (policy := policy_for(self.view, request.method, marks)) is None:
             return handler()
-        # These import the models, and DRF's views.
-        from .._http.work import CoveredWork
-        from .drf.work import DrfWork
+        from .._http.work import CoveredWork  # It imports the models.
 
         if outer := self.attempt.rules:
             return CoveredWork(handler).respond(request, policy, self.attempt, outer)
         if self.attempt.claim:
             raise ImproperlyConfigured(
-                f"{type(self.view).__name__} is the second idempotent call of one request, but a "
-                "key covers one call. Decorate the method that calls them, or its class."
+                f"{getattr(self.view, '__name__', type(self.view).__name__)} is the second "
+                "idempotent call of one request, but a key covers one call. "
+                "Decorate the method that calls them, or its class."
             )
-        work = DrfWork(self.view, request, handler, policy, self.attempt, blocks)
+        work = work_class(self.view)(self.view, request, handler, policy, self.attempt, blocks)
         return work.pass_through() if policy._leaves_alone(work.http_request) else work.respond()
+
+
+@contextmanager
+def guarding(view: Any, request: Any) -> Iterator[Guard]:
+    """The guard for a decorated handler's call.
+
+    A function view has no `dispatch`, so its outermost decorator does that part: it opens the
+    request's transactions, and makes the guard that any further decorators share.
+    """
+    if not isinstance(view, FunctionView):
+        yield Guard.of(view, request)
+        return
+    running, function = vars(request).setdefault(_RUNNING, {}), unwrap(view.function)
+    if function in running:
+        yield running[function]
+        return
+    running[function] = guard = Guard.of(view, request)
+    try:
+        with request_blocks(view.function, request):
+            guard.blocks = take_request_blocks(request, partial(policy_for, view, request.method))
+            yield guard
+    finally:
+        del running[function]

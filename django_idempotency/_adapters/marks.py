@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
+from django.views.generic.edit import ProcessFormView
 
 from .. import _settings
 from .._http.policy import Policy
+from .drf.views import is_drf_view
 from .wrappers import written_handler
 
 MARKS = "_idempotency_marks"
 # On an instance of a view: the policy that `protect` gave its route.
 ROUTE_POLICY = "_idempotency_route_policy"
 
+_FRAMEWORKS = ("rest_framework.", "django.views.")
 # How DRF's generic views hand a request on.
 _DELEGATES = {
     "post": ("create",),
@@ -33,6 +36,15 @@ class Mark:
     policy: Policy | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
     exempt: bool = False
+
+
+class FunctionView:
+    """Stands in for the instance that a function view does not have."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.__module__ = function.__module__
+        self.__name__ = getattr(function, "__name__", type(function).__name__)
 
 
 def policy_for(view: Any, method: str, marks: Sequence[Mark] | None = None) -> Policy | None:
@@ -54,12 +66,17 @@ def policy_for(view: Any, method: str, marks: Sequence[Mark] | None = None) -> P
 
 def handler_names(view: Any, method: str) -> tuple[str, ...]:
     """The view's methods that a request passes through, outermost first."""
+    if not is_drf_view(type(view)):
+        puts_by_post = method == "PUT" and getattr(type(view), "put", None) is ProcessFormView.put
+        return ("put", "post") if puts_by_post else (method.lower(),)
     name = (getattr(view, "action_map", None) or {}).get(method.lower(), method.lower())
     return (name, *_DELEGATES.get(name, ()))
 
 
 def handler_marks(view: Any, method: str) -> list[Mark]:
     """The marks on those methods and on the ones that they override, weakest first."""
+    if isinstance(view, FunctionView):
+        return list(getattr(view.function, MARKS, ()))
     marks: list[Mark] = []
     for name in reversed(handler_names(view, method)):
         if marks and is_users_own(getattr(type(view), name, None)):
@@ -72,7 +89,7 @@ def handler_marks(view: Any, method: str) -> list[Mark]:
 
 
 def is_users_own(handler: Any) -> bool:
-    return handler is not None and not str(handler.__module__).startswith("rest_framework.")
+    return handler is not None and not str(handler.__module__).startswith(_FRAMEWORKS)
 
 
 def _class_marks(view: Any) -> list[Mark]:

@@ -1,7 +1,7 @@
 """The transactions of ATOMIC_REQUESTS, opened in Django's place so that the core can end them."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -12,29 +12,35 @@ from .policy import Policy
 
 
 def with_request_blocks(view: Callable[..., Any]) -> Callable[..., Any]:
-    """Open the transactions of ATOMIC_REQUESTS in Django's place, so that we can end them.
-
-    Django opens none around a view that is called directly, so there they are left unbegun.
-    """
-
     @wraps(view)
     def atomic_view(request: Any, *args: Any, **kwargs: Any) -> Any:
-        aliases = atomic_request_aliases(atomic_view)
-        if not aliases:
+        with request_blocks(atomic_view, request):
             return view(request, *args, **kwargs)
-        request._idempotency_blocks = blocks = {alias: Block(alias) for alias in aliases}
-        try:
-            with ExitStack() as stack:
-                for block in reversed(blocks.values()):
-                    stack.push(block)
-                    if getattr(request, "resolver_match", None):
-                        block.begin()
-                return view(request, *args, **kwargs)
-        finally:
-            request.__dict__.pop("_idempotency_blocks", None)
 
     take_over_atomic_requests(atomic_view)
     return atomic_view
+
+
+@contextmanager
+def request_blocks(view: Callable[..., Any], request: Any) -> Iterator[None]:
+    """Open the transactions that Django would, for a view that has taken them over.
+
+    Django opens none around a view that is called directly, so there they are left unbegun.
+    """
+    aliases = atomic_request_aliases(view)
+    if not aliases:
+        yield
+        return
+    request._idempotency_blocks = blocks = {alias: Block(alias) for alias in aliases}
+    try:
+        with ExitStack() as stack:
+            for block in reversed(blocks.values()):
+                stack.push(block)
+                if getattr(request, "resolver_match", None):
+                    block.begin()
+            yield
+    finally:
+        request.__dict__.pop("_idempotency_blocks", None)
 
 
 def take_request_blocks(request: Any, find_policy: Callable[[], Policy | None]) -> dict[str, Block]:

@@ -13,7 +13,6 @@ from django.http import HttpResponse
 from django.utils.decorators import method_decorator
 from django.views import View as PlainView
 from ninja import Router
-from ninja.testing import TestClient as NinjaClient
 from rest_framework import generics, viewsets
 from rest_framework.decorators import action, api_view
 from rest_framework.response import Response
@@ -223,8 +222,8 @@ async def async_handler(self, request):
         (lambda: idempotent(type("V", (APIView,), {"post": async_handler})), "Write it with def"),
         (lambda: type("V", (IdempotentMixin, Entries), {"create": async_handler}), "with def"),
         (lambda: idempotent(api_view(["PUT"])(async_handler)), "Write it with def"),
-        (lambda: idempotent(type("V", (PlainView,), {})), "Derive it from APIView"),
-        (lambda: type("V", (IdempotentMixin, PlainView), {}), "Derive it from APIView"),
+        (lambda: idempotent(type("V", (), {})), "Derive it from View or APIView"),
+        (lambda: type("V", (PlainView, IdempotentMixin), {}), "List it first"),
         (lambda: type("V", (Entries, IdempotentMixin), {}), "List it first"),
         (lambda: type("V", (APIView, IdempotentMixin), {}), "List it first"),
         (lambda: idempotent(APIView.as_view()), "Decorate the class"),
@@ -233,12 +232,6 @@ async def async_handler(self, request):
 def test_a_form_that_cannot_be_protected_fails_at_import(define, fix):
     with pytest.raises(ImproperlyConfigured, match=fix):
         define()
-
-
-def test_a_plain_django_view_fails_on_the_request():
-    view = idempotent(lambda request: HttpResponse())
-    with pytest.raises(ImproperlyConfigured, match="@api_view"):
-        view(APIRequestFactory().post("/", HTTP_IDEMPOTENCY_KEY=KEY))
 
 
 def test_a_bad_argument_fails_at_import():
@@ -261,14 +254,6 @@ def test_a_ninja_operation_fails_at_import():
     operation = Router().post("/")(lambda request: {})
     with pytest.raises(ImproperlyConfigured, match="django-ninja"):
         idempotent(presets.RECEIPT)(operation)
-
-
-def test_below_ninjas_decorator_the_request_fails():
-    router = Router()
-    router.post("/")(idempotent(create))
-    with pytest.raises(ImproperlyConfigured, match="not called with a DRF request"):
-        NinjaClient(router).post("/", headers={"Idempotency-Key": KEY})
-    assert not Entry.objects.exists()
 
 
 @pytest.mark.parametrize(

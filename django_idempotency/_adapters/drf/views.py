@@ -2,22 +2,17 @@
 
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured
 
-
-def require_drf_view(cls: type) -> None:
+def is_drf_view(cls: type) -> bool:
     from rest_framework.views import APIView
 
-    if not issubclass(cls, APIView):
-        raise ImproperlyConfigured(
-            f"{cls.__name__} is not a DRF view, so it cannot be made idempotent. "
-            "Derive it from APIView."
-        )
+    return issubclass(cls, APIView)
 
 
-def request_among(*candidates: object) -> Any:
-    """The request that a DRF view is handling, or None."""
+def view_and_request(*candidates: object) -> tuple[Any, Any] | None:
     from rest_framework.request import Request
 
     request: Any = next((each for each in candidates if isinstance(each, Request)), None)
-    return request if request is not None and "view" in request.parser_context else None
+    if request is None or "view" not in request.parser_context:
+        return None
+    return request.parser_context["view"], request

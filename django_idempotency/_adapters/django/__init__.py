@@ -1,0 +1,1 @@
+"""Django's own function and class views."""

@@ -1,0 +1,35 @@
+"""A Django view's handler as work, inside its decorators and its mixins' dispatch."""
+
+from typing import Any
+
+from django.http import HttpResponseBase
+from django.views.generic.detail import SingleObjectMixin
+from django.views.generic.edit import BaseCreateView
+
+from ..authorisation import AuthorisingWork
+from .placement import require_class_checks_outside
+
+
+class DjangoWork(AuthorisingWork):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        require_class_checks_outside(self.view, self.request.method)
+
+    def call_handler(self) -> HttpResponseBase:
+        response: object = super().call_handler()
+        if not isinstance(response, HttpResponseBase):
+            raise ValueError(
+                f"The view {self.view_name} returned {type(response).__name__}, not an "
+                "HttpResponse. A decorator that makes the response belongs below @idempotent."
+            )
+        return response
+
+    def is_detail_route(self) -> bool:
+        view = self.view
+        if not isinstance(view, SingleObjectMixin):
+            return False
+        if type(view).get_object is not SingleObjectMixin.get_object:
+            return True
+        # In the URL of a view that creates, the pk is that of a parent.
+        names = set() if isinstance(view, BaseCreateView) else set(self.view.kwargs)
+        return view.pk_url_kwarg in names or view.slug_url_kwarg in names
