@@ -18,6 +18,7 @@ from example_project.ledger.models import Account, Transfer
 from tests.support.api import replayed
 from tests.support.live import live_server
 from tests.support.manual import PAGES, examples
+from tests.support.servers import ROOT
 
 pytestmark = pytest.mark.any_database
 
@@ -41,10 +42,11 @@ def example(page, name):
     return run(code)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_examples_run_and_links_lead_somewhere(page):
-    for code in examples(page):
-        run(code)
+    if page.name != "tutorial.md":  # Its listings are files of a project: see test_tutorial.py.
+        for code in examples(page):
+            run(code)
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target
