@@ -85,7 +85,7 @@ class OperationAdmin(ConsoleAdmin):
                 continue
             for alias in _settings.databases():
                 is_here = other is self and alias == _filters.chosen_database(request)
-                if not is_here and _search.matching(model.objects.using(alias), term, 1).exists():
+                if not is_here and _search.has_match(model.objects.using(alias), term):
                     yield {
                         "name": model._meta.verbose_name_plural,
                         "database": _display.database(alias),

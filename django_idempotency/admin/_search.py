@@ -31,12 +31,25 @@ PATH_START = Left("path", _INDEXED_LENGTH)
 def matching(rows: Any, term: str, limit: int) -> Any:
     """Up to `limit` of the newest rows for each way to match, the closest match of an id first."""
     texts = _pasted.readings(term)
-    return _closest_first(rows, _newest(rows, _ways_to_match(rows, texts), limit), texts)
+    found = _newest(rows, _by_id(rows, texts), limit)
+    if not (found and _is_for_an_id(rows, texts)):
+        found |= _newest(rows, _by_description(rows, texts), limit)
+    return _closest_first(rows, found, texts)
+
+
+def has_match(rows: Any, term: str) -> bool:
+    search = matching_id if _is_for_an_id(rows, _pasted.readings(term)) else matching
+    return search(rows, term, 1).exists()
 
 
 def matching_id(rows: Any, term: str, limit: int) -> Any:
     texts = _pasted.readings(term)
     return _closest_first(rows, _newest(rows, _by_id(rows, texts), limit), texts)
+
+
+def _is_for_an_id(rows: Any, texts: list[str]) -> bool:
+    """A UUID is seldom a caller's name, and not every database can index those."""
+    return rows.model is not Reconciliation and bool(_pasted.uuids(texts))
 
 
 def _newest(rows: Any, conditions: Iterator[Q], limit: int) -> set[Any]:
@@ -51,8 +64,7 @@ def _closest_first(rows: Any, pks: set[Any], texts: list[str]) -> Any:
     return rows.filter(pk__in=pks).order_by(Case(*ranks, default=len(ranks)), "-created_at")
 
 
-def _ways_to_match(rows: Any, texts: list[str]) -> Iterator[Q]:
-    yield from _by_id(rows, texts)
+def _by_description(rows: Any, texts: list[str]) -> Iterator[Q]:
     for text in {texts[0], texts[-1]}:
         yield from _by_path(text) if text.rpartition(" ")[2].startswith("/") else _by_caller(text)
     if rows.model is Reconciliation:

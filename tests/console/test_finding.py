@@ -72,8 +72,8 @@ def test_an_id_is_found_however_it_was_pasted(one_of_each, operator):
 
 def test_the_exact_match_comes_first(make_stuck, operator):
     keys = ["Order-1", "order-1.", "order-1", "ORDER-1"]
-    for key in keys:
-        make_stuck(key)
+    for number, key in enumerate(keys):
+        Record.objects.filter(pk=make_stuck(f"k{number}").pk).update(key=key)
     for key in keys:
         assert listed(operator, q=key)[0] == key
     assert listed(operator, q="'order-1.'")[:2] == ["order-1.", "order-1"]
@@ -89,6 +89,8 @@ def test_a_search_by_caller_or_path(make_stuck, operator):
     for path in ("/x/é/", "/x/%C3%A9", "POST /x/é/?a=1", "`/x/é/`"):
         assert listed(operator, q=path) == ["k1"], path
     assert listed(operator, q="/x/") == ["k3", "k2", "alice"]
+    Record.objects.filter(key="k3").update(actor=KEY)
+    assert listed(operator, q=KEY) == ["k3"]
 
 
 def test_filters_narrow_a_search_and_say_what_they_hide(one_of_each, operator):

@@ -58,6 +58,7 @@ def test_everything_stays_on_an_index(postgresql, client, serve, alice):
         *((RESERVATIONS, {"state": state}) for state in states),
         *((RECEIPTS, {"state": state}) for state in ("all", "hook_failed", "completed", "expired")),
         (RECEIPTS, {"state": "expired", "created_at__gte": timezone.now() - timedelta(days=7)}),
+        (RECEIPTS, {"q": KEY}),
         (RECEIPTS, {"created_at__lt": timezone.now() - timedelta(days=20)}),
     ]
     actions = [
