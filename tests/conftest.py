@@ -12,9 +12,10 @@ from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
 
 from django_idempotency import Policy, idempotent, signals
-from django_idempotency.models import Reservation
+from django_idempotency.models import Record, Reservation
 from tests import urls
-from tests.support.api import KEY, Caller, Handler, create
+from tests.app.models import Entry
+from tests.support.api import KEY, Caller, Handler, create, refusal
 from tests.support.servers import IN_CI, NotInstalled, find_program
 
 _FILLED_BY_MIGRATE = {"auth_permission", "django_content_type", "django_migrations"}
@@ -199,3 +200,19 @@ def events():
     yield sent
     for name, receiver in receivers.items():
         getattr(signals, name).disconnect(receiver)
+
+
+@pytest.fixture
+def assert_failed(mode, alice):
+    """A failed receipt left nothing and runs again. A failed reservation is blocked."""
+
+    def check(handler):
+        handler.act = create
+        if mode == "receipt":
+            assert (Entry.objects.count(), Record.objects.count()) == (0, 0)
+            assert alice.post().status_code == 201
+        else:
+            assert refusal(alice.post()) == (503, "indeterminate")
+            assert handler.runs == 1
+
+    return check

@@ -1,4 +1,4 @@
-"""What becomes of the key and of the writes, for each way in which a handler can end."""
+"""Rarer ways for a handler to end, and those that only DRF has. The rest are in the contract."""
 
 from contextlib import suppress
 from uuid import uuid4
@@ -9,11 +9,10 @@ from django.contrib.auth.models import User
 from django.core.exceptions import (
     BadRequest,
     DisallowedRedirect,
-    PermissionDenied,
     SuspiciousOperation,
 )
 from django.db import DatabaseError, IntegrityError, OperationalError, connection, transaction
-from django.http import Http404, HttpResponseRedirect, JsonResponse
+from django.http import JsonResponse
 from django.http.multipartparser import MultiPartParserError
 from django.utils.deprecation import MiddlewareMixin
 from rest_framework.exceptions import APIException, NotFound, ValidationError
@@ -21,71 +20,20 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from django_idempotency import Policy, idempotent
-from django_idempotency.models import CommandReceipt, Record, Reservation
+from django_idempotency.models import Record, Reservation
 from tests import urls
 from tests.app.models import Entry
 from tests.support.api import (
     KEY,
     OTHER_KEY,
     create,
-    fail_next_commit,
     refusal,
     replayed,
+    returning,
     write_then,
 )
 
 pytestmark = pytest.mark.usefixtures("atomic_requests")
-
-
-def returning(status, data=None):
-    return lambda request: Response(data or {"status": status}, status=status)
-
-
-@pytest.fixture
-def assert_failed(mode, alice):
-    """A failed receipt left nothing and runs again. A failed reservation is blocked."""
-
-    def check(handler):
-        handler.act = create
-        if mode == "receipt":
-            assert (Entry.objects.count(), Record.objects.count()) == (0, 0)
-            assert alice.post().status_code == 201
-        else:
-            assert refusal(alice.post()) == (503, "indeterminate")
-            assert handler.runs == 1
-
-    return check
-
-
-@pytest.mark.parametrize("ending", [returning(200), lambda request: HttpResponseRedirect("/y/")])
-def test_a_success_commits_and_replays(mode, serve, alice, ending):
-    serve(write_then(ending))
-    first, second = alice.post(), alice.post()
-    assert first.status_code == second.status_code < 400
-    assert replayed(second)
-    assert Entry.objects.count() == 1
-
-
-@pytest.mark.parametrize(
-    ("ending", "status"),
-    [
-        (returning(400), 400),
-        (ValidationError("no"), 400),
-        (NotFound(), 404),
-        (Http404(), 404),
-        (PermissionDenied(), 403),
-    ],
-)
-def test_a_client_error(mode, atomic_requests, serve, alice, ending, status):
-    handler = serve(write_then(ending))
-    first, second = alice.post(), alice.post()
-    assert (first.status_code, second.status_code) == (status, status)
-    if mode == "receipt":
-        assert (handler.runs, Entry.objects.count(), Record.objects.count()) == (2, 0, 0)
-    else:
-        assert (handler.runs, replayed(second), second.content) == (1, True, first.content)
-        rolled_back = atomic_requests and isinstance(ending, Exception)
-        assert Entry.objects.count() == (0 if rolled_back else 1)
 
 
 @pytest.mark.parametrize(
@@ -101,21 +49,17 @@ def test_commit_client_errors_covers_only_a_returned_4xx(serve, alice, ending, c
 
 
 @pytest.mark.parametrize(
-    ("ending", "status", "failure"),
+    ("ending", "failure"),
     [
-        (ZeroDivisionError(), 500, "ZeroDivisionError"),
-        (APIException(), 500, "rest_framework.exceptions.APIException"),
-        (returning(502), 502, "HTTP 502"),
-        (returning(201, {"rate": float("nan")}), 500, "ValueError"),
-        (lambda request: None, 500, "AssertionError"),
+        (APIException(), "rest_framework.exceptions.APIException"),
+        (lambda request: None, "AssertionError"),
     ],
 )
-def test_a_failure(mode, serve, alice, assert_failed, ending, status, failure):
+def test_a_failure_that_drf_answers_or_explains(mode, serve, alice, assert_failed, ending, failure):
     handler = serve(write_then(ending))
-    assert alice.post().status_code == status
+    assert alice.post().status_code == 500
     assert_failed(handler)
-    if mode == "reservation":
-        assert Reservation.objects.get().failure == failure
+    assert mode == "receipt" or Reservation.objects.get().failure == failure
 
 
 def test_an_unhandled_exception_reaches_django(mode, serve, new_caller):
@@ -125,13 +69,6 @@ def test_an_unhandled_exception_reaches_django(mode, serve, new_caller):
     with pytest.raises(ZeroDivisionError):
         new_caller("bob", raise_request_exception=True).post()
     assert len(seen) == 1
-
-
-def test_a_worker_that_exits_has_failed(mode, serve, alice, assert_failed):
-    handler = serve(write_then(SystemExit(1)))
-    with pytest.raises(SystemExit):
-        alice.post()
-    assert_failed(handler)
 
 
 def answering_errors_with(status):
@@ -153,23 +90,6 @@ def test_an_exception_handler_cannot_disguise_a_client_error(mode, serve, alice)
     assert mode == "reservation" or not Entry.objects.exists()
 
 
-def test_the_handlers_own_integrity_error_is_its_own(mode, serve, new_caller):
-    Entry.objects.create(unique_number=1)
-    serve(lambda request: Entry.objects.create(unique_number=1))
-    with pytest.raises(IntegrityError):
-        new_caller("bob", raise_request_exception=True).post()
-
-
-def test_a_passing_database_error_in_the_handler(mode, serve, alice, assert_failed):
-    handler = serve(write_then(OperationalError("deadlock detected")))
-    response = alice.post()
-    if mode == "receipt":
-        assert (refusal(response), response["Retry-After"]) == ((503, "unavailable"), "2")
-    else:
-        assert response.status_code == 500
-    assert_failed(handler)
-
-
 def test_without_a_key_a_database_error_invites_no_retry(mode, serve, alice):
     serve(write_then(OperationalError("deadlock detected")))
     assert alice.post(key=None).status_code == 500
@@ -184,19 +104,6 @@ def test_without_a_key_receipt_mode_is_still_atomic(serve, alice, ending, kept):
     response = alice.post(key=None)
     assert (Entry.objects.count(), Record.objects.count()) == (kept, 0)
     assert "Command-Id" not in response
-
-
-def test_a_commit_that_fails(mode, serve, alice, assert_failed):
-    def act(request):
-        with transaction.atomic():
-            fail_next_commit()
-            return create(request)
-
-    handler = serve(act)
-    response = alice.post()
-    assert response.status_code == (503 if mode == "receipt" else 500)
-    assert not Entry.objects.exists()
-    assert_failed(handler)
 
 
 def swallow_orm_error():
@@ -266,67 +173,9 @@ def test_an_error_handled_in_its_own_atomic_dooms_nothing(mode, serve, alice):
     assert replayed(alice.post())
 
 
-@pytest.mark.parametrize("after_a_handled_error", [False, True])
-def test_a_dry_run_is_delivered(mode, atomic_requests, serve, alice, after_a_handled_error):
-    def dry_run(request):
-        with transaction.atomic(savepoint=False):
-            if after_a_handled_error:
-                with suppress(IntegrityError), transaction.atomic():
-                    Entry.objects.create(amount=None)
-            response = create(request)
-            transaction.set_rollback(True)
-        return response
-
-    serve(dry_run)
-    first, second = alice.post(), alice.post()
-    assert (first.status_code, second.status_code, Entry.objects.count()) == (201, 201, 0)
-    assert replayed(second) == (mode == "reservation")
-    assert "meta" not in first.json()
-
-
-def test_the_store_fails_after_the_handler_succeeded(mode, serve, alice, assert_failed):
-    def fail_completion(execute, sql, *args):
-        if sql.lstrip().startswith("UPDATE") and "response_body" in sql:
-            raise OperationalError("the server closed the connection")
-        return execute(sql, *args)
-
-    handler = serve()
-    with connection.execute_wrapper(fail_completion):
-        response = alice.post()
-    if mode == "receipt":
-        assert refusal(response) == (503, "unavailable")
-    else:
-        assert response.json() == {"id": Entry.objects.get().pk}
-        assert Reservation.objects.get().failure == "HTTP 201, django.db.utils.OperationalError"
-    assert_failed(handler)
-
-
-@pytest.mark.parametrize(
-    "error", [KeyError(), ValidationError("no"), Http404(), OperationalError()]
-)
-def test_a_commit_hook_that_raises(mode, serve, alice, error):
-    calls = []
-
-    def send_receipt_email():
-        calls.append(1)
-        raise error
-
-    def act(request):
-        with transaction.atomic():
-            transaction.on_commit(send_receipt_email)
-            return create(request)
-
-    serve(act)
-    assert alice.post().status_code == 500
-    retry = alice.post()
-    if mode == "receipt":
-        assert (retry.status_code, replayed(retry)) == (201, True)
-        failure = CommandReceipt.objects.get(state="hook_failed").failure
-        assert type(error).__name__ in failure
-        assert "send_receipt_email" in failure
-    else:
-        assert refusal(retry) == (503, "indeterminate")
-    assert (len(calls), Entry.objects.count()) == (1, 1)
+def test_a_dry_run_that_met_no_error_is_delivered(serve, alice):
+    serve(write_then(lambda request: Response(transaction.set_rollback(True))), mode="receipt")
+    assert (alice.post().status_code, Entry.objects.count(), Record.objects.count()) == (200, 0, 0)
 
 
 def test_a_robust_hook_may_fail(mode, serve, alice):
@@ -337,22 +186,6 @@ def test_a_robust_hook_may_fail(mode, serve, alice):
     serve(act)
     assert alice.post().status_code == 201
     assert Record.objects.get().state == "completed"
-
-
-@pytest.mark.parametrize("ending", [returning(201), returning(502), NotFound(), KeyError()])
-def test_mark_no_effect_frees_the_key(mode, serve, alice, ending):
-    def act(request):
-        request.idempotency.note(tried=True)
-        request.idempotency.mark_no_effect()
-        return write_then(ending)(request)
-
-    handler = serve(act)
-    alice.post()
-    assert not Record.objects.exists()
-    assert mode == "reservation" or not Entry.objects.exists()
-    handler.act = create
-    assert alice.post({"amount": 99}).status_code == 201
-    assert Record.objects.get().notes == {}
 
 
 def djangos_answer(request, exception):
@@ -453,7 +286,7 @@ def test_a_client_error_that_nothing_answers_is_a_failure(mode, serve, alice, as
     assert_failed(handler)
 
 
-@pytest.mark.parametrize("error", [Declined(), BadRequest()])
+@pytest.mark.parametrize("error", [Declined(), BadRequest(), ValidationError("no")])
 def test_a_commit_hook_never_makes_a_client_error(mode, serve, alice, error):
     def hook():
         raise error

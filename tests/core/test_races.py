@@ -11,7 +11,7 @@ from rest_framework.response import Response
 from django_idempotency import maintenance, presets, reconciliation, scopes
 from django_idempotency.models import Reconciliation, Record, Reservation
 from tests.app.models import Entry
-from tests.support.api import OTHER_KEY, create, let_time_pass, refusal, replayed, write_then
+from tests.support.api import create, let_time_pass, refusal, replayed, write_then
 from tests.support.concurrency import (
     PATIENCE,
     at_once,
@@ -59,21 +59,6 @@ def test_sqlite_needs_no_options_to_be_safe(mode, serve, alice, monkeypatch):
     runs, statuses = send_32_duplicates(serve, alice)
     assert (runs, Entry.objects.count()) == (1, 1)
     assert {201} <= set(statuses) <= {201, 503}
-
-
-def test_one_key_does_not_delay_another(side_by_side, serve, alice):
-    with held_in_handler(serve(), alice.post) as held:
-        assert alice.post(key=OTHER_KEY).status_code == 201
-        assert not held.done()
-
-
-def test_an_expired_key_runs_once_beside_a_purge(mode, atomic_requests, serve, alice):
-    handler = serve()
-    for runs in range(1, 9):
-        *responses, _ = at_once(alice.post, alice.post, maintenance.purge_expired)
-        assert handler.runs == runs
-        assert {201} <= {response.status_code for response in responses} <= {201, 503}
-        let_time_pass(days=2)
 
 
 def test_an_expired_key_that_is_being_reused_is_in_progress(side_by_side, serve, alice):

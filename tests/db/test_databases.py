@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
-from django.db import IntegrityError, connection, connections, transaction
+from django.db import IntegrityError, connection, transaction
 from django.db.backends.postgresql.base import Cursor
 from django.db.backends.postgresql.psycopg_any import IsolationLevel
 from django.db.backends.utils import CursorWrapper
@@ -34,14 +34,6 @@ class FrozenReplica:
 @pytest.fixture
 def lagging_replica(settings):
     settings.DATABASE_ROUTERS = [FrozenReplica()]
-
-
-def test_a_lagging_replica_is_never_asked(mode, atomic_requests, lagging_replica, serve, alice):
-    serve()
-    with CaptureQueriesContext(connections["replica"]) as queries:
-        assert [replayed(alice.post()) for _ in range(2)] == [False, True]
-        Record.objects.get().refresh_from_db()
-    assert len(queries) == 0
 
 
 def test_replay_authorisation_asks_the_write_database(mode, lagging_replica, policy, mount, alice):

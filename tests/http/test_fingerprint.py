@@ -171,15 +171,6 @@ def hash_upload(request):
     return Response(hashlib.sha256(request.FILES["file"].read()).hexdigest())
 
 
-@pytest.mark.parametrize("size", [10, 3_000_000])
-def test_an_upload_works_as_without_a_key(mode, atomic_requests, serve, alice, size):
-    content = b"x" * size
-    serve(hash_upload)
-    assert alice.post(**upload("one", content)).json() == hashlib.sha256(content).hexdigest()
-    assert replayed(alice.post(**upload("other", content)))
-    assert refusal(alice.post(**upload("one", content[:-1] + b"y"))) == (409, "conflict")
-
-
 @pytest.mark.parametrize("body", [{"body": '{"a": 1}'}, upload()], ids=["json", "multipart"])
 @pytest.mark.parametrize("read", [lambda request: request.body, lambda request: request.read()])
 def test_a_handler_may_read_the_raw_body(serve, alice, body, read):

@@ -14,13 +14,6 @@ from django_idempotency.models import Record
 from tests.support.api import KEY, Entries, refusal, replayed
 
 
-def test_a_required_key_is_asked_for_by_its_header(mode, serve, alice):
-    handler = serve(required=True)
-    response = alice.post(key=None)
-    assert (refusal(response), handler.runs) == ((400, "key_required"), 0)
-    assert "Idempotency-Key" in response.json()["detail"]
-
-
 @pytest.mark.parametrize(
     "key", ["", "  ", "k" * 256, "chave-é", "ключ", "a\0b", "a\tb", "a\n", "\x7f"]
 )
@@ -38,12 +31,6 @@ def test_a_good_key_is_stored_as_text(mode, serve, alice, key):
     serve()
     assert [replayed(alice.post(key=key)) for _ in range(2)] == [False, True]
     assert Record.objects.get().key == key
-
-
-def test_keys_compare_exactly_on_every_database(mode, atomic_requests, serve, alice):
-    handler = serve()
-    assert [replayed(alice.post(key=key)) for key in ("Abc", "abc", "Abc")] == [False, False, True]
-    assert handler.runs == 2
 
 
 @pytest.mark.parametrize("spelling", [KEY.upper(), f" {KEY}\t"])

@@ -1,7 +1,6 @@
 """What a replay holds, and who may have it."""
 
 import json
-from decimal import Decimal
 
 import pytest
 from django.db import transaction
@@ -19,47 +18,6 @@ from tests.app.models import Entry
 from tests.support.api import Entries, create, replayed, write_then
 
 pytestmark = pytest.mark.usefixtures("atomic_requests")
-
-
-def lasting_headers(response):
-    fleeting = ("X-Request-Id", "Idempotent-Replay")
-    return {name: value for name, value in response.items() if name not in fleeting}
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: Response({"amount": Decimal("10.10"), "name": "ação\0"}),
-        lambda: Response({}),
-        lambda: Response([]),
-        lambda: Response(status=204),
-        lambda: HttpResponse(bytes(range(256)), content_type="application/octet-stream"),
-        lambda: HttpResponse("ação", content_type="text/plain; charset=latin-1"),
-        lambda: HttpResponse(headers={"X-Odd": "é \0 ключ"}),
-    ],
-)
-def test_a_replay_is_the_same_byte_for_byte(mode, serve, alice, make):
-    serve(lambda request: make())
-    first, second = alice.post(), alice.post()
-    assert replayed(second)
-    assert (second.status_code, second.content) == (first.status_code, first.content)
-    assert lasting_headers(second) == lasting_headers(first)
-    assert second["X-Request-Id"] != first["X-Request-Id"]
-
-
-def test_headers_are_replayed_but_cookies_are_never_stored(mode, serve, alice):
-    def act(request):
-        headers = {"Location": "/x/7/", "ETag": '"v1"', "Set-Cookie": "raw=cookie-secret"}
-        response = Response(status=201, headers=headers)
-        response.set_cookie("session", "cookie-secret")
-        return response
-
-    serve(act)
-    first, second = alice.post(), alice.post()
-    assert "session" in first.cookies
-    assert (second["Location"], second["ETag"]) == ("/x/7/", '"v1"')
-    assert not second.cookies
-    assert "cookie-secret" not in str(Record.objects.values().get())
 
 
 def test_envelopes_are_put_on_once(mode, serve, alice):

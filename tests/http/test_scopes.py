@@ -18,14 +18,6 @@ class Everyone(BasePermission):
     pass
 
 
-def test_two_callers_never_share_a_response(mode, atomic_requests, serve, alice, new_caller):
-    serve()
-    bob = new_caller("bob")
-    for_alice, for_bob = alice.post(), bob.post()
-    assert for_alice.content != for_bob.content
-    assert (alice.post().content, bob.post().content) == (for_alice.content, for_bob.content)
-
-
 @pytest.mark.parametrize(
     ("scope", "same"), [(scopes.per_credential, False), (scopes.per_user, True)]
 )

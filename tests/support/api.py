@@ -3,7 +3,7 @@
 import json
 from datetime import timedelta
 
-from django.db import OperationalError, connections
+from django.db import OperationalError, connection, connections
 from django.db.models import F
 from django.test import Client
 from rest_framework import serializers, viewsets
@@ -101,3 +101,16 @@ def let_time_pass(using="default", **duration):
     """The database's clock cannot be moved, so the records move into the past instead."""
     columns = ("created_at", "abandon_at", "completed_at", "expires_at")
     Record.objects.using(using).update(**{c: F(c) - timedelta(**duration) for c in columns})
+
+
+def returning(status, data=None):
+    return lambda request: Response(data or {"status": status}, status=status)
+
+
+def failing_claims(error):
+    def wrapper(execute, sql, *args):
+        if "INSERT" in sql and "idempotency_record" in sql:
+            raise error
+        return execute(sql, *args)
+
+    return connection.execute_wrapper(wrapper)

@@ -1,0 +1,106 @@
+"""The table of adapters. Each entry makes a protected view of a handler, in its own framework.
+
+A handler takes the request, and returns a Django response or, for data that the framework is to
+render, DRF's `Response`. Every view takes all write methods and an optional `rest` from its URL.
+Before the protection it answers 401 to an unknown caller, and 429 if `is_throttled`.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import wraps
+
+from django.core.exceptions import BadRequest
+from django.http import HttpResponse
+from django.template.response import SimpleTemplateResponse
+from django.utils.decorators import method_decorator
+from django.views import View
+from rest_framework.authentication import TokenAuthentication
+from rest_framework.exceptions import AuthenticationFailed, ValidationError
+from rest_framework.renderers import JSONRenderer
+from rest_framework.response import Response
+from rest_framework.throttling import BaseThrottle
+from rest_framework.views import APIView
+from rest_framework_simplejwt.authentication import JWTAuthentication
+
+from django_idempotency import idempotent
+
+METHODS = ("post", "put", "patch", "delete")
+AUTHENTICATORS = [TokenAuthentication, JWTAuthentication]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    # (handler, policy) -> a view, or a view class.
+    protect: Callable
+    # Makes the framework's own exception for a 400.
+    bad_request: Callable = BadRequest
+
+
+def user_of(request):
+    with suppress(AuthenticationFailed):
+        for authenticator in AUTHENTICATORS:
+            if found := authenticator().authenticate(request):
+                return found[0]
+    return None
+
+
+def is_throttled(request):
+    return "X-Throttled" in request.headers
+
+
+class Throttle(BaseThrottle):
+    def allow_request(self, request, view):
+        return not is_throttled(request)
+
+
+def drf(handler, policy):
+    methods = dict.fromkeys(METHODS, lambda self, request, **kwargs: handler(request))
+    checks = {"authentication_classes": AUTHENTICATORS, "throttle_classes": [Throttle]}
+    return idempotent(policy)(type("X", (APIView,), {**methods, **checks}))
+
+
+class LateJsonResponse(SimpleTemplateResponse):
+    @property
+    def rendered_content(self):
+        return JSONRenderer().render(self.context_data)
+
+
+def for_django(response):
+    """Data becomes a response that is rendered late, as a template's is."""
+    if not isinstance(response, Response):
+        return response
+    late = LateJsonResponse(None, response.data, status=response.status_code)
+    late.cookies = response.cookies
+    for name, value in {**response.headers, "Content-Type": "application/json"}.items():
+        late[name] = value
+    return late
+
+
+def django_checks(view):
+    @wraps(view)
+    def checked(request, *args, **kwargs):
+        request.user = user_of(request)
+        if request.user is None or is_throttled(request):
+            return HttpResponse(status=429 if request.user else 401)
+        return view(request, *args, **kwargs)
+
+    return checked
+
+
+def django_function(handler, policy):
+    return django_checks(idempotent(policy)(lambda request, **kwargs: for_django(handler(request))))
+
+
+def django_class(handler, policy):
+    methods = dict.fromkeys(METHODS, lambda self, request, **kwargs: for_django(handler(request)))
+    return idempotent(policy)(
+        method_decorator(django_checks, "dispatch")(type("X", (View,), methods))
+    )
+
+
+ADAPTERS = {
+    "drf": Adapter(drf, bad_request=ValidationError),
+    "django_function": Adapter(django_function),
+    "django_class": Adapter(django_class),
+}
