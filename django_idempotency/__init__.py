@@ -5,6 +5,7 @@
 from . import _moved, presets, scopes  # noqa: F401
 from ._adapters.classes import IdempotentMixin
 from ._adapters.decorators import idempotency_exempt, idempotent
+from ._adapters.urlpatterns import protect
 from ._core.context import IdempotencyContext
 from ._http.dialect import Dialect, Refusal
 from ._http.keys import KeyFormat
@@ -20,5 +21,6 @@ __all__ = [
     "idempotency_exempt",
     "idempotent",
     "presets",
+    "protect",
     "scopes",
 ]

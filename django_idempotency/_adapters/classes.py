@@ -91,15 +91,19 @@ def _guard_dispatch(cls: Any) -> None:
 
     @wraps(cls.dispatch)
     def dispatch(view: Any, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
-        if not Guard.has_begun(view):
-            Guard.of(view, request).blocks = take_request_blocks(
-                request, partial(policy_for, view, str(request.method))
-            )
-            if request.method not in ("GET", "HEAD", "OPTIONS"):
-                _wrap_handlers(view)
+        begin_dispatch(view, request)
         return inherited(view)(request, *args, **kwargs)
 
     cls.dispatch = dispatch
+
+
+def begin_dispatch(view: Any, request: HttpRequest) -> None:
+    if not Guard.has_begun(view):
+        Guard.of(view, request).blocks = take_request_blocks(
+            request, partial(policy_for, view, str(request.method))
+        )
+        if request.method not in ("GET", "HEAD", "OPTIONS"):
+            _wrap_handlers(view)
 
 
 def _wrap_handlers(view: Any) -> None:

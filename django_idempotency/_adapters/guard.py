@@ -10,11 +10,15 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
+from .._core.events import logger
 from .._db.transactions import Block
 from .._http.atomic_requests import request_blocks, take_request_blocks
 from .._http.attempts import attempt_of
+from .._http.headers import header
+from .._http.policy import Policy
+from .drf.views import is_anonymous
 from .frameworks import work_class
-from .marks import FunctionView, Mark, handler_marks, policy_for
+from .marks import ROUTE_POLICY, FunctionView, Mark, handler_marks, policy_for
 
 _GUARD = "_idempotency_guard"
 _RUNNING = "_idempotency_running_functions"
@@ -67,6 +71,9 @@ class Guard:
     ) -> Any:
         if (policy := policy_for(self.view, request.method, marks)) is None:
             return handler()
+        if not marks and hasattr(self.view, ROUTE_POLICY) and is_anonymous(request):
+            _log_ignored_key(request, policy, self.attempt.request_id)
+            return handler()
         from .._http.work import CoveredWork  # It imports the models.
 
         if outer := self.attempt.rules:
@@ -78,7 +85,20 @@ class Guard:
                 "Decorate the method that calls them, or its class."
             )
         work = work_class(self.view)(self.view, request, handler, policy, self.attempt, blocks)
-        return work.pass_through() if policy._leaves_alone(work.http_request) else work.respond()
+        if not policy._leaves_alone(work.http_request):
+            return work.respond()
+        work.announce_missing_key()
+        return work.pass_through()
+
+
+def _log_ignored_key(request: Any, policy: Policy, request_id: str) -> None:
+    if (name := policy.dialect.key_header) and header(request, name) is not None:
+        logger.warning(
+            "an idempotency key was ignored, because protect() lets anonymous writes pass: "
+            "view=%s request_id=%s",
+            getattr(request.resolver_match, "view_name", ""),
+            request_id,
+        )
 
 
 @contextmanager

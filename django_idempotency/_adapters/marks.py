@@ -64,6 +64,11 @@ def policy_for(view: Any, method: str, marks: Sequence[Mark] | None = None) -> P
     return policy if method in policy.methods else None
 
 
+def is_under_route_policy(view: Any, method: str) -> bool:
+    """Whether it is `protect` that stands before this method's handler, and no decorator."""
+    return hasattr(view, ROUTE_POLICY) and not handler_marks(view, method)
+
+
 def handler_names(view: Any, method: str) -> tuple[str, ...]:
     """The view's methods that a request passes through, outermost first."""
     if not is_drf_view(type(view)):

@@ -1,30 +1,77 @@
 """The project's views, as far as they can be known without a request."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from django.urls import URLResolver, get_resolver
 
 from .classes import is_protected_class
-from .marks import FunctionView, handler_marks, handler_names
+from .marks import ROUTE_POLICY, FunctionView, handler_marks, handler_names
+
+# What `protect` leaves on a route's callback: that it was excluded, or the DRF view inside it.
+EXCLUDED = "_idempotency_excluded"
+INNER_VIEW = "_idempotency_inner_view"
 
 
-def routed_views(resolver: URLResolver | None = None) -> Iterator[Any]:
-    for pattern in (resolver or get_resolver()).url_patterns:
+@dataclass(frozen=True)
+class Route:
+    path: str = ""
+    namespaces: tuple[str, ...] = ()
+    app_names: tuple[str, ...] = ()
+    url_name: str = ""
+    callback: Any = None
+
+    @property
+    def name(self) -> str:
+        return ":".join((*self.namespaces, self.url_name))
+
+    @property
+    def view(self) -> Any:
+        """The callback, or the view that `protect` found in a wrapper that hides it."""
+        callback = self.callback
+        return callback if view_class(callback) else getattr(callback, INNER_VIEW, callback)
+
+    def below(self, pattern: Any) -> Route:
+        path = self.path + str(pattern.pattern).removeprefix("^")
+        if not isinstance(pattern, URLResolver):
+            name = pattern.name or ""
+            return Route(path, self.namespaces, self.app_names, name, pattern.callback)
+        if not pattern.namespace:
+            return Route(path, self.namespaces, self.app_names)
+        app_names = (*self.app_names, pattern.app_name or "")
+        return Route(path, (*self.namespaces, pattern.namespace), app_names)
+
+
+ROOT = Route()
+
+
+def routes_in(patterns: Iterable[Any], parent: Route = ROOT) -> Iterator[Route]:
+    for pattern in patterns:
         if isinstance(pattern, URLResolver):
-            yield from routed_views(pattern)
-        elif callback := getattr(pattern, "callback", None):
-            yield callback
+            yield from routes_in(pattern.url_patterns, parent.below(pattern))
+        elif getattr(pattern, "callback", None):
+            yield parent.below(pattern)
+
+
+def routed_views() -> Iterator[Any]:
+    return (route.view for route in routes_in(get_resolver().url_patterns))
 
 
 def is_protected(view: Any, method: str) -> bool:
-    """Whether the mixin or a decorator stands before this method's handler."""
+    """Whether the mixin, a decorator or `protect` stands before this method's handler."""
     if isinstance(view, FunctionView):
         return bool(handler_marks(view, method))
     return (
         method.lower() in view.http_method_names
         and hasattr(view, handler_names(view, method)[0])
-        and (is_protected_class(type(view)) or bool(handler_marks(view, method)))
+        and (
+            is_protected_class(type(view))
+            or hasattr(view, ROUTE_POLICY)
+            or bool(handler_marks(view, method))
+        )
     )
 
 

@@ -12,7 +12,9 @@ from .._http.policy import Policy
 from .messages import error, warning
 
 
-def check_identity(view: Any, policy: Policy) -> Iterator[CheckMessage]:
+def check_identity(
+    view: Any, policy: Policy, *, anonymous_pass: bool = False
+) -> Iterator[CheckMessage]:
     if policy.key_from is None and policy.dialect.key_header is None:
         yield error(
             "E010",
@@ -26,11 +28,13 @@ def check_identity(view: Any, policy: Policy) -> Iterator[CheckMessage]:
             "Give it scope=, or set IDEMPOTENCY_SCOPE, to a callable that names the company.",
         )
     if parts := list(callers.scope_parts(policy.scope or _settings.scope())):
-        yield from _check_scope(view, parts)
+        yield from _check_scope(view, parts, anonymous_pass)
 
 
-def _check_scope(view: Any, parts: list[Any]) -> Iterator[CheckMessage]:
-    needs_a_user = scopes.per_credential in parts or scopes.per_user in parts
+def _check_scope(view: Any, parts: list[Any], anonymous_pass: bool) -> Iterator[CheckMessage]:
+    needs_a_user = not anonymous_pass and (
+        scopes.per_credential in parts or scopes.per_user in parts
+    )
     by_header = f'scopes.per_header("{callers.api_key_header()}")'
     if needs_a_user and callers.never_has_a_user(view):
         yield error(

@@ -13,7 +13,14 @@ from django.db import connections, router
 
 from .. import _settings
 from .._adapters.classes import is_protected_class
-from .._adapters.marks import MARKS, handler_marks, handler_names, is_users_own, policy_for
+from .._adapters.marks import (
+    MARKS,
+    handler_marks,
+    handler_names,
+    is_under_route_policy,
+    is_users_own,
+    policy_for,
+)
 from .._adapters.routes import is_protected, routed_views, stand_in
 from .._adapters.wrappers import is_atomic_wrapper, layers, written_handler
 from .._http.atomic_requests import atomic_request_aliases
@@ -62,21 +69,23 @@ def _check_route(callback: Any) -> Iterator[CheckMessage]:
             yield error("E009", str(cause), "Use one of the presets, or Policy(...).")
             return
         if policy is not None:
+            by_route = is_under_route_policy(view, method)
             handlers = [
                 written_handler(type(view), getattr(type(view), name, None))
                 for name in handler_names(view, method)
             ]
             unmarked = takewhile(lambda handler: not hasattr(handler, MARKS), handlers)
-            if not whole_class and any(map(is_users_own, unmarked)):
+            is_lone = not (whole_class or by_route)
+            if is_lone and any(map(is_users_own, unmarked)):
                 yield warning(
                     "W001",
                     "A method overrides or calls an idempotent one, and runs again on a retry.",
                     "Decorate that method too, or put @idempotent on the class.",
                 )
-            yield from check_identity(view, policy)
+            yield from check_identity(view, policy, anonymous_pass=by_route)
             yield from _check_database(view, policy)
             if policy.mode == "reservation":
-                lone_handlers = [] if whole_class else handlers
+                lone_handlers = handlers if is_lone else []
                 yield from _check_commits_first(callback, policy, lone_handlers)
     yield from _check_marks_apply(view, methods)
 

@@ -9,6 +9,11 @@ def is_drf_view(cls: type) -> bool:
     return issubclass(cls, APIView)
 
 
+def is_anonymous(request: Any) -> bool:
+    """A client with a token of its own is authenticated, though it is no user."""
+    return request.auth is None and not getattr(request.user, "is_authenticated", False)
+
+
 def view_and_request(*candidates: object) -> tuple[Any, Any] | None:
     from rest_framework.request import Request
 
