@@ -14,3 +14,13 @@ def missing():
     signals.key_missing.connect(receive)
     yield sent
     signals.key_missing.disconnect(receive)
+
+
+@pytest.fixture
+def route(settings):
+    """Make these patterns the project's only ones."""
+
+    def install(urlpatterns):
+        settings.ROOT_URLCONF = type("Urls", (), {"urlpatterns": urlpatterns})
+
+    return install
