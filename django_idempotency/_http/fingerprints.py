@@ -18,7 +18,7 @@ from django.core.files.uploadhandler import FileUploadHandler
 from django.http import HttpRequest, QueryDict
 from django.http.multipartparser import MultiPartParser, MultiPartParserError
 from django.http.request import split_domain_port
-from django.utils.datastructures import MultiValueDict
+from django.utils.datastructures import ImmutableList, MultiValueDict
 from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext
 
@@ -75,7 +75,9 @@ class Fingerprinter:
 
     def describe_consumed_body(self) -> str:
         """What stands in for a body that a CSRF check or an authenticator has consumed."""
-        if self.media_type != MULTIPART or not (self.request.POST or self.request.FILES):
+        # Django freezes the handlers when it parses. An empty POST alone could be either case.
+        was_parsed = isinstance(self.request.upload_handlers, ImmutableList)
+        if self.media_type != MULTIPART or not was_parsed:
             raise stream_is_gone()
         return describe_upload(self.request.POST, self.request.FILES)
 
