@@ -9,15 +9,30 @@ from typing import Any
 from django.utils.translation import gettext_lazy as _
 
 from . import _codes, scopes
+from ._http import forms
 from ._http.dialect import Dialect, Refusal
 from ._http.keys import ANY_UUID, KeyFormat
 from ._http.policy import Policy
 
-__all__ = ["IETF", "LIQI", "MUCANDA", "RECEIPT", "RESERVATION", "STRIPE", "WEBHOOK"]
+__all__ = ["FORM", "IETF", "LIQI", "MUCANDA", "RECEIPT", "RESERVATION", "STRIPE", "WEBHOOK"]
 
 RESERVATION = Policy()
 
 RECEIPT = Policy(mode="receipt", required=True, key_format=ANY_UUID, retention=None)
+
+FORM = Policy(
+    mode="receipt",
+    methods={"POST"},
+    required=True,
+    key_format=ANY_UUID,
+    key_from=forms.key_from_field,
+    scope=scopes._per_visitor,
+    # The browser shows the answer to a double click's second post, so that one waits for it.
+    wait=timedelta(seconds=10),
+    dialect=Dialect(
+        key_header=None, meta_command_id=False, _refusal_template=forms.REFUSAL_TEMPLATE
+    ),
+)
 
 WEBHOOK = Policy(
     mode="receipt",

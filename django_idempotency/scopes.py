@@ -18,7 +18,7 @@ from django.db.models import Model
 from django.http.request import split_domain_port
 
 from . import _settings
-from ._http import headers, keys, refusals
+from ._http import forms, headers, keys, refusals
 from ._http.dialect import is_header_name
 from ._text import dotted_name
 
@@ -91,6 +91,15 @@ class _Combined:
 def _per_endpoint(request: Request) -> str:
     host, _ = split_domain_port(request.get_host())
     return f"endpoint:{host}{request.path}"
+
+
+def _per_visitor(request: Request) -> str:
+    """A cached form hands one key to many visitors, so the anonymous may not share a scope."""
+    if _user(request) or getattr(request, "auth", None) is not None:
+        return _evaluate(_settings.scope(), request)
+    if not (secret := forms.verified_csrf_secret(request)):
+        raise refusals.visitor_unknown()
+    return f"csrf:{secret}"
 
 
 def _supplied_by_project(request: Request) -> str:

@@ -39,6 +39,8 @@ class Dialect:
     refusal_content_type: str = "application/json"
     refusal_headers: Callable[[Refusal], Mapping[str, str]] | None = None
     language: str | None = None
+    # Refusals are this page, unless `refusal_body` is given.
+    _refusal_template: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         optional = (self.key_header, self.request_id_header, self.original_request_header)

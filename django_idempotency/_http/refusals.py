@@ -87,6 +87,13 @@ def scope_header_missing(header: str) -> Worded:
     return Worded(_codes.KEY_INVALID, template, header=header)
 
 
+def visitor_unknown() -> Worded:
+    template = gettext_noop(
+        "An anonymous visitor's form needs a verified CSRF token to say whose key it is."
+    )
+    return Worded(_codes.KEY_INVALID, template)
+
+
 def explained(refusal: TurnedAway, method: str, path: str) -> Worded:
     """A refusal of the core's, as it concerns a request with this method and path."""
     if isinstance(refusal, Worded):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from django.core.serializers.json import DjangoJSONEncoder
-from django.http import HttpResponse
-from django.utils.translation import gettext
+from django.http import HttpRequest, HttpResponse
+from django.template.loader import render_to_string
+from django.utils.translation import gettext, override
 
 from .. import _codes
 from .dialect import Dialect, Refusal
@@ -35,7 +37,11 @@ def body(refusal: Refusal, dialect: Dialect) -> Mapping[str, Any]:
     return (dialect.refusal_body or default_body)(refusal)
 
 
-def response(refusal: Refusal, dialect: Dialect) -> HttpResponse:
+def response(refusal: Refusal, dialect: Dialect, request: HttpRequest) -> HttpResponse:
+    if dialect._refusal_template and not dialect.refusal_body:
+        with override(dialect.language) if dialect.language else nullcontext():
+            page = render_to_string(dialect._refusal_template, {"refusal": refusal}, request)
+        return FinalResponse(page, status=refusal.status)
     content = json.dumps(body(refusal, dialect), cls=DjangoJSONEncoder)
     return FinalResponse(content, status=refusal.status, content_type=dialect.refusal_content_type)
 

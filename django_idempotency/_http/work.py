@@ -203,7 +203,7 @@ class ViewWork(Work):
         return self.response
 
     def refusal_response(self, refusal: Refusal, cause: BaseException | None) -> HttpResponseBase:
-        return wording.response(refusal, self.policy.dialect)
+        return wording.response(refusal, self.policy.dialect, self.http_request)
 
 
 class CoveredWork(Work):

@@ -15,6 +15,8 @@ def scope_parts(scope: Any) -> Iterator[Any]:
     if scope is scopes._supplied_by_project:
         if _settings.scope_is_set():
             yield from scope_parts(_settings.scope())
+    elif scope is scopes._per_visitor:
+        yield from scope_parts(_settings.scope())
     elif isinstance(scope, scopes._Combined):
         for part in scope.parts:
             yield from scope_parts(part)

@@ -99,7 +99,7 @@ class DrfWork(AuthorisingWork):
         return self._not_for_handler
 
     def refusal_response(self, refusal: Refusal, cause: BaseException | None) -> HttpResponseBase:
-        if self.policy.dialect.refusal_body:
+        if self.policy.dialect.refusal_body or self.policy.dialect._refusal_template:
             return super().refusal_response(refusal, cause)
         error = RefusalError(refusal)
         error.__cause__ = cause
