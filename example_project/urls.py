@@ -1,9 +1,10 @@
 from django.contrib import admin
+from django.contrib.auth.views import LoginView
 from django.urls import path
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import SimpleRouter
 
-from .ledger import contracts, views
+from .ledger import contracts, pages, views
 
 router = SimpleRouter()
 router.register("accounts", views.AccountViewSet)
@@ -16,6 +17,9 @@ router.register("clientes", contracts.CompanyCustomerViewSet, basename="cliente"
 urlpatterns = [
     *router.urls,
     path("webhooks/deposits/", contracts.DepositWebhook.as_view(), name="deposit-webhook"),
+    path("send/", pages.SendMoney.as_view(), name="send-money"),
+    path("send/<int:pk>/", pages.MoneySent.as_view(), name="money-sent"),
+    path("login/", LoginView.as_view(template_name="ledger/login.html", next_page="send-money")),
     path("schema/", SpectacularAPIView.as_view(), name="schema"),
     path("admin/", admin.site.urls),
 ]
