@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import rest_framework
+from django.utils.version import get_version_tuple
 from rest_framework.parsers import FileUploadParser
 from rest_framework.response import Response
 
@@ -112,6 +114,9 @@ def test_a_64_kb_key_is_refused(serve, alice):
     assert capped(lambda: refusal(alice.post(key="k" * 65_536)), 5)[0] == (400, "key_invalid")
 
 
+@pytest.mark.skipif(
+    get_version_tuple(rest_framework.VERSION) < (3, 17, 2), reason="this DRF has no limit for JSON"
+)
 def test_json_over_djangos_limit_is_refused_unread_and_unclaimed(serve, alice):
     serve()
     assert alice.post(CONTENT_LENGTH=str(10_000 * MB)).status_code == 400
