@@ -8,6 +8,7 @@ from django.test.client import BOUNDARY, MULTIPART_CONTENT, encode_multipart
 from tests.app.models import Entry
 from tests.support.api import KEY
 
+from .project import Project
 from .release import RaisedByRelease
 from .states import keys_in, write, write_every_state
 
@@ -28,6 +29,10 @@ REQUESTS = {
 def assert_retries_get_their_due(project, records):
     for record in records:
         answer = project.send(record.path, record.key)
+        if (record.preset, record.state) == ("webhook", "erased") and isinstance(project, Project):
+            # Unlike the release, today's code spares the sender a 410.
+            assert (answer.outcome, answer.status, answer.body) == ("replayed", 201, b"")
+            continue
         assert answer.outcome == record.due_to_a_retry, record
         assert Entry.objects.filter(owner=record.key).count() == 1 + (answer.outcome == "ran")
         if record.state == "reconciled":
