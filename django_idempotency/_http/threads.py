@@ -1,0 +1,101 @@
+"""Runs the synchronous core between an async view and its async handler.
+
+    the async view -> `in_own_thread` -> the core -> `run_handler` -> the async handler
+
+While the core's thread waits for the handler, asgiref sends it the handler's `sync_to_async`
+calls, those of the async ORM among them. So they share its connection, and its transaction.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from inspect import isawaitable
+from typing import Any, TypeVar
+
+from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
+from django.core.handlers.wsgi import WSGIRequest
+from django.db import connections
+from django.http import HttpRequest
+
+from .._db.strays import no_strays_after
+
+_Result = TypeVar("_Result")
+
+_has_thread = ContextVar("has_thread", default=False)
+
+
+async def in_own_thread(request: HttpRequest, call: Callable[[], _Result]) -> _Result:
+    """Run `call` to its end, on a thread that serves no other request meanwhile."""
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        token = _has_thread.set(True)
+        try:
+            outcome.set_result(call())
+        except BaseException as error:  # A SystemExit that left a task would stop the loop.
+            outcome.set_exception(error)
+        finally:
+            _has_thread.reset(token)
+
+    await _uninterrupted(_hand_over(request, run))
+    return outcome.result()
+
+
+def run_handler(handler: Callable[[], Awaitable[_Result]]) -> _Result:
+    """From that thread, run an async handler on the loop."""
+    with no_strays_after(handler) as fenced:
+        return async_to_sync(fenced)()
+
+
+def awaited(value: Any) -> Any:
+    """What a project's hook returned, whether it was written with `def` or `async def`."""
+    return run_handler(lambda: value) if isawaitable(value) else value
+
+
+async def _hand_over(request: HttpRequest, run: Callable[[], None]) -> None:
+    # Servers give each request a thread, whose connection middleware may have prepared, as for a
+    # tenant. Only async test clients share one, which a TestCase's transaction ties them to.
+    if (
+        _has_thread.get()
+        or isinstance(request, WSGIRequest)
+        or SyncToAsync.thread_sensitive_context.get(None)
+        or await sync_to_async(_in_transaction)()
+    ):
+        await sync_to_async(run)()
+        return
+    executor = ThreadPoolExecutor(max_workers=1)
+    try:
+        await sync_to_async(_then_close, thread_sensitive=False, executor=executor)(run)
+    finally:
+        executor.shutdown(wait=False)
+
+
+def _in_transaction() -> bool:
+    return any(each.in_atomic_block for each in connections.all(initialized_only=True))
+
+
+def _then_close(run: Callable[[], None]) -> None:
+    run()
+    connections.close_all()
+
+
+async def _uninterrupted(coroutine: Any) -> None:
+    """Hold a cancellation back until the end, as it is for a view written with `def`.
+
+    Django cancels a view whose client hangs up. That client will retry, and is better served by a
+    stored result than by a reservation that an operator must settle.
+    """
+    context = copy_context()
+    task = asyncio.create_task(coroutine, context=context)
+    cancellation = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    for variable, value in context.items():
+        variable.set(value)  # Such as the language that the handler activated.
+    task.result()
+    if cancellation:
+        raise cancellation
