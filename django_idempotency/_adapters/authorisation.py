@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist, PermissionDenied
 from django.db import Error, connections
 from django.http import Http404, HttpResponseBase
@@ -15,8 +16,11 @@ from django.http import Http404, HttpResponseBase
 from .._db.routing import reading_own_writes
 from .._db.rows import Row
 from .._db.transactions import Block
+from .._http.threads import awaited
 from .._http.work import ViewWork
+from .marks import is_users_own
 
+_LOOK_UPS = ("get_object", "aget_object")
 # DRF asserts when a view has no queryset.
 _UNFINDABLE = (ObjectDoesNotExist, MultipleObjectsReturned, AssertionError)
 
@@ -43,7 +47,7 @@ class AuthorisingWork(ViewWork):
     def authorise(self, row: Row) -> None:
         if hasattr(self.view, "authorize_replay"):
             with _fresh_reads(self.view, self.alias):
-                self.view.authorize_replay(self.request)
+                awaited(self.view.authorize_replay(self.request))
         elif self.is_detail_route() and not row.object_hidden:
             _look_for_object(self.view, self.alias)
 
@@ -65,9 +69,18 @@ class AuthorisingWork(ViewWork):
 
 def _look_for_object(view: Any, alias: str) -> None:
     with _fresh_reads(view, alias) as blocks:
-        view.get_object()
+        for look_up in _look_ups(view):
+            awaited(look_up())
         for block in blocks:
             block.rollback()  # A get_object that creates would undo a DELETE.
+
+
+def _look_ups(view: Any) -> list[Callable[[], Any]]:
+    """An adrf view has two, and a project may have put its check in either."""
+    is_async = iscoroutinefunction(getattr(view, view.request.method.lower(), None))
+    usual = "aget_object" if is_async and hasattr(view, "aget_object") else "get_object"
+    own = [name for name in _LOOK_UPS if is_users_own(getattr(view, name, None))]
+    return [getattr(view, name) for name in own or [usual]]
 
 
 @contextmanager

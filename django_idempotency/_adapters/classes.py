@@ -14,12 +14,13 @@ from django.views import View
 
 from .._http.atomic_requests import take_request_blocks, with_request_blocks
 from .._http.policy import WRITE_METHODS, Policy
+from .drf.views import is_drf_view
 from .guard import Guard
 from .marks import MARKS, policy_for
 from .wrappers import written_handler
 
 _WRITE_HANDLERS = tuple(method.lower() for method in WRITE_METHODS)
-_ENTRY_POINTS = {"dispatch", "create", "update", "partial_update", "destroy", *_WRITE_HANDLERS}
+_ENTRY_POINTS = {"create", "update", "partial_update", "destroy", *_WRITE_HANDLERS}
 
 
 def protect_class(cls: Any) -> None:
@@ -61,12 +62,17 @@ def _inherited(cls: Any, name: str) -> Callable[[Any], Any]:
     return bind
 
 
-def require_sync(name: str, handler: object) -> None:
-    if iscoroutinefunction(handler):
-        raise ImproperlyConfigured(
-            f"{name} is async, and Django has no transactions in async code. "
-            "Write it with def; it then runs under ASGI too."
-        )
+def _require_awaited(cls: Any) -> None:
+    """DRF's own dispatch would drop an async handler's coroutine without running it."""
+    if not is_drf_view(cls) or hasattr(cls, "async_dispatch") or iscoroutinefunction(cls.dispatch):
+        return
+    for name, member in getmembers_static(cls):
+        is_entry_point = name in _ENTRY_POINTS or (callable(member) and hasattr(member, "mapping"))
+        if is_entry_point and iscoroutinefunction(written_handler(cls, member)):
+            raise ImproperlyConfigured(
+                f"{cls.__name__}.{name} is async, and DRF does not await its handlers. "
+                "Write it with def, or use one of adrf's views."
+            )
 
 
 def _require_listed_first(cls: type, protected: type) -> None:
@@ -79,14 +85,7 @@ def _require_listed_first(cls: type, protected: type) -> None:
 
 def _guard_dispatch(cls: Any) -> None:
     """Wrap the class's own `dispatch`, so that no override or base class can go around us."""
-    for name, member in getmembers_static(cls):
-        if name in _ENTRY_POINTS or (callable(member) and hasattr(member, "mapping")):
-            require_sync(f"{cls.__name__}.{name}", written_handler(cls, member))
-    if hasattr(cls, "get_extra_actions") and cls.view_is_async:
-        raise ImproperlyConfigured(
-            f"{cls.__name__} is async, and Django has no transactions in async code. "
-            "Derive it from one of DRF's own viewsets, and write its actions with def."
-        )
+    _require_awaited(cls)
     inherited = _inherited(cls, "dispatch")
 
     @wraps(cls.dispatch)
@@ -108,12 +107,15 @@ def begin_dispatch(view: Any, request: HttpRequest) -> None:
 
 def _wrap_handlers(view: Any) -> None:
     def wrap(handler: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(handler)
         def protected(request: Any, *args: Any, **kwargs: Any) -> Any:
             guard = Guard.of(view, request)
             return guard.call(request, partial(handler, request, *args, **kwargs))
 
-        return protected
+        async def async_protected(request: Any, *args: Any, **kwargs: Any) -> Any:
+            guard = Guard.of(view, request)
+            return await guard.acall(request, partial(handler, request, *args, **kwargs))
+
+        return wraps(handler)(async_protected if iscoroutinefunction(handler) else protected)
 
     for name in _WRITE_HANDLERS:
         if handler := getattr(view, name, None):

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar, Unpack, overload
 
+from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 from django.views import View
 
 from .._http.atomic_requests import take_over_atomic_requests, with_request_blocks
 from .._http.policy import Policy, PolicyFields
 from .._text import dotted_name
-from .classes import is_protected_class, protect_class, require_sync
+from .classes import is_protected_class, protect_class
 from .frameworks import view_and_request
-from .guard import guarding
+from .guard import acall_guarded, guarding
 from .marks import MARKS, Mark
 from .wrappers import is_function_view
 
@@ -80,15 +81,18 @@ def _mark_view_function(mark: Mark, view: Any) -> Any:
 
 
 def _mark_handler(mark: Mark, handler: Callable[..., Any]) -> Callable[..., Any]:
-    require_sync(dotted_name(handler), handler)
     marks = (*getattr(handler, MARKS, ()), mark)
 
-    @wraps(handler)
-    def protected(*args: Any, **kwargs: Any) -> Any:
+    def sync_handler(*args: Any, **kwargs: Any) -> Any:
         view, request = view_and_request(protected, *args[:2], kwargs.get("request"))
         with guarding(view, request) as guard:
             return guard.call(request, partial(handler, *args, **kwargs), marks)
 
+    async def async_handler(*args: Any, **kwargs: Any) -> Any:
+        view, request = view_and_request(protected, *args[:2], kwargs.get("request"))
+        return await acall_guarded(view, request, partial(handler, *args, **kwargs), marks)
+
+    protected = wraps(handler)(async_handler if iscoroutinefunction(handler) else sync_handler)
     take_over_atomic_requests(protected)  # Django reads this only from a function that it routes.
     setattr(protected, MARKS, marks)
     return protected

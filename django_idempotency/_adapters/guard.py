@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from inspect import unwrap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 
 from .._core.events import logger
 from .._db.transactions import Block
-from .._http.atomic_requests import request_blocks, take_request_blocks
+from .._http.atomic_requests import atomic_request_aliases, request_blocks, take_request_blocks
 from .._http.attempts import attempt_of
 from .._http.headers import header
 from .._http.policy import Policy
+from .._http.threads import in_own_thread, run_handler
+from .django.users import load_user
 from .drf.views import is_anonymous
 from .frameworks import work_class
 from .marks import ROUTE_POLICY, FunctionView, Mark, handler_marks, policy_for
 
+if TYPE_CHECKING:
+    from .._http.work import ViewWork
+
 _GUARD = "_idempotency_guard"
 _RUNNING = "_idempotency_running_functions"
+# For each guard whose handler has called this code: the marks that its policy was made from.
+_applied: ContextVar[dict[Guard, Sequence[Mark]]] = ContextVar("applied")
 
 
 class Guard:
@@ -30,8 +40,6 @@ class Guard:
     def __init__(self, view: Any, request: Any) -> None:
         self.view = view
         self.blocks: dict[str, Block] = {}
-        # While a handler runs: the marks that its policy was made from.
-        self._applied: Sequence[Mark] | None = None
         self.attempt = attempt_of(getattr(request, "_request", request))
 
     @staticmethod
@@ -45,35 +53,57 @@ class Guard:
         return getattr(view, _GUARD)
 
     def call(self, request: Any, handler: Callable[[], Any], own_marks: Sequence[Mark] = ()) -> Any:
-        outer = self._applied
+        with self._applying(request, own_marks) as (policy, blocks):
+            return self._call_under(policy, request, handler, blocks) if policy else handler()
+
+    async def acall(
+        self, request: Any, handler: Callable[[], Awaitable[Any]], own_marks: Sequence[Mark] = ()
+    ) -> Any:
+        """A request that is not to be protected stays on the loop, as it would without us."""
+        http_request = getattr(request, "_request", request)
+        with self._applying(request, own_marks) as (policy, blocks):
+            if policy is None:
+                return await handler()
+            if not self.attempt.claim and policy._leaves_alone(http_request):
+                return await self._pass_through(policy, request, handler)
+
+            def protect() -> Any:
+                load_user(request)
+                return self._call_under(policy, request, partial(run_handler, handler), blocks)
+
+            return await in_own_thread(http_request, protect)
+
+    @contextmanager
+    def _applying(
+        self, request: Any, own_marks: Sequence[Mark]
+    ) -> Iterator[tuple[Policy | None, dict[str, Block]]]:
+        """The policy for this call, if it needs one, and the transactions that it may end."""
+        applied = _applied.get({})
+        outer = applied.get(self)
         marks: Sequence[Mark]
         if outer is None:
             found = handler_marks(self.view, request.method)
             marks = found if set(own_marks) <= set(found) else own_marks
         elif set(own_marks) <= set(outer) or (outer and outer[-1].exempt):
-            return handler()
+            yield None, {}
+            return
         else:
             marks = own_marks
+        policy = policy_for(self.view, request.method, marks)
+        if policy and not marks and hasattr(self.view, ROUTE_POLICY) and is_anonymous(request):
+            _log_ignored_key(request, policy, self.attempt.request_id)
+            policy = None
         # Only the outermost call may end the request's transactions: it has all that is in them.
         blocks, self.blocks = self.blocks, {}
-        self._applied = [*(outer or ()), *marks]
+        token = _applied.set({**applied, self: [*(outer or ()), *marks]})
         try:
-            return self._call_under(marks, request, handler, blocks)
+            yield policy, blocks
         finally:
-            self._applied = outer
+            _applied.reset(token)
 
     def _call_under(
-        self,
-        marks: Sequence[Mark],
-        request: Any,
-        handler: Callable[[], Any],
-        blocks: dict[str, Block],
+        self, policy: Policy, request: Any, handler: Callable[[], Any], blocks: dict[str, Block]
     ) -> Any:
-        if (policy := policy_for(self.view, request.method, marks)) is None:
-            return handler()
-        if not marks and hasattr(self.view, ROUTE_POLICY) and is_anonymous(request):
-            _log_ignored_key(request, policy, self.attempt.request_id)
-            return handler()
         from .._http.work import CoveredWork  # It imports the models.
 
         if outer := self.attempt.rules:
@@ -84,11 +114,28 @@ class Guard:
                 "idempotent call of one request, but a key covers one call. "
                 "Decorate the method that calls them, or its class."
             )
-        work = work_class(self.view)(self.view, request, handler, policy, self.attempt, blocks)
+        work = self._work(policy, request, handler, blocks)
         if not policy._leaves_alone(work.http_request):
             return work.respond()
         work.announce_missing_key()
         return work.pass_through()
+
+    async def _pass_through(
+        self, policy: Policy, request: Any, handler: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        ending: Future[Any] = Future()
+        work = self._work(policy, request, ending.result, {})
+        await sync_to_async(work.announce_missing_key)()
+        try:
+            ending.set_result(await handler())
+        except Exception as error:
+            ending.set_exception(error)
+        return work.pass_through()
+
+    def _work(
+        self, policy: Policy, request: Any, handler: Callable[[], Any], blocks: dict[str, Block]
+    ) -> ViewWork:
+        return work_class(self.view)(self.view, request, handler, policy, self.attempt, blocks)
 
 
 def _log_ignored_key(request: Any, policy: Policy, request_id: str) -> None:
@@ -122,3 +169,22 @@ def guarding(view: Any, request: Any) -> Iterator[Guard]:
             yield guard
     finally:
         del running[function]
+
+
+async def acall_guarded(
+    view: Any, request: Any, handler: Callable[[], Awaitable[Any]], marks: Sequence[Mark]
+) -> Any:
+    """`guarding` and `acall`. Transactions cannot be opened on the loop, so they take a thread."""
+
+    def in_request_blocks() -> Any:
+        with guarding(view, request) as guard:
+            return run_handler(partial(guard.acall, request, handler, marks))
+
+    if (
+        isinstance(view, FunctionView)
+        and unwrap(view.function) not in vars(request).get(_RUNNING, ())
+        and atomic_request_aliases(view.function)
+    ):
+        return await in_own_thread(request, in_request_blocks)
+    with guarding(view, request) as guard:
+        return await guard.acall(request, handler, marks)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 from django.views.generic.edit import ProcessFormView
 
@@ -18,14 +19,21 @@ MARKS = "_idempotency_marks"
 # On an instance of a view: the policy that `protect` gave its route.
 ROUTE_POLICY = "_idempotency_route_policy"
 
-_FRAMEWORKS = ("rest_framework.", "django.views.")
-# How DRF's generic views hand a request on.
+_FRAMEWORKS = ("rest_framework.", "adrf.", "django.views.")
+# How DRF's generic views, and then adrf's, hand a request on.
 _DELEGATES = {
     "post": ("create",),
     "put": ("update",),
     "patch": ("partial_update", "update"),
     "partial_update": ("update",),
     "delete": ("destroy",),
+}
+_ASYNC_DELEGATES = {
+    "post": ("acreate",),
+    "put": ("aupdate",),
+    "patch": ("partial_aupdate", "aupdate"),
+    "partial_aupdate": ("aupdate",),
+    "delete": ("adestroy",),
 }
 
 
@@ -75,7 +83,8 @@ def handler_names(view: Any, method: str) -> tuple[str, ...]:
         puts_by_post = method == "PUT" and getattr(type(view), "put", None) is ProcessFormView.put
         return ("put", "post") if puts_by_post else (method.lower(),)
     name = (getattr(view, "action_map", None) or {}).get(method.lower(), method.lower())
-    return (name, *_DELEGATES.get(name, ()))
+    is_async = iscoroutinefunction(getattr(type(view), name, None))
+    return (name, *(_ASYNC_DELEGATES if is_async else _DELEGATES).get(name, ()))
 
 
 def handler_marks(view: Any, method: str) -> list[Mark]:

@@ -2,23 +2,42 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
+from asgiref.sync import iscoroutinefunction
 from django.db import connections
 
 from .._db.transactions import Block
 from .policy import Policy
+from .threads import in_own_thread, run_handler
 
 
 def with_request_blocks(view: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(view)
-    def atomic_view(request: Any, *args: Any, **kwargs: Any) -> Any:
+    def sync_view(request: Any, *args: Any, **kwargs: Any) -> Any:
         with request_blocks(atomic_view, request):
             return view(request, *args, **kwargs)
 
+    async def async_view(request: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(view, request, *args, **kwargs)
+        if getattr(request, "resolver_match", None) and atomic_request_aliases(atomic_view):
+            return await in_own_thread(request, partial(_run_async, atomic_view, request, call))
+        return await call()
+
+    atomic_view = wraps(view)(async_view if iscoroutinefunction(view) else sync_view)
     take_over_atomic_requests(atomic_view)
     return atomic_view
+
+
+def _run_async(view: Callable[..., Any], request: Any, call: Callable[[], Any]) -> Any:
+    with request_blocks(view, request):
+        blocks = list(request._idempotency_blocks.values())
+        response = run_handler(call)
+        # adrf handles an error on the loop, from where it cannot reach these.
+        if getattr(response, "exception", False):
+            for block in blocks:
+                block.rollback()
+        return response
 
 
 @contextmanager

@@ -3,9 +3,6 @@
 import subprocess
 import sys
 
-import adrf.decorators
-import adrf.generics
-import adrf.viewsets
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
@@ -218,7 +215,6 @@ async def async_handler(self, request):
 @pytest.mark.parametrize(
     ("define", "fix"),
     [
-        (lambda: idempotent(async_handler), "Write it with def"),
         (lambda: idempotent(type("V", (APIView,), {"post": async_handler})), "Write it with def"),
         (lambda: type("V", (IdempotentMixin, Entries), {"create": async_handler}), "with def"),
         (lambda: idempotent(api_view(["PUT"])(async_handler)), "Write it with def"),
@@ -254,21 +250,6 @@ def test_a_ninja_operation_fails_at_import():
     operation = Router().post("/")(lambda request: {})
     with pytest.raises(ImproperlyConfigured, match="django-ninja"):
         idempotent(presets.RECEIPT)(operation)
-
-
-@pytest.mark.parametrize(
-    "define",
-    [
-        lambda: idempotent(type("V", (adrf.viewsets.ModelViewSet,), {})),
-        lambda: type("V", (IdempotentMixin, adrf.viewsets.ModelViewSet), {}),
-        lambda: type("V", (IdempotentMixin, adrf.viewsets.ViewSet), {"list": async_handler}),
-        lambda: type("V", (IdempotentMixin, adrf.generics.CreateAPIView), {}),
-        lambda: idempotent(adrf.decorators.api_view(["POST"])(async_handler)),
-    ],
-)
-def test_an_async_adrf_view_fails_at_import(define):
-    with pytest.raises(ImproperlyConfigured, match="is async"):
-        define()
 
 
 @pytest.mark.parametrize("form", [mixin, above_api_view])

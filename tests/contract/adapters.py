@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import wraps
 
+import adrf.views
+from asgiref.sync import sync_to_async
 from django.core.exceptions import BadRequest
 from django.http import HttpResponse
 from django.template.response import SimpleTemplateResponse
@@ -99,8 +101,45 @@ def django_class(handler, policy):
     )
 
 
+def async_checks(view):
+    @wraps(view)
+    async def checked(request, *args, **kwargs):
+        refusal = await sync_to_async(django_checks(lambda request: None))(request)
+        return refusal or await view(request, *args, **kwargs)
+
+    return checked
+
+
+def async_function(handler, policy):
+    async def view(request, **kwargs):
+        return for_django(await sync_to_async(handler)(request))
+
+    return async_checks(idempotent(policy)(view))
+
+
+def async_class(handler, policy):
+    async def handle(self, request, **kwargs):
+        return for_django(await sync_to_async(handler)(request))
+
+    return async_checks(
+        idempotent(policy)(type("X", (View,), dict.fromkeys(METHODS, handle))).as_view()
+    )
+
+
+def async_drf(handler, policy):
+    async def handle(self, request, **kwargs):
+        return await sync_to_async(handler)(request)
+
+    checks = {"authentication_classes": AUTHENTICATORS, "throttle_classes": [Throttle]}
+    members = {**dict.fromkeys(METHODS, handle), **checks}
+    return idempotent(policy)(type("X", (adrf.views.APIView,), members))
+
+
 ADAPTERS = {
     "drf": Adapter(drf, bad_request=ValidationError),
     "django_function": Adapter(django_function),
     "django_class": Adapter(django_class),
+    "async_function": Adapter(async_function),
+    "async_class": Adapter(async_class),
+    "adrf": Adapter(async_drf, bad_request=ValidationError),
 }
