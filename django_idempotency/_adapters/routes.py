@@ -64,15 +64,14 @@ def is_protected(view: Any, method: str) -> bool:
     """Whether the mixin, a decorator or `protect` stands before this method's handler."""
     if isinstance(view, FunctionView):
         return bool(handler_marks(view, method))
-    return (
-        method.lower() in view.http_method_names
-        and hasattr(view, handler_names(view, method)[0])
-        and (
-            is_protected_class(type(view))
-            or hasattr(view, ROUTE_POLICY)
-            or bool(handler_marks(view, method))
-        )
-    )
+    is_whole = is_protected_class(type(view)) or hasattr(view, ROUTE_POLICY)
+    return serves(view, method) and (is_whole or bool(handler_marks(view, method)))
+
+
+def serves(view: Any, method: str) -> bool:
+    """For an instance of a view class."""
+    handler = handler_names(view, method)[0]
+    return method.lower() in view.http_method_names and hasattr(view, handler)
 
 
 def view_class(callback: Any) -> type | None:

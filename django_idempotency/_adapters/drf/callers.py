@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from django.conf import settings
+from django.http import HttpRequest
 
 from ... import _settings, scopes
 
@@ -60,6 +62,22 @@ def may_lack_a_user(view: Any) -> bool:
         for has_api_key in (False, True)
     )
     return guest == _YES or key_holder > guest
+
+
+def admits_anonymous(view: Any, method: str) -> bool:
+    """Whether a write by this method needs no user. `view` is a stand-in, which this changes."""
+    from rest_framework.request import Request
+    from rest_framework.views import APIView
+
+    if type(view).get_permissions is not APIView.get_permissions:
+        request = HttpRequest()
+        request.method = method
+        view.request, view.args, view.kwargs = Request(request), (), {}
+        view.action = view.action_map.get(method.lower())
+        # If it needs more of a request than this, the class's list is the best guess.
+        with suppress(Exception):
+            view.permission_classes = [type(each) for each in view.get_permissions()]
+    return not _guards(view) or never_has_a_user(view) or may_lack_a_user(view)
 
 
 # So that `&` is min, `|` is max and `~` is the negative.
