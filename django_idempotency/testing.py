@@ -1,21 +1,33 @@
-"""Proves, in a project's own tests, that a view survives retries and crashes."""
+"""For a project's own tests: a client that sends keys, and proof against retries and crashes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import uuid4
 
 from django.db import connections
 from django.dispatch import Signal
 
 from . import signals
+from ._adapters.clients import adding_keys
 from ._db.crashes import Crash
 from .models import Reservation, UtcNow
 
-__all__ = ["assert_idempotent"]
+if TYPE_CHECKING:
+    from django.test import AsyncClient, Client
+
+__all__ = ["assert_idempotent", "with_keys"]
+
+_Client = TypeVar("_Client", bound="Client | AsyncClient")
+
+
+def with_keys(client: _Client) -> _Client:
+    """The same test client, now adding a fresh key to each write that has none."""
+    vars(client)["generic"] = adding_keys(client)
+    return client
 
 
 def assert_idempotent(send: Callable[[str], Any], effects: Callable[[], int]) -> None:

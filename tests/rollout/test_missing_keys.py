@@ -1,5 +1,6 @@
 """Requiring keys of some callers, and hearing of those who send none."""
 
+import gc
 from unittest.mock import Mock
 
 import pytest
@@ -90,5 +91,6 @@ def test_a_broken_receiver_fails_no_request(mode, serve, alice):
 
 def test_the_caller_is_not_looked_up_if_nobody_listens(serve, alice, django_assert_num_queries):
     serve(view={"perform_authentication": lambda *args: None, "permission_classes": []})
+    gc.collect()  # Receivers from the manual's examples.
     with django_assert_num_queries(1):
         assert alice.post(key=None).status_code == 201

@@ -1,0 +1,75 @@
+"""Adds a key to a test client's request, where the route's policy will look for it."""
+
+from collections.abc import Callable
+from email.message import Message
+from typing import Any
+from urllib.parse import unquote, urlsplit
+from uuid import uuid4
+
+from django.http import QueryDict
+from django.urls import Resolver404, resolve
+from django.utils import translation
+from django.utils.encoding import force_bytes
+
+from .. import _settings
+from .._http import forms
+from .._http.policy import WRITE_METHODS, Policy
+from .coverage import writes
+from .routes import Route
+
+_URLENCODED = "application/x-www-form-urlencoded"
+
+
+def adding_keys(client: Any) -> Callable[..., Any]:
+    """A stand-in for `generic`, through which all three clients send every request."""
+    send = client.generic
+
+    def generic(
+        method: str,
+        path: object,
+        data: Any = "",
+        content_type: str = "application/octet-stream",
+        *args: Any,
+        headers: Any = None,
+        **extra: Any,
+    ) -> Any:
+        if method.upper() in WRITE_METHODS:
+            policy = _policy(method.upper(), str(path))
+            given = map(_header_name, (*(headers or ()), *extra, *client.defaults))
+            if policy.key_from is forms.key_from_field:
+                content_type = content_type if data else _URLENCODED
+                data = _with_field(force_bytes(data), content_type)
+            elif (name := policy.dialect.key_header) and _header_name(name) not in given:
+                headers = {**(headers or {}), name: str(uuid4())}
+        return send(method, path, data, content_type, *args, headers=headers, **extra)
+
+    return generic
+
+
+def _policy(method: str, url: str) -> Policy:
+    path = unquote(urlsplit(url).path)
+    try:
+        with translation.override(
+            translation.get_language_from_path(path) or translation.get_language()
+        ):
+            route = Route(callback=resolve(path).func)
+    except Resolver404:  # Middleware may yet choose other patterns.
+        return _settings.policy()
+    found = (write.policy for write in writes(route) if write.method == method)
+    return next(found, None) or _settings.policy()
+
+
+def _header_name(name: str) -> str:
+    return name.upper().replace("-", "_").removeprefix("HTTP_")
+
+
+def _with_field(body: bytes, content_type: str) -> bytes:
+    parsed = Message()
+    parsed["Content-Type"] = content_type or ""
+    if parsed.get_content_type() == _URLENCODED:
+        has_key = forms.KEY_FIELD in QueryDict(body)
+        return body if has_key else f"{forms.KEY_FIELD}={uuid4()}&".encode() + body
+    disposition = f'Content-Disposition: form-data; name="{forms.KEY_FIELD}"'
+    if (boundary := parsed.get_boundary()) and disposition.encode() not in body:
+        return f"--{boundary}\r\n{disposition}\r\n\r\n{uuid4()}\r\n".encode() + body
+    return body
