@@ -8,6 +8,8 @@ from pkgutil import iter_modules
 
 import pytest
 from django.core.management import call_command
+from django.http import HttpResponse
+from django.urls import path
 from model_bakery import baker
 from rest_framework.test import APIClient
 
@@ -32,6 +34,7 @@ def run(code):
         "TransferSerializer": serializers.TransferSerializer,
         "HasValidSignature": contracts.HasValidSignature,
         "provider": provider,
+        "urlpatterns": [path(name, HttpResponse, name=name) for name in ("login", "report-sales")],
     }
     exec(code, names)
     return names
