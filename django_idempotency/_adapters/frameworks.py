@@ -20,8 +20,9 @@ def view_and_request(handler: Callable[..., Any], *candidates: object) -> tuple[
     found = drf.view_and_request(*candidates) or django.view_and_request(handler, *candidates)
     if found is None:
         raise ImproperlyConfigured(
-            f"{dotted_name(handler)} is not called with a view's request, so it cannot be made "
-            "idempotent. Decorate the view's class, or a handler such as post or create."
+            f"{dotted_name(handler)} is not called with a request that has passed its view's "
+            "checks, so it cannot be made idempotent. Decorate the view's class, or a handler "
+            "such as post or create."
         )
     return found
 

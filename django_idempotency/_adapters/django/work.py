@@ -24,6 +24,15 @@ class DjangoWork(AuthorisingWork):
             )
         return response
 
+    def rendered(self) -> HttpResponseBase:
+        try:
+            return super().rendered()
+        except Exception as error:
+            if self.policy.mode == "receipt":
+                raise
+            # A template may raise a 404, which must not hide that the handler's writes stand.
+            raise self.as_failure(error)  # noqa: B904 (it is the error itself, or chained to it)
+
     def is_detail_route(self) -> bool:
         view = self.view
         if not isinstance(view, SingleObjectMixin):
