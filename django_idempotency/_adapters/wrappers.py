@@ -1,7 +1,7 @@
 """Looks beneath decorators that keep what they wrap only in a closure."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.db import transaction
@@ -28,11 +28,15 @@ def layers(function: Any) -> Iterator[Any]:
 
 def is_atomic_wrapper(function: Any) -> bool:
     """`@atomic` leaves no mark but its closure, also when `method_decorator` applies it."""
-    closure = _closure(function)
     return any(
         decorator is transaction.atomic or isinstance(decorator, transaction.Atomic)
-        for decorator in (closure.get("self"), *closure.get("decorators", ()))
+        for decorator in (_closure(function).get("self"), *method_decorators(function))
     )
+
+
+def method_decorators(function: Any) -> Sequence[Any]:
+    """What `method_decorator` will apply at each call of this wrapper, innermost first."""
+    return _closure(function).get("decorators", ())
 
 
 def _closure(function: Any) -> dict[str, Any]:

@@ -10,23 +10,28 @@ from django.conf import settings
 from django.core.checks import CheckMessage
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
+from django.template import TemplateDoesNotExist
+from django.template.loader import get_template
+from django.views.generic.detail import SingleObjectMixin
 
 from .. import _settings
 from .._adapters.classes import is_protected_class
 from .._adapters.marks import (
     MARKS,
+    FunctionView,
     handler_marks,
     handler_names,
     is_under_route_policy,
     is_users_own,
     policy_for,
 )
-from .._adapters.routes import is_protected, routed_views, stand_in
+from .._adapters.routes import is_protected, routed_views, stand_in, view_class
 from .._adapters.wrappers import is_atomic_wrapper, layers, written_handler
 from .._http.atomic_requests import atomic_request_aliases
 from .._http.policy import WRITE_METHODS, Policy
 from .identity import check_identity
 from .messages import error, warning
+from .placement import check_access_outside, check_on_handlers
 from .settings import check_settings
 
 
@@ -36,24 +41,15 @@ def check_views(**kwargs: Any) -> list[CheckMessage]:
     found: dict[tuple[str, str | None], CheckMessage] = {}
     for callback in routed_views():
         for message in _check_route(callback):
-            owner = getattr(callback, "cls", None) or getattr(callback, "view_class", callback)
+            owner = view_class(callback) or callback
             message.obj = f"{owner.__module__}.{getattr(owner, '__name__', owner)}"
             found.setdefault((message.obj, message.id), message)
     return list(found.values())
 
 
 def _check_route(callback: Any) -> Iterator[CheckMessage]:
-    plain_class = None if hasattr(callback, "cls") else getattr(callback, "view_class", None)
-    plain_handlers = (getattr(plain_class, method.lower(), None) for method in WRITE_METHODS)
-    if any(hasattr(function, MARKS) for function in (callback, *plain_handlers)):
-        yield error(
-            "E007",
-            "@idempotent is on a function that never gets a DRF request.",
-            "Use a DRF view or @api_view, and decorate its class or handler, not dispatch.",
-        )
-    if not hasattr(callback, "cls"):
-        return
     view = stand_in(callback)
+    yield from check_on_handlers(view)
     whole_class = is_protected_class(type(view))
     methods = [method for method in sorted(WRITE_METHODS) if is_protected(view, method)]
     if getattr(view, "idempotency_policy", None) is not None and not (whole_class or methods):
@@ -75,7 +71,7 @@ def _check_route(callback: Any) -> Iterator[CheckMessage]:
                 for name in handler_names(view, method)
             ]
             unmarked = takewhile(lambda handler: not hasattr(handler, MARKS), handlers)
-            is_lone = not (whole_class or by_route)
+            is_lone = not (whole_class or by_route or isinstance(view, FunctionView))
             if is_lone and any(map(is_users_own, unmarked)):
                 yield warning(
                     "W001",
@@ -83,7 +79,9 @@ def _check_route(callback: Any) -> Iterator[CheckMessage]:
                     "Decorate that method too, or put @idempotent on the class.",
                 )
             yield from check_identity(view, policy, anonymous_pass=by_route)
+            yield from check_access_outside(view, method)
             yield from _check_database(view, policy)
+            yield from _check_refusal_page(policy)
             if policy.mode == "reservation":
                 lone_handlers = handlers if is_lone else []
                 yield from _check_commits_first(callback, policy, lone_handlers)
@@ -128,8 +126,25 @@ def _check_database(view: Any, policy: Policy) -> Iterator[CheckMessage]:
 def _write_database(view: Any) -> str | None:
     if (queryset := getattr(view, "queryset", None)) is not None:
         return queryset.select_for_update().db if hasattr(queryset, "model") else None
-    meta = getattr(getattr(view, "serializer_class", None), "Meta", None)
-    return router.db_for_write(meta.model) if meta and hasattr(meta, "model") else None
+    makers = (getattr(view, name, None) for name in ("serializer_class", "form_class"))
+    owners = [getattr(maker, "Meta", None) for maker in makers]
+    if isinstance(view, SingleObjectMixin):
+        owners.append(view)
+    models = [model for owner in owners if (model := getattr(owner, "model", None))]
+    return router.db_for_write(models[0]) if models else None
+
+
+def _check_refusal_page(policy: Policy) -> Iterator[CheckMessage]:
+    if not (name := policy.dialect._refusal_template):
+        return
+    try:
+        get_template(name)
+    except TemplateDoesNotExist:
+        yield error(
+            "E019",
+            f"A form's refusals need the template {name}, which cannot be found.",
+            "Turn APP_DIRS on for Django's template engine, or supply a template of that name.",
+        )
 
 
 def _check_commits_first(
@@ -141,8 +156,9 @@ def _check_commits_first(
             "Under ATOMIC_REQUESTS a reservation on a lone method cannot commit first.",
             "Put @idempotent on the class, or above @api_view.",
         )
-    around = [*layers(callback), *layers(callback.cls.dispatch)]
-    for handler in lone_handlers:
+    cls: Any = view_class(callback)
+    around = [*layers(callback), *layers(cls.dispatch)] if cls else []
+    for handler in lone_handlers if cls else [callback]:
         wrappers = list(layers(handler))
         # `wraps` copies the marks outwards, so the last layer that has them is ours.
         around += [layer for layer in wrappers if hasattr(layer, MARKS)]

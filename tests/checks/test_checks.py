@@ -80,8 +80,8 @@ TENANT_AND_USER = scopes.combine(scopes.per_header("X-Tenant"), scopes.per_user)
 @pytest.mark.parametrize(
     ("make_view", "codes"),
     [
-        (lambda: idempotent(lambda request: HttpResponse()), ["E007"]),
-        (plain_class_view, ["E007"]),
+        (lambda: idempotent(lambda request: HttpResponse()), []),
+        (plain_class_view, []),
         (lambda: method_decorator(idempotent, "dispatch")(entries()), ["E007"]),
         (lambda: entries(idempotency_policy=presets.RECEIPT), ["E008"]),
         (lambda: entries(IdempotentMixin, idempotency_policy="receipt"), ["E009"]),

@@ -10,6 +10,7 @@ from django.conf import settings
 from django.http import HttpRequest
 
 from ... import _settings, scopes
+from .views import is_drf_view
 
 
 def scope_parts(scope: Any) -> Iterator[Any]:
@@ -33,7 +34,7 @@ def is_built_in(scope: Any) -> bool:
 def uses_knox(view: Any) -> bool:
     return any(
         base.__module__ == "knox.auth"
-        for authenticator in view.authentication_classes
+        for authenticator in getattr(view, "authentication_classes", ())
         for base in _bases(authenticator)
     )
 
@@ -110,7 +111,8 @@ def _admits(guard: Any, *, has_api_key: bool) -> int:
 def _guards(view: Any) -> list[Any]:
     from rest_framework.permissions import AllowAny
 
-    return [guard for guard in view.permission_classes if guard is not AllowAny]
+    permissions = view.permission_classes if is_drf_view(type(view)) else ()
+    return [guard for guard in permissions if guard is not AllowAny]
 
 
 def _is_api_key(guard: Any) -> bool:

@@ -1,0 +1,68 @@
+"""The checks, as they apply to Django's own views."""
+
+import pytest
+from django.db import transaction
+from django.forms import modelform_factory
+from django.utils.decorators import method_decorator
+from django.views.generic import CreateView
+
+from django_idempotency import IdempotentMixin, idempotent, presets
+from tests.adapters.test_django_views import LONE, WHOLE, create, lone_handler, view_with
+from tests.app.models import Entry
+from tests.checks.test_checks import found
+
+pytestmark = pytest.mark.any_database
+
+
+@pytest.mark.parametrize("form", LONE + WHOLE)
+def test_only_a_lone_reservation_minds_atomic_requests(mode, atomic_requests, policy, mount, form):
+    mount(form(policy))
+    cannot_commit = form in LONE and atomic_requests and mode == "reservation"
+    assert found() == (["E015"] if cannot_commit else [])
+
+
+def overriding(parent):
+    return type("Child", (parent,), {"post": lambda self, request: parent.post(self, request)})
+
+
+@pytest.mark.parametrize(
+    ("make_view", "codes"),
+    [
+        (lambda: idempotent(presets.FORM)(create), []),
+        (lambda: view_with(idempotency_policy=presets.FORM), ["E008"]),
+        (lambda: view_with(IdempotentMixin, idempotency_policy="receipt"), ["E009"]),
+        (lambda: idempotent(presets.WEBHOOK)(create), ["E010", "W003"]),
+        (lambda: idempotent(presets.MUCANDA)(create), ["E011"]),
+        (lambda: idempotent(using="other")(create), ["E013"]),
+        (lambda: transaction.atomic(idempotent(create)), ["E016"]),
+        (lambda: idempotent(transaction.atomic(create)), []),
+        (
+            lambda: idempotent(method_decorator(transaction.atomic, "dispatch")(view_with())),
+            ["E016"],
+        ),
+        (lambda: idempotent(method_decorator(transaction.atomic, "post")(view_with())), []),
+        (lambda: overriding(lone_handler(presets.FORM)), ["W001"]),
+        (lambda: view_with(delete=idempotent(presets.FORM)(lambda self, request: None)), ["W002"]),
+    ],
+)
+def test_a_view(mount, make_view, codes):
+    mount(make_view())
+    assert found() == codes
+
+
+@pytest.mark.parametrize(
+    "attributes", [{"model": Entry}, {"form_class": modelform_factory(Entry, fields=[])}]
+)
+def test_a_router_that_parts_a_forms_model_from_its_receipt(mount, settings, attributes):
+    class Router:
+        def db_for_write(self, model, **hints):
+            return "other" if model is Entry else None
+
+    settings.DATABASE_ROUTERS = [Router()]
+    mount(idempotent(presets.FORM)(type("View", (CreateView,), attributes)))
+    assert found() == ["E014"]
+
+
+def test_a_refusal_page_that_cannot_be_found(settings):
+    settings.TEMPLATES = [{**settings.TEMPLATES[0], "APP_DIRS": False}]
+    assert found() == ["E019"]
