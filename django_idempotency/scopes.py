@@ -30,12 +30,14 @@ if TYPE_CHECKING:
 __all__ = ["combine", "per_credential", "per_header", "per_user", "shared"]
 
 _ALLOW_ANY = "rest_framework.permissions.AllowAny"
+# On a request to a protected ninja operation: whether the operation has `auth`.
+_AUTH_NAMES_CALLER = "_idempotency_auth_names_caller"
 
 
 def per_credential(request: Request) -> str:
     """The token or API key row that authenticated the request, or the identity behind it."""
     credential: Any = getattr(request, "auth", None)
-    if not isinstance(credential, Model):
+    if not isinstance(credential, Model) or getattr(request, _AUTH_NAMES_CALLER, False):
         return per_user(request)
     user = _user(request)
     # An OAuth access token is replaced at each refresh; its application and user stay.
@@ -121,7 +123,13 @@ def _evaluate(scope: Callable[[Request], object], request: Request) -> str:
 
 
 def _user(request: Request) -> str:
-    user: Any = getattr(request, "user", None)
+    by_auth = getattr(request, _AUTH_NAMES_CALLER, False)
+    user: Any = request.auth if by_auth else getattr(request, "user", None)
+    if by_auth and not _is_user(user):
+        raise ImproperlyConfigured(
+            f"The operation's auth gave a {type(user).__name__}, which is no user. Return the user "
+            "from it, or give the policy scope=, a callable that names the caller by request.auth."
+        )
     if not getattr(user, "is_authenticated", False):
         return ""
     if getattr(user, "pk", None) is None:
@@ -129,6 +137,10 @@ def _user(request: Request) -> str:
             "request.user has no pk to tell it from other users. Give the policy its own scope."
         )
     return _row(user) if isinstance(user, Model) else f"{user.__class__.__name__}:{user.pk}"
+
+
+def _is_user(candidate: object) -> bool:
+    return getattr(candidate, "is_authenticated", False) is True
 
 
 def _row(instance: Model) -> str:

@@ -10,11 +10,11 @@ from django.views import View
 
 from .._http.atomic_requests import take_over_atomic_requests, with_request_blocks
 from .._http.policy import Policy, PolicyFields
-from .._text import dotted_name
 from .classes import is_protected_class, protect_class
 from .frameworks import view_and_request
 from .guard import acall_guarded, guarding
 from .marks import MARKS, Mark
+from .ninja.hooks import offer_to_ninja, require_below_ninja
 from .wrappers import is_function_view
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
@@ -47,11 +47,10 @@ def idempotency_exempt(target: _Target, /) -> _Target:
 def _apply(mark: Mark, target: Any) -> Any:
     if isinstance(target, type):
         return _mark_class(mark, target)
-    if hasattr(target, "_ninja_operation") and not mark.exempt:
-        raise ImproperlyConfigured(
-            f"{dotted_name(target)} is a django-ninja operation, which cannot be made idempotent. "
-            "Use a DRF view."
-        )
+    if mark.exempt and hasattr(target, "_ninja_operation") and not hasattr(target, MARKS):
+        setattr(target, MARKS, (mark,))  # Ninja has kept this very function.
+        return target
+    require_below_ninja(target)
     if hasattr(target, "cls") or hasattr(target, "view_class"):
         return _mark_view_function(mark, target)
     return _mark_handler(mark, target)
@@ -95,4 +94,5 @@ def _mark_handler(mark: Mark, handler: Callable[..., Any]) -> Callable[..., Any]
     protected = wraps(handler)(async_handler if iscoroutinefunction(handler) else sync_handler)
     take_over_atomic_requests(protected)  # Django reads this only from a function that it routes.
     setattr(protected, MARKS, marks)
+    offer_to_ninja(protected)
     return protected

@@ -15,14 +15,14 @@ from django.core.exceptions import ImproperlyConfigured
 
 from .._core.events import logger
 from .._db.transactions import Block
-from .._http.atomic_requests import atomic_request_aliases, request_blocks, take_request_blocks
+from .._http.atomic_requests import atomic_request_aliases, take_request_blocks
 from .._http.attempts import attempt_of
 from .._http.headers import header
 from .._http.policy import Policy
 from .._http.threads import in_own_thread, run_handler
 from .django.users import load_user
 from .drf.views import is_anonymous
-from .frameworks import work_class
+from .frameworks import function_blocks, opens_own_blocks, work_class
 from .marks import ROUTE_POLICY, FunctionView, Mark, handler_marks, policy_for
 
 if TYPE_CHECKING:
@@ -135,7 +135,8 @@ class Guard:
     def _work(
         self, policy: Policy, request: Any, handler: Callable[[], Any], blocks: dict[str, Block]
     ) -> ViewWork:
-        return work_class(self.view)(self.view, request, handler, policy, self.attempt, blocks)
+        cls = work_class(self.view, request)
+        return cls(self.view, request, handler, policy, self.attempt, blocks)
 
 
 def _log_ignored_key(request: Any, policy: Policy, request_id: str) -> None:
@@ -164,7 +165,7 @@ def guarding(view: Any, request: Any) -> Iterator[Guard]:
         return
     running[function] = guard = Guard.of(view, request)
     try:
-        with request_blocks(view.function, request):
+        with function_blocks(view, request):
             guard.blocks = take_request_blocks(request, partial(policy_for, view, request.method))
             yield guard
     finally:
@@ -184,6 +185,7 @@ async def acall_guarded(
         isinstance(view, FunctionView)
         and unwrap(view.function) not in vars(request).get(_RUNNING, ())
         and atomic_request_aliases(view.function)
+        and opens_own_blocks(request)
     ):
         return await in_own_thread(request, in_request_blocks)
     with guarding(view, request) as guard:

@@ -23,6 +23,15 @@ class Block:
         self.is_open = False
         self._atomic = transaction.Atomic(alias, savepoint=True, durable=False)
 
+    @classmethod
+    def adopt(cls, alias: str) -> Block | None:
+        """The open `atomic()` block, if there is just one."""
+        block = cls(alias)
+        if len(found := open_blocks(block.connection)) != 1:
+            return None
+        block._atomic, block.is_open = found[0], True
+        return block
+
     @property
     def is_innermost(self) -> bool:
         return self.is_open and open_blocks(self.connection)[-1] is self._atomic

@@ -6,6 +6,8 @@ from functools import partial, wraps
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction
+from django.core.handlers.asgi import ASGIRequest
+from django.core.handlers.wsgi import WSGIRequest
 from django.db import connections
 
 from .._db.transactions import Block
@@ -60,6 +62,25 @@ def request_blocks(view: Callable[..., Any], request: Any) -> Iterator[None]:
             yield
     finally:
         request.__dict__.pop("_idempotency_blocks", None)
+
+
+@contextmanager
+def adopted_request_blocks(request: Any, is_ours: Callable[[Any], bool]) -> Iterator[None]:
+    """The transactions that Django has opened around a view which could not take them over.
+
+    Django will end what it began, so each that the core has ended is begun again.
+    """
+    routed = getattr(request.resolver_match, "func", None)
+    aliases = atomic_request_aliases(routed)
+    if not (aliases and isinstance(request, WSGIRequest | ASGIRequest) and is_ours(routed)):
+        yield
+        return
+    blocks = {alias: block for alias in aliases if (block := Block.adopt(alias))}
+    request._idempotency_blocks = blocks
+    with ExitStack() as stack:
+        for block in blocks.values():
+            stack.callback(block.begin)
+        yield
 
 
 def take_request_blocks(request: Any, find_policy: Callable[[], Policy | None]) -> dict[str, Block]:

@@ -212,8 +212,9 @@ class CoveredWork(Work):
     def __init__(self, handler: Callable[[], Any]) -> None:
         self._handler = handler
 
-    def respond(self, request: Any, policy: Policy, attempt: Attempt, outer: Rules) -> Any:
-        engine.run_covered(outer, _rules(request, policy), self, attempt)
+    def respond(self, request: Any, policy: Policy, attempt: Attempt, outer: Rules | None) -> Any:
+        rules = _rules(request, policy)
+        engine.run_covered(outer or rules, rules, self, attempt)
         return self._response
 
     def run(self) -> Ending:

@@ -9,7 +9,6 @@ from django.db import transaction
 from django.http import HttpResponse
 from django.utils.decorators import method_decorator
 from django.views import View as PlainView
-from ninja import Router
 from rest_framework import generics, viewsets
 from rest_framework.decorators import action, api_view
 from rest_framework.response import Response
@@ -244,12 +243,6 @@ def test_the_root_imports_without_settings_or_models():
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env={}).split()
     assert b"django_idempotency.presets" in modules
     assert not {b"django_idempotency.models", b"rest_framework.views"} & set(modules)
-
-
-def test_a_ninja_operation_fails_at_import():
-    operation = Router().post("/")(lambda request: {})
-    with pytest.raises(ImproperlyConfigured, match="django-ninja"):
-        idempotent(presets.RECEIPT)(operation)
 
 
 @pytest.mark.parametrize("form", [mixin, above_api_view])

@@ -4,7 +4,7 @@ import inspect
 from typing import Any, NamedTuple
 
 from ..._http.policy import WRITE_METHODS, Policy
-from ..marks import MARKS, policy_for
+from ..marks import MARKS, FunctionView, policy_for
 from ..wrappers import layers
 
 
@@ -18,6 +18,10 @@ class WriteMethod(NamedTuple):
 
 def is_ninja_route(callback: Any) -> bool:
     return getattr(callback, "__module__", None) == "ninja.operation"
+
+
+def is_routed_to_ninja(request: Any) -> bool:
+    return is_ninja_route(getattr(getattr(request, "resolver_match", None), "func", None))
 
 
 def operations(callback: Any) -> list[Any]:
@@ -36,6 +40,6 @@ def write_methods(callback: Any) -> list[WriteMethod]:
         marks = getattr(operation.view_func, MARKS, ())
         exempt = bool(marks) and marks[-1].exempt
         for method in sorted(WRITE_METHODS.intersection(operation.methods)):
-            policy = policy_for(operation.view_func, method, ()) if marks else None
+            policy = policy_for(FunctionView(operation.view_func), method) if marks else None
             found.setdefault(method, WriteMethod(method, operation, policy, exempt))
     return list(found.values())
