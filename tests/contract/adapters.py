@@ -8,7 +8,8 @@ Before the protection it answers 401 to an unknown caller, and 429 if `is_thrott
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
+from typing import Any
 
 import adrf.views
 from asgiref.sync import sync_to_async
@@ -17,6 +18,9 @@ from django.http import HttpResponse
 from django.template.response import SimpleTemplateResponse
 from django.utils.decorators import method_decorator
 from django.views import View
+from ninja.errors import HttpError
+from ninja.renderers import BaseRenderer
+from ninja.throttling import BaseThrottle as BaseNinjaThrottle
 from rest_framework.authentication import TokenAuthentication
 from rest_framework.exceptions import AuthenticationFailed, ValidationError
 from rest_framework.renderers import JSONRenderer
@@ -26,6 +30,7 @@ from rest_framework.views import APIView
 from rest_framework_simplejwt.authentication import JWTAuthentication
 
 from django_idempotency import idempotent
+from tests.support.ninja import new_api, view_of, with_status
 
 METHODS = ("post", "put", "patch", "delete")
 AUTHENTICATORS = [TokenAuthentication, JWTAuthentication]
@@ -37,6 +42,8 @@ class Adapter:
     protect: Callable
     # Makes the framework's own exception for a 400.
     bad_request: Callable = BadRequest
+    # False where Django itself refuses to serve the view under ATOMIC_REQUESTS.
+    allows_atomic_requests: bool = True
 
 
 def user_of(request):
@@ -135,11 +142,59 @@ def async_drf(handler, policy):
     return idempotent(policy)(type("X", (adrf.views.APIView,), members))
 
 
+class NinjaThrottle(BaseNinjaThrottle):
+    def allow_request(self, request):
+        return not is_throttled(request)
+
+
+class StrictRenderer(BaseRenderer):
+    media_type = "application/json"
+
+    def render(self, request, data, *, response_status):
+        return JSONRenderer().render(data)
+
+
+def for_ninja(response, draft):
+    if not isinstance(response, Response):
+        return response
+    draft.cookies = response.cookies
+    for name, value in response.items():
+        if name != "Content-Type":
+            draft[name] = value
+    return with_status(response.status_code, response.data)
+
+
+def ninja_view(function, policy, auth):
+    api = new_api(auth=auth, throttle=NinjaThrottle(), renderer=StrictRenderer())
+    register = api.api_operation([*map(str.upper, METHODS)], "", response={...: Any})
+    register(idempotent(policy)(function))
+    return view_of(api)
+
+
+def ninja(handler, policy):
+    def operation(request, draft: HttpResponse):
+        return for_ninja(handler(request), draft)
+
+    return ninja_view(operation, policy, user_of)
+
+
+def async_ninja(handler, policy):
+    async def operation(request, draft: HttpResponse):
+        return for_ninja(await sync_to_async(handler)(request), draft)
+
+    async def auth(request):
+        return await sync_to_async(user_of)(request)
+
+    return ninja_view(operation, policy, auth)
+
+
 ADAPTERS = {
     "drf": Adapter(drf, bad_request=ValidationError),
     "django_function": Adapter(django_function),
     "django_class": Adapter(django_class),
     "async_function": Adapter(async_function),
     "async_class": Adapter(async_class),
+    "ninja": Adapter(ninja, bad_request=partial(HttpError, 400)),
+    "async_ninja": Adapter(async_ninja, partial(HttpError, 400), allows_atomic_requests=False),
     "adrf": Adapter(async_drf, bad_request=ValidationError),
 }

@@ -21,6 +21,8 @@ def policy(mode):
 @pytest.fixture
 def serve(adapter, policy, atomic_requests, mount):
     """Mount a protected handler at /x/ and below. Keywords override the policy's fields."""
+    if atomic_requests and not adapter.allows_atomic_requests:
+        pytest.skip("Django serves no such view under ATOMIC_REQUESTS")
 
     def add(act=create, **fields):
         handler = Handler(act)
