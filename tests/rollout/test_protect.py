@@ -2,6 +2,8 @@
 
 from functools import partial, update_wrapper, wraps
 
+import adrf.views
+import adrf.viewsets
 import pytest
 from django.conf.urls.i18n import i18n_patterns
 from django.core import checks
@@ -308,3 +310,22 @@ def test_openapi_tells_the_actions_apart(route):
     assert key_parameters("/x/") == [("Idempotency-Key", True)]
     assert key_parameters("/x/bare/") == [("X-Idempotency-Key", False)]
     assert key_parameters("/x/exempt/") == key_parameters("/x/{id}/", "put") == []
+
+
+class AsyncPlain(adrf.views.APIView):
+    async def post(self, request):
+        return Response({"id": (await Entry.objects.acreate()).pk}, status=201)
+
+
+class AsyncSet(adrf.viewsets.ViewSet):
+    create = AsyncPlain.post
+
+
+@pytest.mark.parametrize("view", [AsyncPlain, AsyncSet])
+def test_adrf(mode, atomic_requests, view, policy, route, alice):
+    actions = [{"post": "create"}] if view is AsyncSet else []
+    route(protect(at_x(never_cache(view.as_view(*actions, permission_classes=[]))), policy))
+    assert happens_once(alice)
+    assert not happens_once(alice, key=None)
+    assert not happens_once(Caller())
+    assert "no-store" in alice.post()["Cache-Control"]

@@ -8,6 +8,7 @@ from django.http import HttpResponse
 from django.urls import include, path
 from django.views import View
 from django.views.decorators.http import require_POST, require_safe
+from ninja import NinjaAPI
 from rest_framework.permissions import AllowAny, IsAuthenticated
 from rest_framework_api_key.permissions import HasAPIKey
 
@@ -139,3 +140,32 @@ def test_it_fails_only_if_asked_and_something_is_unprotected(route, policy):
     assert failure.value.returncode == 1
     route(protect(at_x(function), policy))
     assert output("--fail-on-unprotected").split()[-2:] == ["reservation", "optional"]
+
+
+def test_ninjas_operations(route, policy):
+    api = NinjaAPI(urls_namespace="ninja")
+
+    @api.get("/x")
+    def read(request): ...
+
+    @api.post("/x")
+    @idempotent(presets.RECEIPT)
+    def pay(request): ...
+
+    @api.put("/x")
+    def bare(request): ...
+
+    @api.delete("/x")
+    def excluded(request): ...
+
+    @api.patch("/y")
+    @idempotency_exempt
+    def exempt(request): ...
+
+    route(protect([path("", api.urls)], policy, exclude=["ninja:excluded"]))
+    assert listed() == [
+        ("POST", "ninja:pay", "receipt"),
+        ("PUT", "ninja:bare", "unprotected"),
+        ("DELETE", "ninja:excluded", "exempt"),
+        ("PATCH", "ninja:exempt", "exempt"),
+    ]

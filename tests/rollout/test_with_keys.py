@@ -6,6 +6,8 @@ from asgiref.sync import async_to_sync
 from django.conf.urls.i18n import i18n_patterns
 from django.http import JsonResponse
 from django.test import AsyncClient, Client
+from django.urls import path
+from ninja import NinjaAPI
 from rest_framework.test import APIClient
 
 from django_idempotency import idempotent, presets, protect, scopes
@@ -88,3 +90,15 @@ def test_an_empty_form_gets_it_too(client, mount, alice):
     mount(idempotent(presets.FORM)(lambda request: JsonResponse({})))
     client.force_login(alice.user)
     assert answer(client.post("/x/")).status_code == 200
+
+
+def test_a_ninja_operation(client, route):
+    api = NinjaAPI(urls_namespace="with-keys")
+
+    @api.post("/x")
+    @idempotent(presets.LIQI, required=True, scope=scopes.shared("all"))
+    def pay(request):
+        return {}
+
+    route([path("", api.urls)])
+    assert answer(client.post("/x")).status_code == 200
