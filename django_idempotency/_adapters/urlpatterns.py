@@ -17,7 +17,7 @@ from .._http.atomic_requests import take_request_blocks, with_request_blocks
 from .._http.policy import Policy
 from .classes import begin_dispatch, is_protected_class
 from .drf.copies import Copier
-from .marks import ROUTE_POLICY, is_under_route_policy
+from .marks import MARKS, ROUTE_POLICY, is_under_route_policy
 from .routes import EXCLUDED, INNER_VIEW, ROOT, Route, routes_in
 
 _DESCRIPTION = ("cls", "initkwargs", "actions")
@@ -73,6 +73,8 @@ def _rerouted(patterns: Iterable[Any], callback_for: Callable[[Route], Any], par
 
 def _protected(route: Route, policy: Policy) -> Any:
     original = route.callback
+    if hasattr(original, MARKS):  # A decorated function, whatever it calls.
+        return original
     copier = Copier(lambda cls: cls if is_protected_class(cls) else partial(_instance, cls, policy))
     view = copier.copy(original)
     cls = getattr(original, "cls", None)
@@ -129,6 +131,10 @@ class _Callback:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._view(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # A view that is an object may have `csrf_exempt` and the like on its class.
+        return getattr(vars(self).get("_original"), name)
 
     def __eq__(self, other: object) -> bool:
         return self._original == other

@@ -227,6 +227,7 @@ def test_a_protected_or_exempt_class_is_left_as_it_is(policy):
 
     exempt = idempotency_exempt(type("Exempt", (Plain,), {}))
     patterns = [*at_x(Mixin.as_view()), *at_x(exempt.as_view()), *at_x(lambda r: HttpResponse())]
+    patterns += at_x(idempotent(WRAPPERS["without wraps"](function)))
     assert protect(patterns, policy) == patterns
 
 
@@ -253,6 +254,19 @@ def test_exclude(policy, route, alice):
     assert [happens_once(alice, f"/{name}/") for name in names] == [False, False, True]
     with pytest.raises(ImproperlyConfigured, match=r"'report-\*', which matches no route"):
         protect(patterns, policy, exclude=["shop:pay", "report-*"])
+
+
+def test_csrf_exemptions_survive(policy, route, alice):
+    class Hook:
+        csrf_exempt = True
+
+        def __call__(self, request):
+            return HttpResponse(status=201)
+
+    patterns = [*at_x(function), path("hook/", Hook(), name="hook")]
+    route(protect(patterns, policy, exclude=["hook"]))
+    alice.client_options["enforce_csrf_checks"] = True
+    assert [alice.post(path=url).status_code for url in ("/x/", "/hook/")] == [201, 201]
 
 
 def test_bad_arguments(policy):

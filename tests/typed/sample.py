@@ -3,12 +3,16 @@
 from datetime import timedelta
 from typing import assert_type
 
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
+from django.test import AsyncClient
+from django.urls import include, path
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.test import APIClient
 from rest_framework.views import APIView
 
-from django_idempotency import IdempotentMixin, Policy, idempotent, presets, scopes
+from django_idempotency import IdempotentMixin, Policy, idempotent, presets, protect, scopes
+from django_idempotency.testing import with_keys
 
 
 def is_new_client(request: Request) -> bool:
@@ -48,6 +52,17 @@ class Transfers(APIView):
 
 class Payouts(IdempotentMixin, APIView):
     idempotency_policy = presets.RESERVATION
+
+
+@idempotent(presets.FORM)
+def donate(request: HttpRequest) -> HttpResponse:
+    return HttpResponse()
+
+
+urlpatterns = [path("donate/", donate), path("v1/", include([path("", Transfers.as_view())]))]
+urlpatterns = protect(urlpatterns, FOR_DRF)
+assert_type(with_keys(APIClient()), APIClient)
+assert_type(with_keys(AsyncClient()), AsyncClient)
 
 
 def decorated_handlers_keep_their_types(view: Transfers, request: Request) -> None:
