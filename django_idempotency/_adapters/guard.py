@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 
+from .. import signals
 from .._core.events import logger
 from .._db.transactions import Block
 from .._http.atomic_requests import atomic_request_aliases, take_request_blocks
@@ -125,7 +126,8 @@ class Guard:
     ) -> Any:
         ending: Future[Any] = Future()
         work = self._work(policy, request, ending.result, {})
-        await sync_to_async(work.announce_missing_key)()
+        if signals.key_missing.has_listeners(signals.Event):  # Else spare the trip to a thread.
+            await sync_to_async(work.announce_missing_key)()
         try:
             ending.set_result(await handler())
         except Exception as error:
