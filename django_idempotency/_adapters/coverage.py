@@ -24,8 +24,8 @@ class Write(NamedTuple):
     policy: Policy | None
     # Somebody chose how it treats keys, if only to ignore them.
     is_decided: bool
-    # Its policy is from `protect`, and its callers need not authenticate.
-    lets_anonymous_pass: bool = False
+    # Its policy is from `protect`, which lets anonymous callers pass.
+    by_route: bool = False
 
 
 def writes(route: Route) -> Iterator[Write]:
@@ -43,7 +43,7 @@ def writes(route: Route) -> Iterator[Write]:
         policy = policy_for(view, method) if is_decided else None
         by_route = policy is not None and is_under_route_policy(view, method)
         source = unwrap(view.function) if is_function else type(view)
-        yield Write(method, source, policy, is_decided, by_route and admits_anonymous(view, method))
+        yield Write(method, source, policy, is_decided, by_route)
 
 
 def project_writes() -> Iterator[tuple[Route, Write]]:
@@ -63,7 +63,8 @@ def project_writes() -> Iterator[tuple[Route, Write]]:
 
 def status(route: Route, write: Write) -> str:
     if write.policy:
-        return "unprotected" if write.lets_anonymous_pass else "protected"
+        has_gap = write.by_route and admits_anonymous(stand_in(route.view), write.method)
+        return "unprotected" if has_gap else "protected"
     return "exempt" if write.is_decided or hasattr(route.callback, EXCLUDED) else "unprotected"
 
 

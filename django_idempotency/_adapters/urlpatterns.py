@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
-from django.urls import URLPattern, URLResolver
+from django.urls import URLResolver
 from django.views import View
 
 from .._http.atomic_requests import take_request_blocks, with_request_blocks
@@ -21,7 +21,8 @@ from .marks import MARKS, ROUTE_POLICY, is_under_route_policy
 from .routes import EXCLUDED, INNER_VIEW, ROOT, Route, routes_in
 
 _DESCRIPTION = ("cls", "initkwargs", "actions")
-_Pattern = TypeVar("_Pattern", bound="URLPattern | URLResolver")
+# Unbound, since mypy takes a list of both views and includes for a list of objects.
+_Pattern = TypeVar("_Pattern")
 
 
 def protect(

@@ -162,7 +162,7 @@ def test_ninjas_operations(route, policy):
     @idempotency_exempt
     def exempt(request): ...
 
-    route(protect([path("", api.urls)], policy, exclude=["ninja:excluded"]))
+    route(protect([path("", api.urls)], policy, exclude=["ninja:excluded", "ninja:pay"]))
     assert listed() == [
         ("POST", "ninja:pay", "receipt"),
         ("PUT", "ninja:bare", "unprotected"),
