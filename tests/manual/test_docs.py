@@ -64,7 +64,8 @@ def test_every_public_name_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
     names = [module.name for module in iter_modules(django_idempotency.__path__)]
     # Django finds these by their names, and nobody imports them.
-    public = {name for name in names if name[0] != "_"} - {"apps", "management", "migrations"}
+    djangos = {"apps", "management", "migrations", "templatetags"}
+    public = {name for name in names if name[0] != "_"} - djangos
     modules = [django_idempotency, *(import_module(f"django_idempotency.{n}") for n in public)]
     assert [name for module in modules for name in module.__all__ if name not in manual] == []
 
