@@ -21,6 +21,11 @@ from tests.support.servers import IN_CI, NotInstalled, find_program
 _FILLED_BY_MIGRATE = {"auth_permission", "django_content_type", "django_migrations"}
 
 
+def pytest_addoption(parser):
+    purpose = "run every case of tests/contract, rather than this database's share"
+    parser.addoption("--whole-contract", action="store_true", help=purpose)
+
+
 def pytest_collection_modifyitems(config, items):
     if connection.vendor != "sqlite":
         left_to_sqlite = [item for item in items if item.get_closest_marker("any_database")]
