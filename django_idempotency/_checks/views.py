@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import takewhile
 from typing import Any
 
@@ -25,12 +25,14 @@ from .._adapters.marks import (
     is_users_own,
     policy_for,
 )
+from .._adapters.ninja.routes import operations
 from .._adapters.routes import is_protected, routed_views, stand_in, view_class
 from .._adapters.wrappers import is_atomic_wrapper, layers, written_handler
 from .._http.atomic_requests import atomic_request_aliases
 from .._http.policy import WRITE_METHODS, Policy
 from .identity import check_identity
 from .messages import error, warning
+from .ninja import check_hooked
 from .placement import check_access_outside, check_on_handlers
 from .settings import check_settings
 
@@ -40,18 +42,27 @@ def check_views(**kwargs: Any) -> list[CheckMessage]:
         return []
     found: dict[tuple[str, str | None], CheckMessage] = {}
     for callback in routed_views():
-        for message in _check_route(callback):
-            owner = view_class(callback) or callback
-            message.obj = f"{owner.__module__}.{getattr(owner, '__name__', owner)}"
-            found.setdefault((message.obj, message.id), message)
+        for function, messages in _check_functions(callback):
+            owner = view_class(function) or function
+            for message in messages:
+                message.obj = f"{owner.__module__}.{getattr(owner, '__name__', owner)}"
+                found.setdefault((message.obj, message.id), message)
     return list(found.values())
 
 
-def _check_route(callback: Any) -> Iterator[CheckMessage]:
+def _check_functions(callback: Any) -> Iterator[tuple[Any, Iterator[CheckMessage]]]:
+    """The route's view, and then each ninja operation that it has."""
+    yield callback, _check_route(callback, WRITE_METHODS)
+    for operation in operations(callback):
+        yield operation.view_func, check_hooked(operation)
+        yield operation.view_func, _check_route(operation.view_func, operation.methods)
+
+
+def _check_route(callback: Any, served: Collection[str]) -> Iterator[CheckMessage]:
     view = stand_in(callback)
     yield from check_on_handlers(view)
     whole_class = is_protected_class(type(view))
-    methods = [method for method in sorted(WRITE_METHODS) if is_protected(view, method)]
+    methods = [method for method in sorted(served) if is_protected(view, method)]
     if getattr(view, "idempotency_policy", None) is not None and not (whole_class or methods):
         yield error(
             "E008",

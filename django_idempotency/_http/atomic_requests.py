@@ -76,7 +76,7 @@ def adopted_request_blocks(request: Any, is_ours: Callable[[Any], bool]) -> Iter
         yield
         return
     blocks = {alias: block for alias in aliases if (block := Block.adopt(alias))}
-    request._idempotency_blocks = blocks
+    vars(request)["_idempotency_blocks"] = blocks
     with ExitStack() as stack:
         for block in blocks.values():
             stack.callback(block.begin)

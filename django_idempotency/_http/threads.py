@@ -56,10 +56,11 @@ def awaited(value: Any) -> Any:
 async def _hand_over(request: HttpRequest, run: Callable[[], None]) -> None:
     # Servers give each request a thread, whose connection middleware may have prepared, as for a
     # tenant. Only async test clients share one, which a TestCase's transaction ties them to.
+    server_context = SyncToAsync.thread_sensitive_context.get(None)
     if (
         _has_thread.get()
         or isinstance(request, WSGIRequest)
-        or SyncToAsync.thread_sensitive_context.get(None)
+        or server_context is not None
         or await sync_to_async(_in_transaction)()
     ):
         await sync_to_async(run)()

@@ -37,7 +37,7 @@ def write_methods(callback: Any) -> list[WriteMethod]:
     """Empty unless the route is ninja's, which repeats a path's route for each operation."""
     found: dict[str, WriteMethod] = {}
     for operation in operations(callback):
-        marks = getattr(operation.view_func, MARKS, ())
+        marks = list(getattr(operation.view_func, MARKS, ()))
         exempt = bool(marks) and marks[-1].exempt
         for method in sorted(WRITE_METHODS.intersection(operation.methods)):
             policy = policy_for(FunctionView(operation.view_func), method) if marks else None
