@@ -4,7 +4,7 @@ from django.urls import path
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import SimpleRouter
 
-from .ledger import contracts, pages, views
+from .ledger import api, contracts, pages, views
 
 router = SimpleRouter()
 router.register("accounts", views.AccountViewSet)
@@ -20,6 +20,7 @@ urlpatterns = [
     path("send/", pages.SendMoney.as_view(), name="send-money"),
     path("send/<int:pk>/", pages.MoneySent.as_view(), name="money-sent"),
     path("login/", LoginView.as_view(template_name="ledger/login.html", next_page="send-money")),
+    path("ninja/", api.api.urls),
     path("schema/", SpectacularAPIView.as_view(), name="schema"),
     path("admin/", admin.site.urls),
 ]
