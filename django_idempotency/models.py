@@ -2,55 +2,19 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
 from typing import Any, ClassVar, Self, TypeVar
 
-from django.conf import settings
 from django.db import models, router
 from django.db.models import Q
-from django.db.models.functions import Now
-from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from . import _ids
+from ._columns import UtcDateTimeField
+from ._columns import UtcNow as UtcNow
 
 __all__ = ["CommandReceipt", "Reconciliation", "Reservation"]
 
 _Model = TypeVar("_Model", bound=models.Model)
-
-
-class _UtcDateTimeField(models.DateTimeField):
-    """Holds UTC. Django takes a column without a zone to be in the project's or the database's."""
-
-    def from_db_value(self, value: datetime | None, expression: Any, connection: Any) -> Any:
-        if value is None or connection.features.supports_timezones:
-            return value
-        moment = value.replace(tzinfo=UTC)
-        if settings.USE_TZ:
-            return moment
-        return timezone.make_naive(moment, timezone.get_default_timezone())
-
-    def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> Any:
-        value = value if prepared else self.get_prep_value(value)
-        if isinstance(value, datetime) and not connection.features.supports_timezones:
-            if timezone.is_naive(value):
-                value = timezone.make_aware(value, timezone.get_default_timezone())
-            value = timezone.make_naive(value, UTC)
-        return super().get_db_prep_value(value, connection, prepared=True)
-
-    def deconstruct(self) -> Any:
-        # The column is an ordinary one, so migrations need not know.
-        name, _path, args, kwargs = super().deconstruct()
-        return name, "django.db.models.DateTimeField", args, kwargs
-
-
-class UtcNow(Now):
-    """The database's clock. App servers' clocks disagree, so none of them decides anything."""
-
-    output_field = _UtcDateTimeField()
-
-    def as_mysql(self, compiler: Any, connection: Any, **context: Any) -> Any:
-        return self.as_sql(compiler, connection, template="UTC_TIMESTAMP(6)", **context)
 
 
 class Mode(models.TextChoices):
@@ -140,10 +104,10 @@ class Record(_Columns):
     object_hidden = models.BooleanField(default=False)
     # Kept here, so that a reservation can be completed without its view.
     retention = models.DurationField(null=True)
-    created_at = _UtcDateTimeField(_("start time"))
-    abandon_at = _UtcDateTimeField(null=True)
-    completed_at = _UtcDateTimeField(_("completed"), null=True)
-    expires_at = _UtcDateTimeField(_("expires"), null=True)
+    created_at = UtcDateTimeField(_("start time"))
+    abandon_at = UtcDateTimeField(null=True)
+    completed_at = UtcDateTimeField(_("completed"), null=True)
+    expires_at = UtcDateTimeField(_("expires"), null=True)
 
     objects: ClassVar[Any] = RecordManager()
 
@@ -218,7 +182,7 @@ class Reconciliation(_Columns):
     action = models.CharField(_("action"), max_length=11, choices=Action)
     operator = models.TextField(_("operator"), blank=True)
     note = models.TextField(_("note"), blank=True)
-    created_at = _UtcDateTimeField(_("time"))
+    created_at = UtcDateTimeField(_("time"))
 
     objects: ClassVar[Any] = WriteDatabaseManager()
 
