@@ -41,3 +41,25 @@ class UtcNow(Now):
 
     def as_mysql(self, compiler: Any, connection: Any, **context: Any) -> Any:
         return self.as_sql(compiler, connection, template="UTC_TIMESTAMP(6)", **context)
+
+
+# Version 1.0 lists, frees and purges any row that has one of its own modes and states. So a row
+# that it would misread spells them differently.
+SPELLINGS = {
+    "receipt": "fn_receipt",
+    "reservation": "fn_reserved",
+    "resumable": "fn_resuming",
+    "completed": "done",
+}
+_MEANINGS = {spelling: meaning for meaning, spelling in SPELLINGS.items()}
+
+
+class RespelledField(models.CharField):
+    """Reads either spelling as the plain one. Filters and writes say which they mean."""
+
+    def from_db_value(self, value: str, expression: Any, connection: Any) -> str:
+        return _MEANINGS.get(value, value)
+
+    def deconstruct(self) -> Any:
+        name, _path, args, kwargs = super().deconstruct()
+        return name, "django.db.models.CharField", args, kwargs

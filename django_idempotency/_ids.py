@@ -1,19 +1,28 @@
 """The identifiers that are derived from a key, and those that are made up.
 
-Users have the results of `digest` and `downstream_key` in their databases and at their
-providers. Neither may ever change.
+Users have the digests in their databases, and downstream keys at their providers. None of them
+may ever change.
 """
 
 import hashlib
 import json
 import os
 import time
+from collections.abc import Iterable
 
 MAX_KEY_LENGTH = 255
 
 
 def digest(scope: str, key: str) -> str:
     return _hashed("key", scope, key)
+
+
+def function_digest(name: str, parts: Iterable[str]) -> str:
+    return _hashed("function", name, *parts)
+
+
+def step_digests(command_id: object, names: Iterable[str]) -> list[str]:
+    return [_hashed("step", str(command_id), name) for name in names]
 
 
 def downstream_key(key_digest: str, fingerprint: str, name: str) -> str:

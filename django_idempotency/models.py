@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import models, router
-from django.db.models import Q
+from django.db.models import Case, Q, Value, When
 from django.utils.translation import gettext_lazy as _
 
 from . import _ids
-from ._columns import UtcDateTimeField
+from ._columns import SPELLINGS, RespelledField, UtcDateTimeField
 from ._columns import UtcNow as UtcNow
 
 __all__ = ["CommandReceipt", "Reconciliation", "Reservation"]
@@ -20,10 +20,11 @@ _Model = TypeVar("_Model", bound=models.Model)
 class Mode(models.TextChoices):
     RESERVATION = "reservation"
     RECEIPT = "receipt"
+    RESUMABLE = "resumable"
 
 
 class State(models.TextChoices):
-    """What is stored. "Abandoned" and "expired" are these states plus the passing of time."""
+    """What is stored. "Abandoned", "interrupted" and "expired" are these plus the clock."""
 
     RUNNING = "running"
     INDETERMINATE = "indeterminate"
@@ -33,7 +34,13 @@ class State(models.TextChoices):
 
 
 UNRESOLVED = (State.RUNNING, State.INDETERMINATE)
-FINISHED = (State.COMPLETED, State.HOOK_FAILED)
+COMPLETED = (State.COMPLETED, SPELLINGS[State.COMPLETED])
+FINISHED = (*COMPLETED, State.HOOK_FAILED)
+
+_STOPPED = Q(state=State.RUNNING, abandon_at__lte=UtcNow())
+ABANDONED = _STOPPED & Q(resume_until=None)
+FAILED = Q(state=State.INDETERMINATE) | _STOPPED & Q(resume_until__lte=UtcNow())
+RESUMABLE = _STOPPED & Q(resume_until__gt=UtcNow())
 
 
 class RecordQuerySet(models.QuerySet[_Model]):
@@ -41,16 +48,20 @@ class RecordQuerySet(models.QuerySet[_Model]):
         return self.filter(state=State.RUNNING, abandon_at__gt=UtcNow())
 
     def failed(self) -> Self:
-        return self.filter(state=State.INDETERMINATE)
+        return self.filter(FAILED, state__in=UNRESOLVED)
 
     def abandoned(self) -> Self:
-        return self.filter(state=State.RUNNING, abandon_at__lte=UtcNow())
+        return self.filter(ABANDONED)
 
     def indeterminate(self) -> Self:
         """Those that wait to be reconciled: the failed and the abandoned."""
-        return self.filter(
-            Q(state=State.INDETERMINATE) | Q(abandon_at__lte=UtcNow()), state__in=UNRESOLVED
-        )
+        return self.filter(FAILED | ABANDONED, state__in=UNRESOLVED)
+
+    def interrupted(self) -> Self:
+        """The operations that a retry would resume. An indeterminate step blocks its own."""
+        blocking = Record.objects.using(self.db).indeterminate().exclude(operation_id=None)
+        operations = self.filter(RESUMABLE, operation_id=None)
+        return operations.exclude(command_id__in=blocking.values("operation_id"))
 
     def expired(self) -> Self:
         return self.filter(state__in=FINISHED, expires_at__lte=UtcNow())
@@ -66,7 +77,7 @@ class WriteDatabaseManager(models.Manager[_Model]):
 class RecordManager(WriteDatabaseManager.from_queryset(RecordQuerySet)):  # type: ignore[misc]
     def get_queryset(self) -> Any:
         records = super().get_queryset()
-        return records.filter(mode=self.model.only_mode) if self.model.only_mode else records
+        return records.filter(mode__in=self.model.only_modes) if self.model.only_modes else records
 
 
 class _Columns(models.Model):
@@ -94,12 +105,12 @@ class _Columns(models.Model):
 
 
 class Record(_Columns):
-    only_mode: ClassVar[Mode | None] = None
+    only_modes: ClassVar[tuple[str, ...]] = ()
 
     digest = models.UUIDField(primary_key=True)
     fingerprint = models.TextField()
-    mode = models.CharField(max_length=11, choices=Mode)
-    state = models.CharField(max_length=13, choices=State)
+    mode = RespelledField(max_length=11, choices=Mode)
+    state = RespelledField(max_length=13, choices=State)
     # The operation itself put its object out of the caller's reach.
     object_hidden = models.BooleanField(default=False)
     # Kept here, so that a reservation can be completed without its view.
@@ -108,6 +119,20 @@ class Record(_Columns):
     abandon_at = UtcDateTimeField(null=True)
     completed_at = UtcDateTimeField(_("completed"), null=True)
     expires_at = UtcDateTimeField(_("expires"), null=True)
+
+    # Of a resumable record. Its attempts share a command id, so each has a token as its fence.
+    attempt = models.UUIDField(null=True)
+    abandon_after = models.DurationField(null=True)
+    resume_within = models.DurationField(null=True)
+    resume_until = UtcDateTimeField(null=True)
+    # The steps begun, in order. Their digests follow from these names, so they need no index.
+    step_names = models.JSONField(null=True)
+    # Those of them that an operator said no attempt needs to reach.
+    waived_steps = models.JSONField(null=True)
+
+    # Of a step.
+    operation_id = models.UUIDField(null=True)
+    step_name = models.TextField(null=True)  # noqa: DJ001 (MySQL cannot add a default at once)
 
     objects: ClassVar[Any] = RecordManager()
 
@@ -126,11 +151,16 @@ class Record(_Columns):
                 name="idempotency_possible_state",
                 condition=(
                     Q(response_status=None, response_body=None, expires_at=None)
-                    & (Q(state=State.RUNNING) | Q(state=State.INDETERMINATE, mode=Mode.RESERVATION))
+                    & (
+                        Q(state=State.RUNNING)
+                        | Q(state=State.INDETERMINATE) & ~Q(mode=Mode.RECEIPT)
+                    )
                     | Q(response_status__isnull=False)
                     & (Q(state=State.COMPLETED) | Q(state=State.HOOK_FAILED, mode=Mode.RECEIPT))
+                    | Q(state=SPELLINGS[State.COMPLETED])
+                    | Q(state=State.HOOK_FAILED, mode=SPELLINGS[Mode.RECEIPT])
                 )
-                & (Q(mode=Mode.RECEIPT) | Q(mode=Mode.RESERVATION, abandon_at__isnull=False)),
+                & (Q(mode=Mode.RECEIPT) | Q(abandon_at__isnull=False)),
             ),
         )
 
@@ -138,12 +168,33 @@ class Record(_Columns):
         return self.key
 
     def downstream_key(self, name: str) -> str:
-        """What `request.idempotency.downstream_key(name)` gave the handler."""
-        return _ids.downstream_key(str(self.digest), self.fingerprint, name)
+        """What `current().downstream_key(name)` gave the user's code."""
+        if (owner := self.operation if self.operation_id else self) is None:
+            raise LookupError(f"The operation of the step {self.step_name!r} is gone.")
+        return _ids.downstream_key(str(owner.digest), owner.fingerprint, name)
+
+    @property
+    def operation(self) -> Reservation | None:
+        """The record of the operation that this is a step of."""
+        if self.operation_id is None:
+            return None
+        records = Reservation.objects.using(self._state.db)
+        return records.filter(command_id=self.operation_id).first()
+
+    @property
+    def steps(self) -> RecordQuerySet[Reservation]:
+        """The records of this operation's steps, in the order in which they began."""
+        records = Reservation.objects.using(self._state.db)
+        names = records.filter(command_id=self.command_id).values_list("step_names", flat=True)
+        digests = _ids.step_digests(self.command_id, names.first() or ())
+        places = (When(digest=digest, then=place) for place, digest in enumerate(digests))
+        return records.filter(digest__in=digests).order_by(Case(*places, default=Value(0)))
 
 
 class Reservation(Record):
-    only_mode = Mode.RESERVATION
+    """Every record but the receipts of requests."""
+
+    only_modes = (Mode.RESERVATION, Mode.RESUMABLE, *(SPELLINGS[mode] for mode in Mode))
 
     class Meta:
         proxy = True
@@ -158,7 +209,7 @@ class Reservation(Record):
 
 
 class CommandReceipt(Record):
-    only_mode = Mode.RECEIPT
+    only_modes = (Mode.RECEIPT, SPELLINGS[Mode.RECEIPT])
 
     class Meta:
         proxy = True
