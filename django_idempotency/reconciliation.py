@@ -64,7 +64,7 @@ def complete(
     """It happened: store the response that a retry will get."""
     response = given_response(status, body, headers or {}, content_type)
     hidden = reservation.method == "DELETE" if object_hidden is None else object_hidden
-    columns = completion(response, reservation.retention, hidden=hidden)
+    columns = completion(reservation, response, hidden=hidden)
     stored = _stored(reservation)
     with transaction.atomic(stored.db):
         if not stored.indeterminate().update(**columns):

@@ -31,7 +31,7 @@ class MySQLStore(Store):
     def _mode_while_running(self) -> str:
         # Nobody sees a running receipt unless a statement such as TRUNCATE commits it. Then it
         # is a reservation in all but name, and must be one to be abandoned if its worker dies.
-        return Mode.RESERVATION
+        return Mode.RESERVATION if self.claim.mode == Mode.RECEIPT else self.claim.mode
 
     def _insert(self) -> bool:
         with self._giving_way(after_seconds=0):

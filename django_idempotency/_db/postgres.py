@@ -12,6 +12,7 @@ from typing import Any
 from ..models import Record
 from .rows import Result, Row
 from .store import Store
+from .writes import completed_state, stored_mode
 
 _TABLE = Record._meta.db_table
 _LATER = "statement_timestamp() + %s::interval"
@@ -21,17 +22,21 @@ _LATER = "statement_timestamp() + %s::interval"
 _INSERT = f"""
 INSERT INTO {_TABLE} (
     digest, fingerprint, key, actor, view_name, method, path, mode, command_id, request_id,
-    retention, abandon_at, created_at, state, failure, notes, response_headers, object_hidden
+    retention, abandon_after, attempt, resume_within, abandon_at, resume_until,
+    created_at, state, failure, notes, response_headers, object_hidden
 )
 SELECT %s, %s, %s, %s, %s, %s, %s, %s, %s, %s,
-    %s, {_LATER}, statement_timestamp(), 'running', '', '{{}}', '', false
+    %s, %s, %s, %s, {_LATER}, {_LATER},
+    statement_timestamp(), 'running', '', '{{}}', '', false
 WHERE pg_try_advisory_xact_lock(%s)
 ON CONFLICT DO NOTHING
 """
 _FIND = f"""
 SELECT state, mode, fingerprint, method, path, command_id::text, request_id,
     response_status, response_headers, response_body, object_hidden,
-    abandon_at <= statement_timestamp(), expires_at <= statement_timestamp()
+    abandon_at <= statement_timestamp(), expires_at <= statement_timestamp(),
+    state = 'running' AND abandon_at <= statement_timestamp()
+        AND resume_until > statement_timestamp()
 FROM {_TABLE} WHERE digest = %s
 """
 _DELETE_EXPIRED = f"""
@@ -41,20 +46,23 @@ WHERE digest = %s AND expires_at <= statement_timestamp() AND pg_try_advisory_xa
 # IS TRUE hides two indexed columns from the planner, which then weighs only the primary key.
 _COMPLETE = f"""
 UPDATE {_TABLE}
-SET state = 'completed', response_status = %s, response_headers = %s, response_body = %s,
+SET state = %s, response_status = %s, response_headers = %s, response_body = %s,
     notes = %s, object_hidden = %s, completed_at = statement_timestamp(), expires_at = {_LATER}
-WHERE digest = %s AND (command_id = %s AND state = 'running') IS TRUE
+WHERE digest = %s AND (coalesce(attempt, command_id) = %s AND state = 'running') IS TRUE
 """
 
 
 class PostgresStore(Store):
-    def complete(self, response: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
+    def complete(self, result: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
         claim = self.claim
-        result = (*response, json.dumps(notes) if notes else "{}", hidden, claim.retention)
-        return self._write(_COMPLETE, *result, claim.digest, claim.command_id)
+        columns = (*result, json.dumps(notes) if notes else "{}", hidden, claim.retention)
+        fence = claim.attempt or claim.command_id
+        return self._write(_COMPLETE, completed_state(claim), *columns, claim.digest, fence)
 
     def _insert(self) -> bool:
-        return self._write(_INSERT, *self.claim, self._lock_id())
+        claim = self.claim._replace(mode=stored_mode(self.claim, self.claim.mode))
+        deadlines = (claim.abandon_after, claim.resume_within)
+        return self._write(_INSERT, *claim, *deadlines, self._lock_id())
 
     def _find(self) -> Row | None:
         with self.connection.cursor() as cursor:

@@ -20,10 +20,15 @@ class Claim(NamedTuple):
     request_id: str
     retention: timedelta | None
     abandon_after: timedelta
+    # Of a resumable operation or step.
+    attempt: str | None = None
+    resume_within: timedelta | None = None
 
 
 class Result(NamedTuple):
-    status: int
+    """A function's has only a body."""
+
+    status: int | None
     headers: str
     body: bytes | None
 
@@ -41,9 +46,10 @@ class Row(NamedTuple):
     path: str = ""
     command_id: UUID | str = ""
     request_id: str = ""
-    response_status: int = 0
+    response_status: int | None = None
     response_headers: str = ""
     response_body: bytes | None = None
     object_hidden: bool = False
     is_abandoned: bool | None = None
     is_expired: bool | None = None
+    is_resumable: bool | None = None

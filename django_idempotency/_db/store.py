@@ -1,4 +1,4 @@
-"""Claims and completions, on any database. It knows nothing of requests or of DRF."""
+"""Claims and completions, on any database."""
 
 from __future__ import annotations
 
@@ -7,25 +7,29 @@ from typing import Any
 from django.db import IntegrityError, connections, transaction
 from django.db.models import Q
 
-from ..models import Mode, Reconciliation, Record, State, UtcNow
+from ..models import RESUMABLE, Mode, Reconciliation, Record, State, UtcNow
 from .rows import Claim, Result, Row
-from .writes import audit, completion, delete_rows
+from .writes import audit, completion, delete_rows, finished_steps, stored_mode
 
 # Whoever is in the way but cannot be seen has not committed yet.
-_UNCOMMITTED = Row(State.RUNNING, Mode.RECEIPT)
+UNCOMMITTED = Row(State.RUNNING, Mode.RECEIPT)
 
 
 class Store:
     """One attempt's access to its record.
 
-    Every write after the claim names the command id, so an attempt that lost its key can never
-    touch the record of the attempt that has it now.
+    Every write after the claim names the command id, or a resumable attempt's own token. So an
+    attempt that lost its key can never touch the record of the attempt that has it now.
     """
 
     def __init__(self, alias: str, claim: Claim) -> None:
         self.alias = alias
         self.claim = claim
         self.connection = connections[alias]
+
+    def running(self) -> Any:
+        """Its record, for as long as that is still this attempt's to write."""
+        return self._own().filter(state=State.RUNNING)
 
     def take_key(self) -> Row | None:
         """None if the key is now ours, else its row. Only an INSERT can make it ours."""
@@ -35,29 +39,54 @@ class Store:
         if row is not None:
             if not row.is_expired:
                 return row
+            for steps in finished_steps(self._with_key().expired()):
+                delete_rows(steps)
             self._delete_expired()
-        return None if self._insert() else _UNCOMMITTED
+        return None if self._insert() else UNCOMMITTED
 
-    def complete(self, response: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
-        columns = completion(response, self.claim.retention, hidden=hidden)
-        return bool(self._running().update(mode=self.claim.mode, notes=notes, **columns))
+    def take_over(self, row: Row) -> bool:
+        """Make an interrupted record ours. Of several attempts that try, one does."""
+        claim = self.claim
+        interrupted = self._takeable().filter(command_id=row.command_id)
+        if taken := interrupted.update(
+            attempt=claim.attempt,
+            request_id=claim.request_id,
+            failure="",
+            abandon_after=claim.abandon_after,
+            abandon_at=UtcNow() + claim.abandon_after,
+        ):
+            self.claim = claim._replace(command_id=str(row.command_id))
+        return bool(taken)
+
+    def complete(self, result: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
+        columns = completion(self.claim, result, hidden=hidden)
+        mode = stored_mode(self.claim, self.claim.mode)
+        return bool(self.running().update(mode=mode, notes=notes, **columns))
+
+    def mark_interrupted(self, failure: str, notes: dict[str, Any] | None = None) -> bool:
+        kept = {} if notes is None else {"notes": notes}
+        return bool(self.running().update(abandon_at=UtcNow(), failure=failure, **kept))
 
     def mark_indeterminate(self, failure: str, notes: dict[str, Any]) -> bool:
-        return bool(self._running().update(state=State.INDETERMINATE, failure=failure, notes=notes))
+        return bool(self.running().update(state=State.INDETERMINATE, failure=failure, notes=notes))
 
     def mark_hook_failed(self, failure: str) -> None:
         self._own().update(state=State.HOOK_FAILED, failure=failure)
 
     def save_notes(self, notes: dict[str, Any]) -> None:
-        self._running().update(notes=notes)
+        self.running().update(notes=notes)
 
     def free_key(self) -> bool:
-        return bool(delete_rows(self._running()))
+        return bool(delete_rows(self.running().filter(step_names__isnull=True)))
 
     def left_it_as(self, state: State | None) -> bool:
         """Whether this attempt, and no operator, left its record in that state. None is freed."""
         if self._own().values_list("state", flat=True).first() != state:
             return False
+        if self.claim.attempt:  # Whoever settles a resumable record replaces its token.
+            same_id = self._with_key().filter(command_id=self.claim.command_id)
+            if state or same_id.exists():
+                return bool(state)
         trail = Reconciliation.objects.using(self.alias).filter(command_id=self.claim.command_id)
         return not trail.exists()
 
@@ -88,32 +117,45 @@ class Store:
         return Record.objects.using(self.alias).filter(digest=self.claim.digest)
 
     def _own(self) -> Any:
+        if self.claim.attempt:
+            return self._with_key().filter(attempt=self.claim.attempt)
         return self._with_key().filter(command_id=self.claim.command_id)
 
-    def _running(self) -> Any:
-        return self._own().filter(state=State.RUNNING)
+    def _takeable(self) -> Any:
+        return self._with_key().filter(RESUMABLE)
 
     def _insert(self) -> bool:
-        columns = {**self.claim._asdict(), "mode": self._mode_while_running()}
-        abandon_after = columns.pop("abandon_after")
-        record = Record(
-            state=State.RUNNING,
-            created_at=UtcNow(),
-            abandon_at=UtcNow() + abandon_after,
-            **columns,
-        )
         try:
             with transaction.atomic(self.alias):
-                Record.objects.using(self.alias).bulk_create([record])
+                self._create(self._new_columns())
         except IntegrityError:
             return False
         return True
 
+    def _new_columns(self) -> dict[str, Any]:
+        claim = self.claim
+        return {
+            **claim._asdict(),
+            "mode": stored_mode(claim, self._mode_while_running()),
+            "state": State.RUNNING,
+            "created_at": UtcNow(),
+            "abandon_at": UtcNow() + claim.abandon_after,
+            "resume_until": claim.resume_within and UtcNow() + claim.resume_within,
+        }
+
+    def _create(self, columns: dict[str, Any]) -> None:
+        Record.objects.using(self.alias).bulk_create([Record(**columns)])
+
     def _find(self) -> Row | None:
-        rows = self._with_key().annotate(
-            is_abandoned=Q(abandon_at__lte=UtcNow()), is_expired=Q(expires_at__lte=UtcNow())
-        )
-        return next(map(Row._make, rows.values_list(*Row._fields)), None)
+        return next(map(Row._make, as_rows(self._with_key())), None)
 
     def _delete_expired(self) -> None:
         delete_rows(self._with_key().expired())
+
+
+def as_rows(records: Any, *more_columns: str) -> Any:
+    return records.annotate(
+        is_abandoned=Q(abandon_at__lte=UtcNow()),
+        is_expired=Q(expires_at__lte=UtcNow()),
+        is_resumable=RESUMABLE,
+    ).values_list(*Row._fields, *more_columns)

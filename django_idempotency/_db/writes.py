@@ -1,10 +1,12 @@
 """The writes that attempts, operators and the purge have in common."""
 
-from datetime import timedelta
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
-from .._ids import new_id
-from ..models import Reconciliation, Record, State, UtcNow
+from .._columns import SPELLINGS
+from .._ids import new_id, step_digests
+from ..models import FINISHED, Mode, Reconciliation, Record, State, UtcNow
 from .rows import Claim, Result
 
 _AUDITED = (
@@ -20,13 +22,22 @@ _AUDITED = (
 )
 
 
-def completion(response: Result, retention: timedelta | None, *, hidden: bool) -> dict[str, Any]:
+def stored_mode(subject: Claim | Record, mode: str) -> str:
+    return mode if subject.method else SPELLINGS[mode]
+
+
+def completed_state(subject: Claim | Record) -> str:
+    is_format_1 = subject.method and subject.mode != Mode.RESUMABLE
+    return State.COMPLETED if is_format_1 else SPELLINGS[State.COMPLETED]
+
+
+def completion(subject: Claim | Record, result: Result, *, hidden: bool) -> dict[str, Any]:
     return {
-        "state": State.COMPLETED,
+        "state": completed_state(subject),
         "object_hidden": hidden,
         "completed_at": UtcNow(),
-        "expires_at": retention and UtcNow() + retention,
-        **response.columns(),
+        "expires_at": subject.retention and UtcNow() + subject.retention,
+        **result.columns(),
     }
 
 
@@ -46,3 +57,11 @@ def delete_rows(queryset: Any) -> int:
     primary key, which would take a record that had changed in between.
     """
     return queryset._raw_delete(queryset.db)
+
+
+def finished_steps(operations: Any) -> Iterator[Any]:
+    """Querysets that together hold the finished steps of these operations."""
+    with_steps = operations.filter(step_names__isnull=False).values_list("command_id", "step_names")
+    digests = (digest for row in with_steps for digest in step_digests(*row))
+    while batch := list(islice(digests, 1000)):
+        yield Record.objects.using(operations.db).filter(digest__in=batch, state__in=FINISHED)

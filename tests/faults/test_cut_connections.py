@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 UNAVAILABLE, BLOCKED = "503 idempotency_unavailable", "503 idempotency_indeterminate"
 # Outside a transaction each of these statements is its own commit.
-CLAIM, COMPLETION = "INSERT INTO django_idempotency_record", "SET state = 'completed'"
+CLAIM, COMPLETION = "INSERT INTO django_idempotency_record", "response_status = "
 
 # The request, the cut, the first answer, the retry's answer, and the effects in the end.
 CASES = [
