@@ -7,10 +7,13 @@ may ever change.
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Iterable
 
 MAX_KEY_LENGTH = 255
+UUID_PATTERN = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_UUID = re.compile(UUID_PATTERN)
 
 
 def digest(scope: str, key: str) -> str:
@@ -44,3 +47,8 @@ def _uuid(digits: str, version: int) -> str:
     variant = "89ab"[int(digits[16], 16) % 4]
     middle = f"{digits[8:12]}-{version}{digits[13:16]}-{variant}{digits[17:20]}"
     return f"{digits[:8]}-{middle}-{digits[20:32]}"
+
+
+def normalised(key: str) -> str:
+    """A UUID is one key in either case."""
+    return key if key.islower() or not _UUID.fullmatch(key) else key.lower()

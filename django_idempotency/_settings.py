@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
 from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.db import DEFAULT_DB_ALIAS, router
 from django.dispatch import receiver
@@ -42,6 +43,19 @@ def default_database() -> str:
 def databases() -> Sequence[str]:
     aliases = _read("IDEMPOTENCY_DATABASES", None)
     return [default_database()] if aliases is None else aliases
+
+
+def database(using: str | Callable[..., str] | None, /, *args: Any, **kwargs: Any) -> str:
+    """Where an operation's record is. A callable `using` gets the arguments."""
+    alias = using(*args, **kwargs) if callable(using) else using
+    if using is None:
+        alias = default_database()
+    if alias is None or alias not in databases():
+        raise ImproperlyConfigured(
+            f"This operation's key would be stored in the database {alias!r}, which the admin and "
+            "the purge would miss. Add it to IDEMPOTENCY_DATABASES."
+        )
+    return alias
 
 
 def chosen_databases(alias: str | None) -> Sequence[str]:

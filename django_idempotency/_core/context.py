@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 from uuid import UUID
 
+from asgiref.sync import sync_to_async
 from django.core.serializers.json import DjangoJSONEncoder
 
 from .. import _ids
@@ -15,8 +20,29 @@ from .attempt import Attempt
 MAX_NOTES_BYTES = 16 * 1024
 
 
+_current: ContextVar[IdempotencyContext] = ContextVar("idempotency")
+
+
+def current() -> IdempotencyContext:
+    """The context of the innermost running operation."""
+    if (context := _current.get(None)) is None:
+        raise LookupError(
+            "No operation is running. current() works inside a protected view or a once function."
+        )
+    return context
+
+
+@contextmanager
+def as_current(context: IdempotencyContext) -> Iterator[None]:
+    token = _current.set(context)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
 class IdempotencyContext:
-    """The type of `request.idempotency`."""
+    """The type of `current()` and of `request.idempotency`."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
@@ -37,23 +63,27 @@ class IdempotencyContext:
         return self._attempt.request_id
 
     def downstream_key(self, name: str) -> str:
-        """A key to send to a provider: the same whenever this request comes with this key."""
+        """A key to send to a provider: the same whenever this operation comes with this key."""
         if claim := self._attempt.claim:
             return _ids.downstream_key(claim.digest, claim.fingerprint, name)
         return _ids.downstream_key(self._attempt.command_id, "", name)
 
     def note(self, **facts: Any) -> None:
-        """Save evidence for whoever reconciles this request."""
+        """Save evidence for whoever reconciles this operation."""
         attempt = self._attempt
         text = json.dumps({**attempt.notes, **facts}, cls=DjangoJSONEncoder, allow_nan=False)
         if len(text) > MAX_NOTES_BYTES:
             raise ValueError(
-                f"A request's notes may take {MAX_NOTES_BYTES} bytes as JSON, and these would "
+                f"An operation's notes may take {MAX_NOTES_BYTES} bytes as JSON, and these would "
                 f"take {len(text)}. Note a reference to the data instead."
             )
         attempt.notes = storable(json.loads(text))
         if attempt.save_notes:
             attempt.save_notes()
+
+    async def anote(self, **facts: Any) -> None:
+        """`note`, for async code."""
+        await sync_to_async(partial(self.note, **facts))()
 
     def mark_no_effect(self) -> None:
         """Vouch that nothing happened, so that the key is freed however the handler ends."""

@@ -26,6 +26,7 @@ class Rules:
     retention: timedelta | None = None
     wait: timedelta = timedelta(0)
     abandon_after: timedelta = timedelta(minutes=5)
+    resume_within: timedelta = timedelta(hours=12)
     commit_client_errors: bool = False
     # Replay a completed operation even if its result is gone.
     status_suffices: bool = False

@@ -78,7 +78,7 @@ def _run_in(block: Block, attempt: Attempt, rules: Rules, work: Work) -> Result 
             raise
         raise RuntimeError(
             "A durable atomic block cannot run inside a receipt, whose transaction is around "
-            "the whole handler. Remove durable=True, or give the view a reservation."
+            "the whole handler. Remove durable=True, or use a reservation."
         ) from error
     if not outcome.writes_stand(ending, attempt, rules, watch):
         return None

@@ -4,13 +4,13 @@ from contextlib import suppress
 from functools import partial
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error, connections
+from django.db import Error
 
 from .. import _codes
 from .._db.errors import is_contention
 from .._db.rows import Result, Row
 from .._db.store import Store
-from .._db.transactions import commits_at_once, with_retries
+from .._db.transactions import aliases_in_transaction, commits_at_once, with_retries
 from .._db.watch import Watch
 from .._text import dotted_name
 from . import outcome
@@ -22,7 +22,7 @@ from .work import Ending, Work
 
 
 def run(attempt: Attempt, rules: Rules, work: Work, store: Store) -> Row | None:
-    _require_own_commits(work, store)
+    require_own_commits(work, store)
     with outcome.unavailable_if_transient():
         if row := _reserve(rules, work, store):
             return row
@@ -38,16 +38,21 @@ def run(attempt: Attempt, rules: Rules, work: Work, store: Store) -> Row | None:
     return None
 
 
-def _require_own_commits(work: Work, store: Store) -> None:
+def require_own_commits(work: Work, store: Store) -> None:
     # A transaction on another database counts too: were it to commit after the result is
     # stored, and fail, a lost write would replay as a success.
-    in_use = connections.all(initialized_only=True)
-    for alias in (store.alias, *(other.alias for other in in_use if other.in_atomic_block)):
+    claim = store.claim
+    for alias in (store.alias, *aliases_in_transaction()):
         if not commits_at_once(alias, after_ending=work.blocks.get(alias)):
+            fix = (
+                "Put @idempotent on the class or above @api_view, and any atomic() inside the "
+                "handler."
+                if claim.method
+                else "Call it after that transaction, as transaction.on_commit() does."
+            )
             raise ImproperlyConfigured(
-                f"A reservation must commit before its handler runs, but {store.claim.view_name} "
-                f"is inside a transaction on {alias!r} that it cannot end. Put @idempotent on the "
-                "class or above @api_view, and any atomic() inside the handler."
+                f"In {claim.mode} mode the key must commit first, but {claim.view_name} "
+                f"is inside a transaction on {alias!r} that it cannot end. {fix}"
             )
 
 

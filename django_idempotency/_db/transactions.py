@@ -100,3 +100,11 @@ def reconnect_if_lost(alias: str) -> None:
 def open_blocks(connection: Any) -> list[transaction.Atomic]:
     """The open `atomic()` blocks, less those that a TestCase wraps around a whole test."""
     return [block for block in connection.atomic_blocks if not block._from_testcase]
+
+
+def aliases_in_transaction() -> list[str]:
+    """Where this thread's writes would not be durable at once."""
+    in_use = connections.all(initialized_only=True)
+    return [
+        each.alias for each in in_use if each.in_atomic_block and not commits_at_once(each.alias)
+    ]
