@@ -1,11 +1,16 @@
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import _ids
 from .._db.rows import Claim
 from .operation import Rules
+
+if TYPE_CHECKING:
+    from .steps import Steps
 
 
 @dataclass
@@ -21,7 +26,19 @@ class Attempt:
     save_notes: Callable[[], None] | None = None
     no_effect: bool = False
     announced_keyless: bool = False
+    # While resumable work runs.
+    steps: Steps | None = None
+    # Why a resumable operation must not be resumed.
+    needs_a_person: str = ""
+    # How it ended: its result is the record's, or it had lost its key by then.
+    is_stored: bool = False
+    is_late: bool = False
 
     @cached_property
     def command_id(self) -> str:
         return _ids.new_id()
+
+    @property
+    def innermost(self) -> Attempt:
+        """That of the running step, if there is one."""
+        return (self.steps and self.steps.running) or self

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
 from asgiref.sync import sync_to_async
+from django.core.exceptions import ImproperlyConfigured
 from django.core.serializers.json import DjangoJSONEncoder
 
 from .. import _ids
 from .._text import storable
 from .attempt import Attempt
+from .validation import NAME, RULES, ModeName, validate
 
 MAX_NOTES_BYTES = 16 * 1024
+_REQUIREMENTS = {**RULES, "name": NAME, "fn": (callable, "a callable, such as a lambda")}
+_Result = TypeVar("_Result")
 
 
 _current: ContextVar[IdempotencyContext] = ContextVar("idempotency")
@@ -70,7 +75,7 @@ class IdempotencyContext:
 
     def note(self, **facts: Any) -> None:
         """Save evidence for whoever reconciles this operation."""
-        attempt = self._attempt
+        attempt = self._attempt.innermost
         text = json.dumps({**attempt.notes, **facts}, cls=DjangoJSONEncoder, allow_nan=False)
         if len(text) > MAX_NOTES_BYTES:
             raise ValueError(
@@ -87,4 +92,23 @@ class IdempotencyContext:
 
     def mark_no_effect(self) -> None:
         """Vouch that nothing happened, so that the key is freed however the handler ends."""
-        self._attempt.no_effect = True
+        self._attempt.innermost.no_effect = True
+
+    def step(
+        self,
+        name: str,
+        fn: Callable[[], _Result],
+        *,
+        mode: ModeName,
+        abandon_after: timedelta | None = None,
+    ) -> _Result:
+        """Run `fn` as a step of this resumable operation, or give an earlier attempt's result."""
+        validate("step(): ", _REQUIREMENTS, name=name, fn=fn, mode=mode)
+        if abandon_after is not None:
+            validate("step(): ", _REQUIREMENTS, abandon_after=abandon_after)
+        if (steps := self._attempt.steps) is None:
+            raise ImproperlyConfigured(
+                f"The step {name!r} is outside a resumable operation. Give the view "
+                'presets.RESUMABLE, or the function mode="resumable".'
+            )
+        return steps.run(name, fn, mode, abandon_after)

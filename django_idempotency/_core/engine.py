@@ -1,20 +1,26 @@
 """The way into the core."""
 
+from collections.abc import Callable
+
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
-from .. import _codes, signals
+from .. import _codes, _ids, signals
 from .._db.mysql import MySQLStore
 from .._db.postgres import PostgresStore
 from .._db.rows import Claim, Row
 from .._db.store import Store
-from . import outcome, receipt, reservation
+from . import outcome, receipt, reservation, resumable
 from .attempt import Attempt
 from .events import announce
 from .operation import Operation, Rules, TurnedAway
 from .work import Work
 
-_MODES = {"receipt": receipt.run, "reservation": reservation.run}
+_MODES: dict[str, Callable[[Attempt, Rules, Work, Store], Row | None]] = {
+    "receipt": receipt.run,
+    "reservation": reservation.run,
+    "resumable": resumable.run,
+}
 _STORES: dict[str, type[Store]] = {"postgresql": PostgresStore, "mysql": MySQLStore}
 
 
@@ -29,6 +35,8 @@ def run(operation: Operation, rules: Rules, work: Work, attempt: Attempt) -> Row
         retention=rules.retention,
         abandon_after=rules.abandon_after,
     )
+    if rules.mode == "resumable":
+        claim = claim._replace(attempt=_ids.new_id(), resume_within=rules.resume_within)
     store = _STORES.get(connections[rules.database].vendor, Store)(rules.database, claim)
     try:
         with outcome.escaping(work):
@@ -50,6 +58,13 @@ def run_without_key(rules: Rules, work: Work, attempt: Attempt) -> None:
 
 def run_covered(outer: Rules, rules: Rules, work: Work, attempt: Attempt) -> None:
     """Protected work that is called by work which holds the key, and so answers for both."""
+    attempt = attempt.innermost
+    outer = attempt.rules or outer
+    if outer.mode == "resumable" != rules.mode:
+        raise ImproperlyConfigured(
+            f"Resumable code calls a handler with a {rules.mode}, which would run again when it "
+            "resumes. Call it in a step of that mode."
+        )
     if outer.mode == "receipt" and (rules.mode, rules.database) != ("receipt", outer.database):
         raise ImproperlyConfigured(
             "A handler with a receipt calls one whose effects its rollback cannot undo: a "

@@ -102,17 +102,27 @@ def _log_event(name: str, level: int, /, *, event: signals.Event, **kwargs: Any)
 
 
 def log_store_failure(claim: Claim, error: Exception) -> None:
-    _log_error(f"could not store the outcome ({dotted_name(error)})", claim)
+    _log(logging.ERROR, f"could not store the outcome ({dotted_name(error)})", claim)
 
 
 def log_hook_failure(claim: Claim, failure: str) -> None:
-    _log_error(f"an on_commit hook raised {failure}, and any later ones were skipped", claim)
+    _log(
+        logging.ERROR, f"an on_commit hook raised {failure}, and any later ones were skipped", claim
+    )
 
 
 def log_late_result(claim: Claim) -> None:
-    _log_error("a handler ended after its key was reconciled; see the audit trail", claim)
+    _log(
+        logging.ERROR,
+        "a handler ended after its key was reconciled or taken over; see the audit trail",
+        claim,
+    )
 
 
-def _log_error(what: str, claim: Claim) -> None:
+def log_interruption(claim: Claim, failure: str) -> None:
+    _log(logging.WARNING, f"interrupted by {failure}; a retry will resume it", claim)
+
+
+def _log(level: int, what: str, claim: Claim) -> None:
     message = "%s: view=%s request_id=%s command_id=%s"
-    logger.error(message, what, claim.view_name, claim.request_id, claim.command_id)
+    logger.log(level, message, what, claim.view_name, claim.request_id, claim.command_id)

@@ -33,6 +33,7 @@ def run(attempt: Attempt, rules: Rules, work: Work, store: Store) -> Row | None:
             if result := _run_in(block, attempt, rules, work):
                 _write_receipt(attempt, work, store, result)
                 block.commit()
+                attempt.is_stored = True
                 return None
     except BaseException as error:
         _roll_back(block, attempt, store, dotted_name(error))

@@ -1,6 +1,6 @@
 """Reservation mode: the key commits before the work runs, so it runs at most once."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 
 from django.core.exceptions import ImproperlyConfigured
@@ -20,11 +20,15 @@ from .operation import Rules, TurnedAway
 from .settling import settle
 from .work import Ending, Work
 
+_TakeKey = Callable[[], Row | None]
 
-def run(attempt: Attempt, rules: Rules, work: Work, store: Store) -> Row | None:
+
+def run(
+    attempt: Attempt, rules: Rules, work: Work, store: Store, take_key: _TakeKey | None = None
+) -> Row | None:
     require_own_commits(work, store)
     with outcome.unavailable_if_transient():
-        if row := _reserve(rules, work, store):
+        if row := _reserve(rules, work, store, take_key or store.take_key):
             return row
 
     attempt.save_notes = partial(_save_notes, attempt, store)
@@ -56,36 +60,30 @@ def require_own_commits(work: Work, store: Store) -> None:
             )
 
 
-def _reserve(rules: Rules, work: Work, store: Store) -> Row | None:
+def _reserve(rules: Rules, work: Work, store: Store, take_key: _TakeKey) -> Row | None:
     block = work.blocks.get(store.alias)
     if block:
         block.commit()
     store.connection.ensure_connection()
-    row = claim_or_wait(store, rules.wait, partial(_take_key, store))
+    row = claim_or_wait(store, rules.wait, partial(_try_to_take, store, take_key))
     if block:
         try:
             block.begin()
         except Error:
-            _take_back(store)
+            store.give_back()
             raise
     return row
 
 
-def _take_key(store: Store) -> Row | None:
+def _try_to_take(store: Store, take_key: _TakeKey) -> Row | None:
     try:
-        return store.take_key()
+        return take_key()
     except Error as error:
         # Under REPEATABLE READ, this is how a duplicate learns of a claim newer than its snapshot.
         if is_contention(error):
             raise TurnedAway(_codes.UNAVAILABLE) from error
-        _take_back(store)  # The claim may have committed unheard.
+        store.give_back()  # The claim may have committed unheard.
         raise
-
-
-def _take_back(store: Store) -> None:
-    """Free the key of work that has not run."""
-    with suppress(Error):
-        with_retries(store.alias, store.free_key)
 
 
 def _run_work(attempt: Attempt, work: Work) -> tuple[Result, str]:

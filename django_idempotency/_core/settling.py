@@ -22,9 +22,10 @@ def settle(attempt: Attempt, work: Work, store: Store, result: Result | None, fa
     attempt.save_notes = None
     try:
         if not _write_outcome(attempt, work, store, result, failure):
-            events.log_late_result(store.claim)
+            attempt.is_late = True
             ending = "mark_no_effect()" if attempt.no_effect else failure
-            store.audit_late_result(result, ending, attempt.notes)
+            if store.audit_late_result(result, ending, attempt.notes):
+                events.log_late_result(store.claim)
     except Exception as error:
         events.log_store_failure(store.claim, error)
         # If this fails too, the record stays running and is abandoned in time.
@@ -35,7 +36,7 @@ def settle(attempt: Attempt, work: Work, store: Store, result: Result | None, fa
 def _write_outcome(
     attempt: Attempt, work: Work, store: Store, result: Result | None, failure: str
 ) -> bool:
-    """False if the record was reconciled while the work ran."""
+    """False if the record was reconciled or taken over while the work ran."""
     if attempt.no_effect:
         return _end_as(None, store, store.free_key)
     if result is None or failure:
@@ -43,11 +44,18 @@ def _write_outcome(
     hidden = with_retries(store.alias, work.object_is_hidden)
     complete = partial(store.complete, result, attempt.notes, hidden=hidden)
     if completed := _end_as(State.COMPLETED, store, complete):
+        attempt.is_stored = True
         events.announce(signals.completed, store.claim, store.alias, result.status)
     return completed
 
 
 def _mark_failed(attempt: Attempt, store: Store, failure: str) -> bool:
+    if store.claim.attempt and not attempt.needs_a_person:
+        interrupt = partial(store.mark_interrupted, failure, attempt.notes)
+        if interrupted := with_retries(store.alias, interrupt):
+            events.log_interruption(store.claim, failure)
+        return interrupted
+    failure = attempt.needs_a_person or failure
     mark = partial(store.mark_indeterminate, failure, attempt.notes)
     if marked := _end_as(State.INDETERMINATE, store, mark):
         events.announce(signals.became_indeterminate, store.claim, store.alias, reason=failure)

@@ -47,7 +47,8 @@ WHERE digest = %s AND expires_at <= statement_timestamp() AND pg_try_advisory_xa
 _COMPLETE = f"""
 UPDATE {_TABLE}
 SET state = %s, response_status = %s, response_headers = %s, response_body = %s,
-    notes = %s, object_hidden = %s, completed_at = statement_timestamp(), expires_at = {_LATER}
+    notes = %s, object_hidden = %s, failure = '',
+    completed_at = statement_timestamp(), expires_at = {_LATER}
 WHERE digest = %s AND (coalesce(attempt, command_id) = %s AND state = 'running') IS TRUE
 """
 

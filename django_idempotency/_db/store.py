@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
-from django.db import IntegrityError, connections, transaction
+from django.db import Error, IntegrityError, connections, transaction
 from django.db.models import Q
 
 from ..models import RESUMABLE, Mode, Reconciliation, Record, State, UtcNow
 from .rows import Claim, Result, Row
+from .transactions import with_retries
 from .writes import audit, completion, delete_rows, finished_steps, stored_mode
 
 # Whoever is in the way but cannot be seen has not committed yet.
@@ -51,7 +53,6 @@ class Store:
         if taken := interrupted.update(
             attempt=claim.attempt,
             request_id=claim.request_id,
-            failure="",
             abandon_after=claim.abandon_after,
             abandon_at=UtcNow() + claim.abandon_after,
         ):
@@ -61,11 +62,10 @@ class Store:
     def complete(self, result: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
         columns = completion(self.claim, result, hidden=hidden)
         mode = stored_mode(self.claim, self.claim.mode)
-        return bool(self.running().update(mode=mode, notes=notes, **columns))
+        return bool(self.running().update(mode=mode, notes=notes, failure="", **columns))
 
-    def mark_interrupted(self, failure: str, notes: dict[str, Any] | None = None) -> bool:
-        kept = {} if notes is None else {"notes": notes}
-        return bool(self.running().update(abandon_at=UtcNow(), failure=failure, **kept))
+    def mark_interrupted(self, failure: str, notes: dict[str, Any]) -> bool:
+        return self._end_lease(failure=failure, notes=notes)
 
     def mark_indeterminate(self, failure: str, notes: dict[str, Any]) -> bool:
         return bool(self.running().update(state=State.INDETERMINATE, failure=failure, notes=notes))
@@ -79,6 +79,11 @@ class Store:
     def free_key(self) -> bool:
         return bool(delete_rows(self.running().filter(step_names__isnull=True)))
 
+    def give_back(self) -> None:
+        """Undo the claim of an attempt that has not run. If this fails, time abandons it."""
+        with suppress(Error):
+            with_retries(self.alias, self._end_lease if self.claim.attempt else self.free_key)
+
     def left_it_as(self, state: State | None) -> bool:
         """Whether this attempt, and no operator, left its record in that state. None is freed."""
         if self._own().values_list("state", flat=True).first() != state:
@@ -90,21 +95,21 @@ class Store:
         trail = Reconciliation.objects.using(self.alias).filter(command_id=self.claim.command_id)
         return not trail.exists()
 
-    def audit_late_result(
-        self, response: Result | None, failure: str, notes: dict[str, Any]
-    ) -> None:
+    def audit_late_result(self, result: Result | None, failure: str, notes: dict[str, Any]) -> bool:
+        """Whether it was worth an entry."""
         trail = Reconciliation.objects.using(self.alias)
         erasures = trail.filter(digest=self.claim.digest, action=Reconciliation.Action.ERASED)
         if erasures.exists():
-            response, notes = response and Result(response.status, "", None), {}
+            result, notes = result and Result(result.status, "", None), {}
         audit(
             self.alias,
             self.claim,
             Reconciliation.Action.LATE_RESULT,
             failure=failure,
             notes=notes,
-            **(response.columns() if response else {}),
+            **(result.columns() if result else {}),
         )
+        return True
 
     def outlived_rollback(self) -> bool:
         """Asked after a receipt's rollback: whether its record had committed all the same."""
@@ -123,6 +128,9 @@ class Store:
 
     def _takeable(self) -> Any:
         return self._with_key().filter(RESUMABLE)
+
+    def _end_lease(self, **columns: Any) -> bool:
+        return bool(self.running().update(abandon_at=UtcNow(), **columns))
 
     def _insert(self) -> bool:
         try:
