@@ -57,6 +57,10 @@ class RecordQuerySet(models.QuerySet[_Model]):
         """Those that wait to be reconciled: the failed and the abandoned."""
         return self.filter(FAILED | ABANDONED, state__in=UNRESOLVED)
 
+    def stopped(self) -> Self:
+        """Those that no attempt is known to be running, and that have no result."""
+        return self.filter(Q(state=State.INDETERMINATE) | _STOPPED, state__in=UNRESOLVED)
+
     def interrupted(self) -> Self:
         """The operations that a retry would resume. An indeterminate step blocks its own."""
         blocking = Record.objects.using(self.db).indeterminate().exclude(operation_id=None)

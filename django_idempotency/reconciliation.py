@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -11,16 +11,29 @@ from typing import Any
 from django.db import transaction
 
 from . import signals
+from ._core import resuming, values
 from ._core.events import announce
 from ._db.hooks import when_committed
-from ._db.writes import audit, completion, delete_rows
+from ._db.rows import Result
+from ._db.writes import audit, completion, delete_rows, finished_steps
 from ._http.given_response import given_response
+from ._ids import new_id, step_digests
 from ._text import storable
-from .models import FINISHED, Reconciliation, Record, Reservation
+from .models import (
+    ABANDONED,
+    FINISHED,
+    UNRESOLVED,
+    Reconciliation,
+    Record,
+    Reservation,
+    State,
+    UtcNow,
+)
 
-__all__ = ["StateChanged", "WorkerMayBeRunning", "complete", "erase_response", "release"]
+__all__ = ["StateChanged", "WorkerMayBeRunning", "complete", "erase_response", "release", "resume"]
 
 _Action = Reconciliation.Action
+_NOT_GIVEN = object()
 _BLANK: dict[str, Any] = {"response_body": None, "response_headers": "", "notes": {}}
 _default_operator = ContextVar("default_operator", default="")
 
@@ -34,43 +47,96 @@ class WorkerMayBeRunning(Exception):
 
 
 def release(
-    reservation: Reservation, *, note: str, by: object = None, worker_stopped: bool = False
+    reservation: Reservation,
+    *,
+    note: str,
+    by: object = None,
+    worker_stopped: bool = False,
+    reached: Collection[str] = (),
 ) -> None:
-    """It did not happen: free the key, so that a retry runs the handler."""
-    stored = _stored(reservation)
+    """It did not happen, so a retry is to run it.
+
+    A resumable operation keeps its steps, and its next attempt need not pass those in `reached`.
+    """
+    _require_steps(reservation, reached)
+    stored = _as_read(reservation)
+    stopped = stored.stopped()
     notes = reservation.notes  # If they were deferred, they cannot be read after the DELETE.
     with transaction.atomic(stored.db):
-        if not delete_rows(stored.indeterminate() if worker_stopped else stored.failed()):
+        if reservation.resume_within:
+            _allow_resuming(reservation, reached)
+        elif not delete_rows(stopped if worker_stopped else stopped.exclude(ABANDONED)):
             if stored.abandoned().exists():
                 raise WorkerMayBeRunning(
                     f"The worker of {reservation.command_id} never reported back. "
                     "Make sure that it has stopped, then pass worker_stopped=True."
                 )
-            raise StateChanged(f"{reservation.command_id} is not indeterminate.")
+            raise _changed(reservation)
         _account_for(reservation, _Action.RELEASED, note, by, notes=notes)
 
 
 def complete(
     reservation: Reservation,
     *,
-    status: int,
+    status: int | None = None,
     body: object = None,
+    headers: Mapping[str, str] | None = None,
+    content_type: str | None = None,
+    object_hidden: bool | None = None,
+    result: object = _NOT_GIVEN,
+    note: str,
+    by: object = None,
+) -> None:
+    """It happened: store what a retry will get. That is `result` for a function or a step."""
+    if reservation.method and result is not _NOT_GIVEN:
+        raise TypeError("This is a request's record. Give it status= and body=, and no result=.")
+    if not reservation.method and (result is _NOT_GIVEN or body is not None):
+        raise TypeError("This is a function's or a step's record. Give it result=, and no body=.")
+    as_result = _encoder(reservation, status, headers, content_type)
+    given = as_result(body if reservation.method else result)
+    columns = completion(reservation, given, hidden=_is_hidden(reservation, object_hidden))
+    stored = _as_read(reservation)
+    with transaction.atomic(stored.db):
+        if not stored.stopped().update(**columns, attempt=reservation.attempt and new_id()):
+            raise _changed(reservation)
+        _account_for_completion(reservation, note, by, given, reservation.notes)
+
+
+def resume(
+    reservation: Reservation,
+    fn: Callable[[dict[str, Any]], object],
+    *,
+    reached: Collection[str] = (),
+    status: int | None = None,
     headers: Mapping[str, str] | None = None,
     content_type: str | None = None,
     object_hidden: bool | None = None,
     note: str,
     by: object = None,
 ) -> None:
-    """It happened: store the response that a retry will get."""
-    response = given_response(status, body, headers or {}, content_type)
-    hidden = reservation.method == "DELETE" if object_hidden is None else object_hidden
-    columns = completion(reservation, response, hidden=hidden)
-    stored = _stored(reservation)
-    with transaction.atomic(stored.db):
-        if not stored.indeterminate().update(**columns):
-            raise StateChanged(f"{reservation.command_id} is not indeterminate.")
-        evidence = {"notes": reservation.notes, **response.columns()}
-        _account_for(reservation, _Action.COMPLETED, note, by, **evidence)
+    """Finish an interrupted operation. `fn` gets the finished steps' results, by name.
+
+    What it returns is stored as the operation's result, or as the body of its response.
+    """
+    _require(note)
+    _require_steps(reservation, reached)
+    as_result = _encoder(reservation, status, headers, content_type)
+    as_result(None)  # A bad status or header fails before any step runs.
+    if not _as_read(reservation).interrupted().exists():
+        raise StateChanged(f"{reservation.command_id} is not interrupted, or has been tried again.")
+    if not reservation.steps.filter(state__in=FINISHED).exists():
+        raise StateChanged(f"{reservation.command_id} has no finished step to resume from.")
+    try:
+        resuming.resume(
+            reservation,
+            fn,
+            reached=reached,
+            as_result=as_result,
+            hidden=_is_hidden(reservation, object_hidden),
+            account_for=partial(_account_for_completion, reservation, note, by),
+        )
+    except resuming.NotTaken as error:
+        raise StateChanged(f"{reservation.command_id} has been tried again.") from error.__cause__
 
 
 def erase_response(record: Record | Reconciliation, *, note: str, by: object = None) -> None:
@@ -80,12 +146,18 @@ def erase_response(record: Record | Reconciliation, *, note: str, by: object = N
     newer one under the same key.
     """
     _require(note)
-    finished = _stored(record).filter(state__in=FINISHED)
-    trail = Reconciliation.objects.using(finished.db).filter(digest=record.digest)
+    if getattr(record, "operation_id", None):
+        raise StateChanged(f"{record.command_id} is a step, which is erased with its operation.")
+    finished = _stored(record).filter(state__in=FINISHED, operation_id=None)
+    names = finished.values_list("step_names", flat=True).first() or ()
+    digests = [record.digest, *step_digests(record.command_id, names)]
+    trail = Reconciliation.objects.using(finished.db).filter(digest__in=digests)
     with transaction.atomic(finished.db):
         erased = finished.exclude(**_BLANK).update(**_BLANK)
         if isinstance(record, Record) and not erased and not finished.exists():
             raise StateChanged(f"{record.command_id} is not a completed record.")
+        for steps in finished_steps(finished):
+            erased += steps.exclude(**_BLANK).update(**_BLANK)
         erased += trail.exclude(**_BLANK).update(**_BLANK)
         # The first is written even if it found nothing: it keeps a late result from being stored.
         if erased or not trail.filter(action=_Action.ERASED, command_id=record.command_id).exists():
@@ -105,6 +177,62 @@ def _acting_as(operator: str) -> Iterator[None]:
 def _require(note: str) -> None:
     if not note.strip():
         raise ValueError("The audit trail needs a note that says why.")
+
+
+def _changed(record: Record) -> StateChanged:
+    return StateChanged(f"{record.command_id} is not indeterminate, or has been tried again.")
+
+
+def _require_steps(operation: Record, reached: Collection[str]) -> None:
+    if isinstance(reached, str) or not set(reached) <= set(operation.step_names or ()):
+        raise ValueError(
+            f"reached= takes a list of this operation's steps, which are {operation.step_names or []}."
+        )
+
+
+def _allow_resuming(operation: Reservation, reached: Collection[str]) -> None:
+    stopped = _as_read(operation).stopped()
+    if not stopped.update(
+        state=State.RUNNING,
+        attempt=new_id(),
+        abandon_at=UtcNow(),
+        resume_until=UtcNow() + operation.resume_within,
+        waived_steps=sorted({*(operation.waived_steps or ()), *reached}),
+    ):
+        raise _changed(operation)
+    if (
+        step := operation.steps.filter(state__in=UNRESOLVED)
+        .exclude(resume_until__gt=UtcNow())
+        .first()
+    ):
+        raise StateChanged(f"Settle the step {step.step_name!r} of {operation.command_id} first.")
+
+
+def _encoder(
+    record: Record, status: int | None, headers: Mapping[str, str] | None, content_type: str | None
+) -> Callable[[object], Result]:
+    if not record.method:
+        if (status, headers, content_type) != (None, None, None):
+            raise TypeError("A function's or a step's result has no status, headers or type.")
+        return values.given_result
+    if status is None:
+        raise TypeError("This is a request's record, so its response needs a status=.")
+    return lambda body: given_response(status, body, headers or {}, content_type)
+
+
+def _is_hidden(record: Record, object_hidden: bool | None) -> bool:
+    return record.method == "DELETE" if object_hidden is None else object_hidden
+
+
+def _account_for_completion(
+    record: Record, note: str, by: object, result: Result, notes: dict[str, Any]
+) -> None:
+    _account_for(record, _Action.COMPLETED, note, by, notes=notes, **result.columns())
+
+
+def _as_read(record: Record) -> Any:
+    """Its row, unless an attempt has begun since it was read."""
+    return _stored(record).filter(attempt=record.attempt)
 
 
 def _stored(record: Record | Reconciliation) -> Any:

@@ -10,6 +10,9 @@ from uuid import UUID
 
 from django.db.models import Model
 
+from .. import _settings
+from .._db.rows import Result
+
 # Part of the stored format: {"$type": "decimal", "value": "1.10"}.
 _TAG = "$type"
 _READERS: dict[str, Callable[[Any], object]] = {
@@ -24,6 +27,13 @@ _READERS: dict[str, Callable[[Any], object]] = {
 def encode(value: object) -> bytes:
     """Raises `TypeError` for what would not come back as it was."""
     return json.dumps(_plain(value), separators=(",", ":")).encode()
+
+
+def given_result(value: object) -> Result:
+    """One that an operator or a reconciler wrote."""
+    if len(encoded := encode(value)) > _settings.max_response_bytes():
+        raise ValueError("The result is larger than a stored one may be.")
+    return Result(None, "", encoded)
 
 
 def decode(stored: bytes) -> Any:
