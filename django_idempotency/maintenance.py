@@ -10,8 +10,9 @@ from typing import Any
 from django.db import connections, transaction
 
 from . import _settings
-from ._db.writes import delete_rows
-from .models import FINISHED, Record, Reservation
+from ._columns import SPELLINGS
+from ._db.writes import delete_rows, finished_steps
+from .models import FINISHED, Record, Reservation, State
 
 __all__ = ["PurgeResult", "purge_expired"]
 
@@ -31,7 +32,7 @@ def purge_expired(
     dry_run: bool = False,
     progress: Callable[[int], object] | None = None,
 ) -> PurgeResult:
-    """Delete the completed records that are past their retention, and nothing else.
+    """Delete the completed records that are past their retention, with their steps.
 
     `progress` is called after each batch with the number deleted so far.
     """
@@ -45,7 +46,9 @@ def purge_expired(
         else:
             # One state at a time, so that the index gives the rows in order.
             for state in FINISHED:
-                for count in _delete_in_batches(expired.filter(state=state), batch_size):
+                with_steps = state == SPELLINGS[State.COMPLETED]
+                in_state = expired.filter(state=state)
+                for count in _delete_in_batches(in_state, batch_size, with_steps=with_steps):
                     deleted += count
                     if progress:
                         progress(deleted)
@@ -53,7 +56,7 @@ def purge_expired(
     return PurgeResult(deleted=deleted, indeterminate=indeterminate)
 
 
-def _delete_in_batches(expired: Any, size: int) -> Iterator[int]:
+def _delete_in_batches(expired: Any, size: int, *, with_steps: bool) -> Iterator[int]:
     # Skipping locked rows keeps a purge from waiting for a request or for another purge.
     # SQLite has no row locks, and fails a transaction that reads before it writes.
     can_lock = connections[expired.db].features.has_select_for_update_skip_locked
@@ -63,7 +66,11 @@ def _delete_in_batches(expired: Any, size: int) -> Iterator[int]:
         with transaction.atomic(expired.db) if can_lock else nullcontext():
             if not (batch := list(remaining[:size])):
                 return
-            count = delete_rows(expired.filter(digest__in=[digest for _, digest in batch]))
+            operations = expired.filter(digest__in=[digest for _, digest in batch])
+            # First, so that a purge which stops in between leaves no step without its operation.
+            for steps in finished_steps(operations) if with_steps else ():
+                delete_rows(steps)
+            count = delete_rows(operations)
         yield count
         if len(batch) < size:
             return

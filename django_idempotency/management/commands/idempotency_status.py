@@ -29,6 +29,7 @@ class Command(BaseCommand):
             "running": found.running,
             "indeterminate": found.indeterminate,
             "abandoned": found.abandoned,
+            "interrupted": found.interrupted,
             "oldest_age_seconds": None if age is None else int(age),
         }
         if options["json"]:

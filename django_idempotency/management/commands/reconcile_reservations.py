@@ -4,18 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db.models import F
 
 from ... import _settings
 from ..._db.transactions import reconnect_if_lost
 from ..._text import dotted_name
-from ...models import UNRESOLVED, Reservation
+from ...exceptions import InProgress
+from ...models import UNRESOLVED, Reservation, UtcNow
 from ...reconciliation import StateChanged, WorkerMayBeRunning, _acting_as
 
 _OUTCOMES = ("released", "completed", "left", "skipped", "failed")
 
 
 class Command(BaseCommand):
-    help = "Calls IDEMPOTENCY_RECONCILER for each indeterminate reservation, oldest first."
+    help = "Calls IDEMPOTENCY_RECONCILER for each indeterminate or long interrupted record."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--dry-run", action="store_true", help="List them and call nothing.")
@@ -23,7 +25,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
-            reservations = _indeterminate(_settings.chosen_databases(options["database"]))
+            reservations = _waiting(_settings.chosen_databases(options["database"]))
         except ValueError as error:
             raise CommandError(error) from error
         if options["dry_run"]:
@@ -50,7 +52,7 @@ class Command(BaseCommand):
         try:
             with _acting_as("reconcile_reservations"):
                 reconciler(reservation)
-        except (StateChanged, WorkerMayBeRunning):
+        except (StateChanged, WorkerMayBeRunning, InProgress):
             return "skipped"
         except Exception as error:
             # Without its message, which can quote a provider's credential or a body.
@@ -59,18 +61,23 @@ class Command(BaseCommand):
             reconnect_if_lost(alias)
             return "failed"
         stored = Reservation.objects.using(alias).filter(command_id=reservation.command_id)
-        if (state := stored.values_list("state", flat=True).first()) is None:
+        if (now := stored.values("state", "resume_until").first()) is None:
             return "released"
-        return "left" if state in UNRESOLVED else "completed"
+        if now["state"] not in UNRESOLVED:
+            return "completed"
+        return "left" if now["resume_until"] == reservation.resume_until else "released"
 
     def _report(self, reservation: Reservation, outcome: str) -> None:
-        endpoint = f"{reservation.method} {reservation.path}"
+        endpoint = f"{reservation.method} {reservation.path}".strip() or reservation.view_name
         self.stdout.write(f"{reservation.command_id}  {endpoint}  {outcome}")
 
 
-def _indeterminate(aliases: Sequence[str]) -> Iterator[Reservation]:
+def _waiting(aliases: Sequence[str]) -> Iterator[Reservation]:
     for alias in aliases:
-        waiting = Reservation.objects.using(alias).indeterminate()
-        # Each is read when its turn comes, since an operator may have settled it by then.
-        for digest in list(waiting.order_by("created_at").values_list("digest", flat=True)):
-            yield from waiting.filter(digest=digest)
+        records = Reservation.objects.using(alias)
+        # The client's own retry gets the first chance at an interrupted operation.
+        forsaken = records.interrupted().filter(abandon_at__lte=UtcNow() - F("abandon_after"))
+        for waiting in (records.indeterminate(), forsaken):
+            # Each is read when its turn comes, since an operator may have settled it by then.
+            for digest in list(waiting.order_by("created_at").values_list("digest", flat=True)):
+                yield from waiting.filter(digest=digest)
