@@ -2,11 +2,12 @@
 
 # Django imports this before its apps are ready, and a settings module may import it too,
 # so nothing reachable from here may import models or DRF's views at import time.
-from . import _moved, presets, scopes  # noqa: F401
+from . import _moved, exceptions, presets, scopes  # noqa: F401
 from ._adapters.classes import IdempotentMixin
 from ._adapters.decorators import idempotency_exempt, idempotent
+from ._adapters.functions import once
 from ._adapters.urlpatterns import protect
-from ._core.context import IdempotencyContext
+from ._core.context import IdempotencyContext, current
 from ._http.dialect import Dialect, Refusal
 from ._http.keys import KeyFormat
 from ._http.policy import Policy
@@ -18,8 +19,11 @@ __all__ = [
     "KeyFormat",
     "Policy",
     "Refusal",
+    "current",
+    "exceptions",
     "idempotency_exempt",
     "idempotent",
+    "once",
     "presets",
     "protect",
     "scopes",

@@ -14,11 +14,25 @@ from ._http.dialect import Dialect, Refusal
 from ._http.keys import ANY_UUID, KeyFormat
 from ._http.policy import Policy
 
-__all__ = ["FORM", "IETF", "LIQI", "MUCANDA", "RECEIPT", "RESERVATION", "STRIPE", "WEBHOOK"]
+__all__ = [
+    "FORM",
+    "IETF",
+    "LIQI",
+    "MUCANDA",
+    "RECEIPT",
+    "RESERVATION",
+    "RESUMABLE",
+    "STRIPE",
+    "WEBHOOK",
+]
 
 RESERVATION = Policy()
 
 RECEIPT = Policy(mode="receipt", required=True, key_format=ANY_UUID, retention=None)
+
+RESUMABLE = Policy(
+    mode="resumable", required=True, retention=None, abandon_after=timedelta(minutes=1)
+)
 
 FORM = Policy(
     mode="receipt",

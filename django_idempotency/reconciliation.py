@@ -184,10 +184,9 @@ def _changed(record: Record) -> StateChanged:
 
 
 def _require_steps(operation: Record, reached: Collection[str]) -> None:
-    if isinstance(reached, str) or not set(reached) <= set(operation.step_names or ()):
-        raise ValueError(
-            f"reached= takes a list of this operation's steps, which are {operation.step_names or []}."
-        )
+    names = operation.step_names or []
+    if isinstance(reached, str) or not set(reached) <= set(names):
+        raise ValueError(f"reached= takes a list of this operation's steps: {names}.")
 
 
 def _allow_resuming(operation: Reservation, reached: Collection[str]) -> None:

@@ -140,7 +140,7 @@ def mount():
 def policy(request):
     """Optional keys kept for a day, in the test's mode if it has one."""
     mode = request.getfixturevalue("mode") if "mode" in request.fixturenames else "reservation"
-    return Policy(mode=mode, retention=timedelta(hours=24))
+    return Policy(mode=mode, required=mode == "resumable", retention=timedelta(hours=24))
 
 
 @pytest.fixture

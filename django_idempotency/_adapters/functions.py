@@ -25,7 +25,8 @@ from . import arguments
 if TYPE_CHECKING:
     from ..models import Reservation
 
-_P, _Q = ParamSpec("_P"), ParamSpec("_Q")
+_P = ParamSpec("_P")
+_Q = ParamSpec("_Q")
 _R = TypeVar("_R", covariant=True)
 _Owner = TypeVar("_Owner")
 

@@ -14,6 +14,7 @@ from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 
 from .. import signals
+from .._core.context import as_current
 from .._core.events import logger
 from .._db.transactions import Block
 from .._http.atomic_requests import atomic_request_aliases, take_request_blocks
@@ -98,7 +99,8 @@ class Guard:
         blocks, self.blocks = self.blocks, {}
         token = _applied.set({**applied, self: [*(outer or ()), *marks]})
         try:
-            yield policy, blocks
+            with as_current(request.idempotency):
+                yield policy, blocks
         finally:
             _applied.reset(token)
 

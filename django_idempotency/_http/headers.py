@@ -12,6 +12,7 @@ from contextvars import ContextVar
 
 from django.http import HttpRequest
 
+from .. import _ids
 from . import keys, refusals
 
 # A structured-field string and its parameters, which mean nothing to a key (RFC 8941).
@@ -49,7 +50,7 @@ def left_joined() -> Iterator[list[str]]:
 def _distinct_values(text: str, *, quoted: bool) -> list[str]:
     if quoted and '"' in text and _ITEMS.fullmatch(text):
         items = (match[0] for match in _ITEM.finditer(text))
-        return list({keys.normalised(_unquoted(item)): item for item in items}.values())
+        return list({_ids.normalised(_unquoted(item)): item for item in items}.values())
     pieces = text.split(",")
     trimmed = [piece.strip(" \t") for piece in pieces]
     if any(trimmed) and all(keys.fits(each, keys.ANY_UUID) for each in trimmed if each):

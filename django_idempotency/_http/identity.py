@@ -48,7 +48,9 @@ def identify(request: Any, policy: Policy, attempt: Attempt, key_from: _Hook | N
             if not repeated:
                 raise
             digest = None
-    if not repeated or (digest and record_stands(digest, database(request, policy))):
+    if not repeated or (
+        digest and record_stands(digest, _settings.database(policy.using, request))
+    ):
         return digest
     return _read_digest(request, policy, attempt, key_from)
 
@@ -85,7 +87,7 @@ def _read_key(request: Any, policy: Policy, key_from: _Hook | None) -> str | Non
         key = str(key)
     if not isinstance(key, str) or not keys.fits(key, policy.key_format):
         raise refusals.key_invalid(policy.key_format)
-    return keys.normalised(key)
+    return _ids.normalised(key)
 
 
 def _from_hook(request: Any, key_from: _Hook, policy: Policy) -> object:
@@ -113,18 +115,6 @@ def _from_header(request: Any, name: str, *, quoted: bool) -> str | None:
     if value is None:
         return None
     return headers.one_value(name, str(value).strip(" \t"), quoted=quoted)
-
-
-def database(request: Any, policy: Policy) -> str:
-    alias = policy.using(request) if callable(policy.using) else policy.using
-    if policy.using is None:
-        alias = _settings.default_database()
-    if alias is None or alias not in _settings.databases():
-        raise ImproperlyConfigured(
-            f"This policy stores its keys in the database {alias!r}, which the admin and the "
-            "purge would miss. Add it to IDEMPOTENCY_DATABASES."
-        )
-    return alias
 
 
 def actor(user: Any, credential: Any) -> str:

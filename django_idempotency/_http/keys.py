@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from django.utils.functional import Promise
 from django.utils.translation import gettext_lazy as _
 
-from .._ids import MAX_KEY_LENGTH
+from .._ids import MAX_KEY_LENGTH, UUID_PATTERN
 
 if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
@@ -35,7 +35,7 @@ class KeyFormat:
 
 
 PRINTABLE_ASCII = KeyFormat(r"[ -~]{1,255}", _("1 to 255 printable ASCII characters"))
-ANY_UUID = KeyFormat(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}", _("a UUID"))
+ANY_UUID = KeyFormat(UUID_PATTERN, _("a UUID"))
 
 # How well-known examples begin. People make a "new" key from one by changing its end.
 _EXAMPLE_UUIDS = (
@@ -59,10 +59,6 @@ def fits(key: str, key_format: KeyFormat) -> bool:
         and key.isprintable()
         and re.fullmatch(key_format.pattern, key, re.ASCII) is not None
     )
-
-
-def normalised(key: str) -> str:
-    return key if key.islower() or not fits(key, ANY_UUID) else key.lower()
 
 
 def is_placeholder(uuid: str) -> bool:

@@ -74,7 +74,7 @@ def _expiry(retention: timedelta | None) -> str:
 
 def is_stored(status: str, policy: Policy) -> bool:
     if status.startswith("4"):
-        return policy.mode == "reservation" or policy.commit_client_errors
+        return policy.mode != "receipt" or policy.commit_client_errors
     return status.startswith(("2", "3"))
 
 

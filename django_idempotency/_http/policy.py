@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, Self, TypeAlias, TypedDict, Unpack
+from typing import Any, Self, TypeAlias, TypedDict, Unpack
 
 from asgiref.sync import iscoroutinefunction
 from django.http import HttpRequest
 
+from .._core.validation import RULES, ModeName, Requirement, validate
 from .dialect import Dialect
 from .headers import header
 from .keys import PRINTABLE_ASCII, KeyFormat
@@ -18,15 +19,13 @@ Request: TypeAlias = Any
 Scope: TypeAlias = Callable[[Request], str]
 
 WRITE_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})
-# Far longer and the sum with today's date overflows a database's timestamp.
-_LONGEST = timedelta(days=36_500)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     """How a view treats idempotency keys. `Policy()` is `presets.RESERVATION`."""
 
-    mode: Literal["reservation", "receipt"] = "reservation"
+    mode: ModeName = "reservation"
     methods: Collection[str] = WRITE_METHODS
     required: bool | Callable[[Request], bool] = False
     key_format: KeyFormat = PRINTABLE_ASCII
@@ -38,15 +37,16 @@ class Policy:
     client_errors: tuple[type[Exception], ...] = ()
     wait: timedelta = timedelta(0)
     abandon_after: timedelta = timedelta(minutes=5)
+    resume_within: timedelta = timedelta(hours=12)
     using: str | Callable[[Request], str] | None = None
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
     # Replay the status alone if the body is not stored. Webhook senders give up at a 410.
     _status_suffices: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name, (is_valid, expected) in _RULES.items():
-            if not is_valid(value := getattr(self, name)):
-                raise ValueError(f"Policy.{name} must be {expected}, not {value!r}.")
+        validate("Policy.", _RULES, **{name: getattr(self, name) for name in _RULES})
+        if self.mode == "resumable" and self.required is not True:
+            raise ValueError("A resumable Policy needs required=True: only a key can resume it.")
         object.__setattr__(self, "methods", frozenset(name.upper() for name in self.methods))
 
     def replace(self, **fields: Unpack[PolicyFields]) -> Self:
@@ -67,7 +67,7 @@ class Policy:
 class PolicyFields(TypedDict, total=False):
     """A policy's fields as keywords, for type checkers."""
 
-    mode: Literal["reservation", "receipt"]
+    mode: ModeName
     methods: Collection[str]
     required: bool | Callable[[Request], bool]
     key_format: KeyFormat
@@ -79,12 +79,9 @@ class PolicyFields(TypedDict, total=False):
     client_errors: tuple[type[Exception], ...]
     wait: timedelta
     abandon_after: timedelta
+    resume_within: timedelta
     using: str | Callable[[Request], str] | None
     dialect: Dialect
-
-
-def _is_duration(value: object) -> bool:
-    return isinstance(value, timedelta) and timedelta(0) < value <= _LONGEST
 
 
 def _are_write_methods(value: object) -> bool:
@@ -103,9 +100,8 @@ def _are_exception_classes(value: object) -> bool:
 
 _FLAG = (lambda value: isinstance(value, bool), "True or False")
 _HOOK = (lambda value: value is None or callable(value), "None or a callable(request)")
-_DURATION = "a positive timedelta of at most 100 years"
-_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "mode": (lambda value: value in ("reservation", "receipt"), '"reservation" or "receipt"'),
+_RULES: dict[str, Requirement] = {
+    **RULES,
     "methods": (_are_write_methods, "a collection of POST, PUT, PATCH and DELETE"),
     "required": (
         lambda value: (
@@ -117,14 +113,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "key_from": _HOOK,
     "scope": _HOOK,
     "fingerprint": _HOOK,
-    "retention": (lambda value: value is None or _is_duration(value), f"None or {_DURATION}"),
     "commit_client_errors": _FLAG,
     "client_errors": (_are_exception_classes, "a tuple of exception classes"),
-    "wait": (lambda value: value == timedelta(0) or _is_duration(value), f"zero or {_DURATION}"),
-    "abandon_after": (_is_duration, _DURATION),
-    "using": (
-        lambda value: value is None or isinstance(value, str) or callable(value),
-        "None, a database alias or a callable(request)",
-    ),
     "dialect": (lambda value: isinstance(value, Dialect), "a Dialect"),
 }

@@ -235,10 +235,11 @@ def _ending(response: Any) -> Ending:
 def _rules(request: Any, policy: Policy) -> Rules:
     return Rules(
         mode=policy.mode,
-        database=identity.database(request, policy),
+        database=_settings.database(policy.using, request),
         retention=policy.retention,
         wait=policy.wait,
         abandon_after=policy.abandon_after,
+        resume_within=policy.resume_within,
         commit_client_errors=policy.commit_client_errors,
         status_suffices=policy._status_suffices,
     )

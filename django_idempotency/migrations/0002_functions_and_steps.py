@@ -8,7 +8,7 @@ _COPIED_IN_A_MOMENT = 10_000
 class AddConstraintUnchecked(migrations.AddConstraint):
     """Without reading the rows that are there: they met the stricter one that it replaces."""
 
-    def database_forwards(self, app_label: str, editor: Any, old: Any, new: Any) -> None:  # type: ignore[override]
+    def database_forwards(self, app_label: str, editor: Any, old: Any, new: Any) -> None:
         model, connection = new.apps.get_model(app_label, self.model_name), editor.connection
         if not self.allow_migrate_model(connection.alias, model):
             return

@@ -99,7 +99,7 @@ def fail_next_commit(alias="default"):
 
 def let_time_pass(using="default", **duration):
     """The database's clock cannot be moved, so the records move into the past instead."""
-    columns = ("created_at", "abandon_at", "completed_at", "expires_at")
+    columns = ("created_at", "abandon_at", "resume_until", "completed_at", "expires_at")
     Record.objects.using(using).update(**{c: F(c) - timedelta(**duration) for c in columns})
 
 
