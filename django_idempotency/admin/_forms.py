@@ -100,12 +100,12 @@ class CompleteForm(NoteForm):
         if not all(part in data for part in parts):
             return data
         try:
-            status, headers, body = given_response(*(data[part] for part in parts))
+            _status, headers, body = given_response(*(data[part] for part in parts))
         except InvalidResponse as error:
             self.add_error(error.part, str(error))
             return data
-        self.response = Response(status, json.loads(headers), body or b"")
-        if not (body or data["no_body"] or status in _BODILESS):
+        self.response = Response(data["status"], json.loads(headers), body or b"")
+        if not (body or data["no_body"] or data["status"] in _BODILESS):
             self.add_error("no_body", _("The body is empty. Write one, or tick this box."))
         return data
 

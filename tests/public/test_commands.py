@@ -125,7 +125,13 @@ def test_one_reconciler_error_stops_nothing_else(make_stuck, serve, alice, setti
 
 
 def test_status_counts_what_no_signal_tells(make_stuck, serve, alice):
-    quiet = {"running": 0, "indeterminate": 0, "abandoned": 0, "oldest_age_seconds": None}
+    quiet = {
+        "running": 0,
+        "indeterminate": 0,
+        "abandoned": 0,
+        "interrupted": 0,
+        "oldest_age_seconds": None,
+    }
     assert json.loads(run("idempotency_status", "--json", "--fail-if-older-than=0")) == quiet
     killed_in_handler(serve(), lambda: alice.post(key="abandoned"))
     let_time_pass(hours=2)
