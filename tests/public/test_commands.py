@@ -139,7 +139,7 @@ def test_status_counts_what_no_signal_tells(make_stuck, serve, alice):
     make_stuck()
     status = json.loads(run("idempotency_status", "--json", "--fail-if-older-than=180"))
     assert status.pop("oldest_age_seconds") // 3600 == 2
-    assert status == {"running": 1, "indeterminate": 1, "abandoned": 1}
+    assert status == {"running": 1, "indeterminate": 1, "abandoned": 1, "interrupted": 0}
     assert "abandoned: 1\n" in run("idempotency_status")
     with pytest.raises(CommandError, match="has waited 12"):
         run("idempotency_status", "--fail-if-older-than=60")
