@@ -25,6 +25,7 @@ from rest_framework_api_key.permissions import HasAPIKey
 
 from django_idempotency import (
     IdempotentMixin,
+    current,
     idempotency_exempt,
     idempotent,
     presets,
@@ -289,6 +290,21 @@ def test_each_request_is_decided_after_authentication(route, alice, caplog, miss
     assert refusal(alice.post(key=None)) == (400, "key_required")
     alice.token.delete()
     assert alice.post().status_code == 401
+
+
+def test_steps_resume_under_protect(route, alice):
+    endings = [TimeoutError(), None]
+
+    @api_view(["POST"])
+    def checkout(request):
+        current().step("order", lambda: Entry.objects.create().pk, mode="receipt")
+        if error := endings.pop(0):
+            raise error
+        return Response(status=201)
+
+    route(protect(at_x(checkout), presets.RESUMABLE))
+    assert [alice.post().status_code for _ in range(3)] == [500, 201, 201]
+    assert Entry.objects.count() == 1
 
 
 def test_a_client_with_a_token_and_no_user_is_authenticated(policy, route):

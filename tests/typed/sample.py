@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from typing import assert_type
+from uuid import UUID
 
 from django.http import HttpRequest, HttpResponse
 from django.test import AsyncClient
@@ -11,7 +12,17 @@ from rest_framework.response import Response
 from rest_framework.test import APIClient
 from rest_framework.views import APIView
 
-from django_idempotency import IdempotentMixin, Policy, idempotent, presets, protect, scopes
+from django_idempotency import (
+    IdempotencyContext,
+    IdempotentMixin,
+    Policy,
+    current,
+    idempotent,
+    once,
+    presets,
+    protect,
+    scopes,
+)
 from django_idempotency.testing import with_keys
 
 
@@ -65,12 +76,36 @@ assert_type(with_keys(APIClient()), APIClient)
 assert_type(with_keys(AsyncClient()), AsyncClient)
 
 
+@once("charge", key=lambda order: order, mode="resumable")
+def charge(order: int) -> str:
+    assert_type(current(), IdempotencyContext)
+    assert_type(current().key, str | None)
+    assert_type(current().command_id, UUID)
+    assert_type(current().step("count", lambda: order, mode="receipt"), int)
+    return current().downstream_key("charge")
+
+
+class Billing:
+    @once("refund", key=lambda self, order: order, mode="receipt")
+    def refund(self, order: int) -> bool:
+        return True
+
+
+def once_keeps_a_functions_types() -> None:
+    assert_type(charge(1), str)
+    assert_type(Billing().refund(order=1), bool)
+    charge("1")  # type: ignore[arg-type]
+    charge.record("1")  # type: ignore[arg-type]
+
+
 def decorated_handlers_keep_their_types(view: Transfers, request: Request) -> None:
     assert_type(view.post(request), Response)
     view.put(request, pk="1")  # type: ignore[arg-type]
 
 
 def mistakes() -> None:
+    current().notes()  # type: ignore[attr-defined]
+    once("charge", key=str, mode="reciept")  # type: ignore[arg-type]
     idempotent(requird=True)  # type: ignore[call-overload]
     idempotent(presets.RECEIPT, wait=5)  # type: ignore[call-overload]
     idempotent(mode="reciept")  # type: ignore[call-overload]
