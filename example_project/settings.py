@@ -1,6 +1,7 @@
 """Settings for a demonstration on your own machine. They are not fit for a deployment."""
 
 import os
+from datetime import timedelta
 from pathlib import Path
 
 import dj_database_url
@@ -70,10 +71,12 @@ SPECTACULAR_SETTINGS = {"TITLE": "Example ledger", "VERSION": "1"}
 
 IDEMPOTENCY_RECONCILER = "example_project.ledger.reconciler.reconcile"
 
+# How long a killed checkout keeps its retries waiting. The demo shortens it.
+CHECKOUT_ABANDON_AFTER = timedelta(seconds=float(os.environ.get("EXAMPLE_ABANDON_AFTER", "60")))
 PROVIDER_STORE = DATA_DIR / "provider.sqlite3"
 WEBHOOK_SECRET = "only-for-the-example"
 
 if django.VERSION >= (6, 1):
-    MAILERS = {"default": {"BACKEND": "django.core.mail.backends.console.EmailBackend"}}
+    MAILERS = {"default": {"BACKEND": "example_project.ledger.provider.MailBackend"}}
 else:
-    EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
+    EMAIL_BACKEND = "example_project.ledger.provider.MailBackend"

@@ -4,7 +4,7 @@ from django.urls import path
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import SimpleRouter
 
-from .ledger import api, contracts, pages, views
+from .ledger import api, checkout, contracts, pages, views
 
 router = SimpleRouter()
 router.register("accounts", views.AccountViewSet)
@@ -16,6 +16,7 @@ router.register("clientes", contracts.CompanyCustomerViewSet, basename="cliente"
 
 urlpatterns = [
     *router.urls,
+    path("checkout/", checkout.Checkout.as_view(), name="checkout"),
     path("webhooks/deposits/", contracts.DepositWebhook.as_view(), name="deposit-webhook"),
     path("send/", pages.SendMoney.as_view(), name="send-money"),
     path("send/<int:pk>/", pages.MoneySent.as_view(), name="money-sent"),

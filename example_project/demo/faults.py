@@ -22,6 +22,9 @@ def with_faults(application: _WsgiApp) -> _WsgiApp:
         with ExitStack() as stack:
             if fault == "die-mid-transfer":
                 stack.enter_context(connection.execute_wrapper(_die_after_debit))
+            elif fault == "die-after-charge":
+                charge = _dying_after(provider.charge)
+                stack.enter_context(mock.patch.object(provider, "charge", charge))
             elif fault in ("provider-pays-then-times-out", "provider-times-out"):
                 pay = _timing_out(provider.pay, pays=fault != "provider-times-out")
                 stack.enter_context(mock.patch.object(provider, "pay", pay))
@@ -35,6 +38,14 @@ def _die_after_debit(execute: Any, sql: str, *args: Any) -> Any:
     if sql.startswith("UPDATE") and "ledger_account" in sql:
         os.kill(os.getpid(), 9)
     return result
+
+
+def _dying_after(charge: Callable[..., str]) -> Callable[..., None]:
+    def die(**details: Any) -> None:
+        charge(**details)
+        os.kill(os.getpid(), 9)
+
+    return die
 
 
 def _timing_out(pay: Callable[..., str], *, pays: bool) -> Callable[..., str]:

@@ -23,6 +23,7 @@ class Server:
         self.process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(self.port)],
             cwd=Path(__file__).parents[2],
+            env={**os.environ, "EXAMPLE_ABANDON_AFTER": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
@@ -32,6 +33,10 @@ class Server:
     def stop(self) -> None:
         self.process.kill()
         self.process.communicate()
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
 
     def __enter__(self) -> Self:
         self.start()

@@ -1,8 +1,10 @@
-"""Five things that go wrong between a client and a ledger, each shown and checked."""
+"""Seven things that go wrong between a client and a ledger, each shown and checked."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 from io import StringIO
 from threading import Barrier
 from typing import Any
@@ -13,8 +15,8 @@ from django.core.management import CommandError, call_command
 from rest_framework.authtoken.models import Token
 
 from django_idempotency.models import Reservation
-from example_project.ledger import provider
-from example_project.ledger.models import Account, Company, Membership
+from example_project.ledger import provider, tasks
+from example_project.ledger.models import Account, Company, Membership, Order
 
 from .client import Answer, Client
 from .server import Server
@@ -41,6 +43,8 @@ class Story:
         self._reused_key(key)
         self._killed_server()
         self._indeterminate_payout()
+        self._killed_checkout()
+        self._redelivered_task()
         self.write("\nEvery operation happened exactly once.")
 
     def payout_body(self, amount: int) -> dict[str, object]:
@@ -85,8 +89,7 @@ class Story:
         self.write("\n4. The server is killed between the debit and the credit")
         key = str(uuid4())
         self._show("transfer 200", self._transfer(key, 200, "die-mid-transfer"), "no answer")
-        self.server.stop()
-        self.server.start()
+        self.server.restart()
         self._balances(850, 150, "balances after a restart")
         self._show("retry, same key", self._transfer(key, 200), "201")
         self._balances(650, 350)
@@ -102,6 +105,36 @@ class Story:
         self._show("payments at the provider", len(payments), "1")
         self._balances(625, 350)
 
+    def _killed_checkout(self) -> None:
+        self.write("\n6. The server is killed halfway through a checkout, as the card is charged")
+        key = str(uuid4())
+        card, email = f"card-{key}", f"{key}@example.com"
+
+        def check_out(fault: str = "") -> Answer | None:
+            body = {"amount": 30, "card": card, "email": email}
+            return self.client.send("POST", "/checkout/", body, key=key, fault=fault)
+
+        def effects() -> str:
+            orders = Order.objects.filter(card=card).values_list("status", flat=True)
+            charges, mails = len(provider.charges(card)), len(provider.mails(email))
+            return f"{len(orders)} order ({', '.join(orders)}), {charges} charge, {mails} mail"
+
+        self._show("check out 30", check_out("die-after-charge"), "no answer")
+        self.server.restart()
+        self._show("after a restart", effects(), "1 order (placed), 1 charge, 0 mail")
+        self._show("retry, same key", _once_free(check_out), "201")
+        self._show("retry again", check_out(), "201 replayed")
+        self._show("in the end", effects(), "1 order (paid), 1 charge, 1 mail")
+
+    def _redelivered_task(self) -> None:
+        self.write("\n7. A task that pays interest is delivered twice")
+        month = date.today().replace(day=1)
+        for delivery in ("first", "second"):
+            self._show(
+                f"{delivery} delivery gives", tasks.pay_interest(self.savings.pk, month), "3"
+            )
+        self._balances(625, 353)
+
     def _balances(self, checking: int, savings: int, label: str = "balances") -> None:
         answer = self.client.send("GET", "/accounts/")
         accounts = answer.data if answer and answer.status == 200 else []
@@ -113,3 +146,12 @@ class Story:
         self.write(f"   {label:<28}{text}")
         if text != expected:
             raise CommandError(f"That is wrong: expected {expected}.")
+
+
+def _once_free(send: Callable[[], Answer | None]) -> Answer | None:
+    """A killed attempt counts as running until its `abandon_after` has passed."""
+    for _ in range(100):
+        if str(answer := send()) != "503 idempotency_in_progress":
+            break
+        time.sleep(0.1)
+    return answer

@@ -69,6 +69,22 @@ class Deposit(Movement):
     account = models.ForeignKey(Account, models.PROTECT)
 
 
+class Order(Movement):
+    """Paid by card, so it touches no account."""
+
+    class Status(models.TextChoices):
+        PLACED = "placed"
+        PAID = "paid"
+        DECLINED = "declined"
+
+    owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT)
+    email = models.EmailField()
+    # The provider's token for the card, never its number.
+    card = models.CharField(max_length=100)
+    status = models.CharField(max_length=8, choices=Status, default=Status.PLACED.value)
+    charge = models.CharField(max_length=100, blank=True)
+
+
 class CreditBatch(models.Model):
     owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT)
     contracts = models.JSONField()

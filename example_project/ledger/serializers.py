@@ -2,7 +2,7 @@ from typing import Any
 
 from rest_framework import serializers
 
-from .models import Account, CreditBatch, Customer, Payout, Transfer
+from .models import Account, CreditBatch, Customer, Order, Payout, Transfer
 
 _MAX_CENTS = 2_000_000_000
 
@@ -36,6 +36,15 @@ class PayoutSerializer(serializers.ModelSerializer):
         model = Payout
         fields = ["id", "account", "amount", "destination", "reference", "provider_reference"]
         read_only_fields = ["provider_reference"]
+
+
+class OrderSerializer(serializers.ModelSerializer):
+    amount = serializers.IntegerField(min_value=1, max_value=_MAX_CENTS)
+
+    class Meta:
+        model = Order
+        fields = ["id", "amount", "card", "email", "reference", "status", "charge"]
+        read_only_fields = ["status", "charge"]
 
 
 class CustomerSerializer(serializers.ModelSerializer):

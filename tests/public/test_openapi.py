@@ -42,6 +42,7 @@ def test_exactly_the_protected_operations_are_changed():
         ("post", "/transfers/"): required,
         ("post", "/transfers/{id}/refund/"): required,
         ("post", "/payouts/"): required,
+        ("post", "/checkout/"): required,
         ("post", "/customers/"): optional,
         ("put", "/customers/{id}/"): optional,
         ("patch", "/customers/{id}/"): optional,

@@ -12,7 +12,7 @@ from ...story import Story
 
 
 class Command(BaseCommand):
-    help = "Shows, over real HTTP, that retried transfers and payouts happen once."
+    help = "Shows, over real HTTP, that retried transfers, payouts and checkouts happen once."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument(
