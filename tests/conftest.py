@@ -209,13 +209,17 @@ def events():
 
 @pytest.fixture
 def assert_failed(mode, alice):
-    """A failed receipt left nothing and runs again. A failed reservation is blocked."""
+    """A failed receipt left nothing, a resumable is interrupted, and a reservation is blocked."""
 
     def check(handler):
         handler.act = create
         if mode == "receipt":
             assert (Entry.objects.count(), Record.objects.count()) == (0, 0)
             assert alice.post().status_code == 201
+        elif mode == "resumable":
+            command_id = Reservation.objects.interrupted().get().command_id
+            assert (alice.post().status_code, handler.runs) == (201, 2)
+            assert Record.objects.get(response_status=201).command_id == command_id
         else:
             assert refusal(alice.post()) == (503, "indeterminate")
             assert handler.runs == 1

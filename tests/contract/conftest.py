@@ -28,9 +28,20 @@ def adapter(request):
     return ADAPTERS[request.param]
 
 
+@pytest.fixture(params=["receipt", "reservation", "resumable"])
+def mode(request):
+    return request.param
+
+
 @pytest.fixture
 def policy(mode):
-    return Policy(mode=mode)
+    return Policy(mode=mode, required=mode == "resumable")
+
+
+@pytest.fixture
+def in_transaction(mode, atomic_requests):
+    """Whether one is around the handler."""
+    return mode == "receipt" or (atomic_requests and mode == "reservation")
 
 
 @pytest.fixture

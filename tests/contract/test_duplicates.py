@@ -145,6 +145,10 @@ def test_a_killed_worker(mode, atomic_requests, serve, alice):
         return
     assert refusal(alice.post()) == (503, "in_progress")
     assert not Reservation.objects.indeterminate().exists()
+    if mode == "resumable":
+        let_time_pass(minutes=5)
+        assert (alice.post().status_code, replayed(alice.post()), handler.runs) == (201, True, 1)
+        return
     for duration in ({"minutes": 5}, {"days": 400}):
         let_time_pass(**duration)
         assert maintenance.purge_expired() == maintenance.PurgeResult(deleted=0, indeterminate=1)
@@ -159,6 +163,18 @@ def test_a_stale_owner_is_audited_and_overwrites_nothing(side_by_side, serve, al
         reconciliation.release(Reservation.objects.get(), note="gone", worker_stopped=True)
         second = alice.post()
         record = Record.objects.values().get()
+    assert Record.objects.values().get() == record
+    assert alice.post().content == second.content
+    assert Reconciliation.objects.get(action="late_result").response_status == 201
+
+
+@pytest.mark.parametrize("mode", ["resumable"])
+def test_an_attempt_that_was_taken_over_is_audited_and_overwrites_nothing(serve, alice):
+    with held_in_handler(serve(), alice.post) as stale:
+        let_time_pass(minutes=6)
+        second = alice.post()
+        record = Record.objects.values().get()
+    assert refusal(stale.result()) == (503, "in_progress")
     assert Record.objects.values().get() == record
     assert alice.post().content == second.content
     assert Reconciliation.objects.get(action="late_result").response_status == 201

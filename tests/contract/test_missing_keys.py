@@ -1,5 +1,10 @@
+import pytest
+
 from tests.rollout.conftest import missing  # noqa: F401
 from tests.support.api import refusal
+
+# A resumable policy always requires its key.
+pytestmark = pytest.mark.parametrize("mode", ["receipt", "reservation"])
 
 
 def test_a_write_without_a_key_is_announced(serve, alice, missing):  # noqa: F811

@@ -41,7 +41,7 @@ def test_a_success_commits_and_replays(mode, serve, alice, ending):
         (PermissionDenied(), 403),
     ],
 )
-def test_a_client_error(adapter, mode, atomic_requests, serve, alice, ending, status):
+def test_a_client_error(adapter, mode, in_transaction, serve, alice, ending, status):
     ending = adapter.bad_request("no") if isinstance(ending, str) else ending
     handler = serve(write_then(ending))
     first, second = alice.post(), alice.post()
@@ -50,7 +50,7 @@ def test_a_client_error(adapter, mode, atomic_requests, serve, alice, ending, st
         assert (handler.runs, Entry.objects.count(), Record.objects.count()) == (2, 0, 0)
     else:
         assert (handler.runs, replayed(second), second.content) == (1, True, first.content)
-        rolled_back = atomic_requests and isinstance(ending, Exception)
+        rolled_back = in_transaction and isinstance(ending, Exception)
         assert Entry.objects.count() == (0 if rolled_back else 1)
 
 
@@ -107,9 +107,7 @@ def test_a_commit_that_fails(mode, serve, alice, assert_failed):
     assert_failed(handler)
 
 
-def test_a_doomed_transaction_is_never_a_success(
-    mode, atomic_requests, serve, alice, assert_failed
-):
+def test_a_doomed_transaction_is_never_a_success(in_transaction, serve, alice, assert_failed):
     def act(request):
         response = create(request)
         with suppress(IntegrityError):
@@ -117,7 +115,7 @@ def test_a_doomed_transaction_is_never_a_success(
         return response
 
     handler = serve(act)
-    if mode == "receipt" or atomic_requests:
+    if in_transaction:
         assert (alice.post().status_code, Entry.objects.count()) == (500, 0)
         assert_failed(handler)
     else:  # No transaction is around this handler, so its first write stands.
@@ -136,7 +134,7 @@ def test_a_dry_run_is_delivered(mode, atomic_requests, serve, alice):
     serve(dry_run)
     first, second = alice.post(), alice.post()
     assert (first.status_code, second.status_code, Entry.objects.count()) == (201, 201, 0)
-    assert replayed(second) == (mode == "reservation")
+    assert replayed(second) == (mode != "receipt")
     assert "meta" not in first.json()
 
 
@@ -178,9 +176,10 @@ def test_a_commit_hook_that_raises(mode, serve, alice, error):
         failure = CommandReceipt.objects.get(state="hook_failed").failure
         assert type(error).__name__ in failure
         assert "send_receipt_email" in failure
-    else:
+    elif mode == "reservation":
         assert refusal(retry) == (503, "indeterminate")
-    assert (len(calls), Entry.objects.count()) == (1, 1)
+    runs = 2 if mode == "resumable" else 1  # Its code was declared safe to run again.
+    assert (len(calls), Entry.objects.count()) == (runs, runs)
 
 
 @pytest.mark.parametrize("ending", [returning(201), returning(502), Http404(), KeyError()])
@@ -193,7 +192,7 @@ def test_mark_no_effect_frees_the_key(mode, serve, alice, ending):
     handler = serve(act)
     alice.post()
     assert not Record.objects.exists()
-    assert mode == "reservation" or not Entry.objects.exists()
+    assert mode != "receipt" or not Entry.objects.exists()
     handler.act = create
     assert alice.post({"amount": 99}).status_code == 201
     assert Record.objects.get().notes == {}
