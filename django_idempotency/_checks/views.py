@@ -93,7 +93,7 @@ def _check_route(callback: Any, served: Collection[str]) -> Iterator[CheckMessag
             yield from check_access_outside(view, method)
             yield from _check_database(view, policy)
             yield from _check_refusal_page(policy)
-            if policy.mode == "reservation":
+            if policy.mode != "receipt":
                 lone_handlers = handlers if is_lone else []
                 yield from _check_commits_first(callback, policy, lone_handlers)
     yield from _check_marks_apply(view, methods)
@@ -164,7 +164,7 @@ def _check_commits_first(
     if lone_handlers and atomic_request_aliases(callback):
         yield error(
             "E015",
-            "Under ATOMIC_REQUESTS a reservation on a lone method cannot commit first.",
+            "Under ATOMIC_REQUESTS the key of a lone method cannot commit first.",
             "Put @idempotent on the class, or above @api_view.",
         )
     cls: Any = view_class(callback)
@@ -176,13 +176,15 @@ def _check_commits_first(
     if any(map(is_atomic_wrapper, around)):
         yield error(
             "E016",
-            "An atomic() around the reservation keeps it from committing first.",
-            "Move atomic() inside: put it on the handler, below @idempotent.",
+            "An atomic() around the protection keeps the key from committing first.",
+            "Remove it: each receipt step has its own transaction."
+            if policy.mode == "resumable"
+            else "Move atomic() inside: put it on the handler, below @idempotent.",
         )
     alias = None if callable(policy.using) else policy.using or _settings.default_database()
     if alias in connections.settings and not connections.settings[alias]["AUTOCOMMIT"]:
         yield error(
             "E017",
-            f"AUTOCOMMIT is off for {alias!r}, so a reservation cannot commit first.",
+            f"AUTOCOMMIT is off for {alias!r}, so the key cannot commit first.",
             "Turn it on, or give the policy using= with an alias that has it on.",
         )

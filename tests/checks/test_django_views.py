@@ -35,6 +35,7 @@ def overriding(parent):
         (lambda: idempotent(presets.MUCANDA)(create), ["E011"]),
         (lambda: idempotent(using="other")(create), ["E013"]),
         (lambda: transaction.atomic(idempotent(create)), ["E016"]),
+        (lambda: transaction.atomic(idempotent(presets.RESUMABLE)(create)), ["E016"]),
         (lambda: idempotent(transaction.atomic(create)), []),
         (
             lambda: idempotent(method_decorator(transaction.atomic, "dispatch")(view_with())),
@@ -66,3 +67,9 @@ def test_a_router_that_parts_a_forms_model_from_its_receipt(mount, settings, att
 def test_a_refusal_page_that_cannot_be_found(settings):
     settings.TEMPLATES = [{**settings.TEMPLATES[0], "APP_DIRS": False}]
     assert found() == ["E019"]
+
+
+def test_a_lone_resumable_handler_minds_atomic_requests(set_atomic_requests, mount):
+    set_atomic_requests()
+    mount(lone_handler(presets.RESUMABLE))
+    assert found() == ["E015"]
