@@ -9,18 +9,21 @@ from tests.support.api import Handler, create
 from .adapters import ADAPTERS
 
 
-def is_left_to_another_database(item):
-    """DRF's cases run on every database. The rest are shared out, to keep a run short."""
+def is_left_out(item, *, whole):
     case = item.callspec.params if hasattr(item, "callspec") else {}
-    if case.get("adapter", "drf") == "drf" or "side_by_side" in item.fixturenames:
+    name, is_atomic = case.get("adapter", "drf"), case.get("atomic_requests")
+    if is_atomic and not ADAPTERS[name].allows_atomic_requests:
+        return True
+    if whole or name == "drf" or "side_by_side" in item.fixturenames:
         return False
-    return case.get("atomic_requests") == (connection.vendor == "sqlite")
+    # The databases share out the other adapters' cases, to keep a run short.
+    return is_atomic == (connection.vendor == "sqlite")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("whole_contract"):
-        config.hook.pytest_deselected(items=[*filter(is_left_to_another_database, items)])
-        items[:] = [item for item in items if not is_left_to_another_database(item)]
+    left_out = {item for item in items if is_left_out(item, whole=config.option.whole_contract)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(params=ADAPTERS)
@@ -47,8 +50,6 @@ def in_transaction(mode, atomic_requests):
 @pytest.fixture
 def serve(adapter, policy, atomic_requests, mount):
     """Mount a protected handler at /x/ and below. Keywords override the policy's fields."""
-    if atomic_requests and not adapter.allows_atomic_requests:
-        pytest.skip("Django serves no such view under ATOMIC_REQUESTS")
 
     def add(act=create, **fields):
         handler = Handler(act)
