@@ -91,6 +91,8 @@ class _Columns(models.Model):
     command_id = models.UUIDField(_("command id"))
     request_id = models.CharField(_("request id"), max_length=128)
     actor = models.TextField(_("caller"))
+    # Finds a user's rows after a change of name. Empty without a user, and NULL in format 1.
+    caller_id = models.TextField(null=True)  # noqa: DJ001
     view_name = models.TextField(_("view"))
     method = models.TextField(_("method"))
     path = models.TextField(_("path"))
@@ -230,6 +232,7 @@ class Reconciliation(_Columns):
         COMPLETED = "completed", _("Completed")
         ERASED = "erased", _("Response erased")
         LATE_RESULT = "late_result", _("Late result")
+        USER_ERASED = "user_erased", _("User erased")
 
     id = models.UUIDField(primary_key=True)
     digest = models.UUIDField()

@@ -28,7 +28,7 @@ def run(operation: Operation, rules: Rules, work: Work, attempt: Attempt) -> Row
     """None if the work ran, or else the record to replay. Raises `TurnedAway`."""
     attempt.rules = rules
     attempt.claim = claim = Claim(
-        *operation,
+        **operation._asdict(),
         mode=rules.mode,
         command_id=attempt.command_id,
         request_id=attempt.request_id,

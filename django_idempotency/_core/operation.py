@@ -17,6 +17,7 @@ class Operation(NamedTuple):
     view_name: str
     method: str = ""
     path: str = ""
+    caller_id: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -22,11 +22,11 @@ _LATER = "statement_timestamp() + %s::interval"
 _INSERT = f"""
 INSERT INTO {_TABLE} (
     digest, fingerprint, key, actor, view_name, method, path, mode, command_id, request_id,
-    retention, abandon_after, attempt, resume_within, abandon_at, resume_until,
+    retention, abandon_after, attempt, resume_within, caller_id, abandon_at, resume_until,
     created_at, state, failure, notes, response_headers, object_hidden
 )
 SELECT %s, %s, %s, %s, %s, %s, %s, %s, %s, %s,
-    %s, %s, %s, %s, {_LATER}, {_LATER},
+    %s, %s, %s, %s, %s, {_LATER}, {_LATER},
     statement_timestamp(), 'running', '', '{{}}', '', false
 WHERE pg_try_advisory_xact_lock(%s)
 ON CONFLICT DO NOTHING

@@ -23,6 +23,7 @@ class Claim(NamedTuple):
     # Of a resumable operation or step.
     attempt: str | None = None
     resume_within: timedelta | None = None
+    caller_id: str = ""
 
 
 class Result(NamedTuple):

@@ -16,6 +16,7 @@ _AUDITED = (
     "command_id",
     "request_id",
     "actor",
+    "caller_id",
     "view_name",
     "method",
     "path",

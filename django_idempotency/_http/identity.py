@@ -7,6 +7,7 @@ from traceback import walk_tb
 from typing import Any
 from uuid import UUID
 
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.db.models import Model
 
@@ -15,7 +16,7 @@ from .._core.attempt import Attempt
 from .._core.events import logger
 from .._core.operation import TurnedAway
 from .._core.outcome import unavailable_if_transient
-from .._text import dotted_name
+from .._text import dotted_name, storable
 from ..models import Record, UtcNow
 from . import headers, keys, refusals
 from .headers import header
@@ -130,3 +131,17 @@ def actor(user: Any, credential: Any) -> str:
     elif isinstance(credential, Model) and not parts:
         parts.append(type(credential).__name__)
     return ", ".join(parts) or "anonymous"
+
+
+def caller_id(user: Any) -> str:
+    """Who called, in a form that outlasts a change of name. Empty if it was no user."""
+    if not getattr(user, "is_authenticated", False) or getattr(user, "pk", None) is None:
+        return ""
+    if isinstance(user, Model):
+        model = user._meta.concrete_model or type(user)
+        # A proxy or a child of the user model is the same person.
+        labels = [each._meta.label_lower for each in (model, *model._meta.get_parent_list())]
+        kind = "user" if settings.AUTH_USER_MODEL.lower() in labels else labels[0]
+    else:
+        kind = user.__class__.__name__
+    return storable(f"{kind}:{user.pk}")

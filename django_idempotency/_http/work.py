@@ -83,6 +83,7 @@ class ViewWork(Work):
             view_name=self.view_name,
             method=request.method,
             path=escape_uri_path(self.http_request.path),
+            caller_id=identity.caller_id(self.caller()[0]),
         )
         return engine.run(operation, rules, self, attempt)
 
