@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +71,14 @@ def request_id_header() -> str:
 
 def max_response_bytes() -> int:
     return _read("IDEMPOTENCY_MAX_RESPONSE_BYTES", 10 * 1024 * 1024)
+
+
+def encryption_keys() -> object:
+    return _read("IDEMPOTENCY_ENCRYPTION_KEYS", ())
+
+
+def audit_retention() -> timedelta | None:
+    return _read("IDEMPOTENCY_AUDIT_RETENTION", None)
 
 
 @cache

@@ -11,6 +11,7 @@ from django.utils.translation import gettext_lazy as _
 from . import _ids
 from ._columns import SPELLINGS, RespelledField, UtcDateTimeField
 from ._columns import UtcNow as UtcNow
+from ._sealing import Seal
 
 __all__ = ["CommandReceipt", "Reconciliation", "Reservation"]
 
@@ -177,7 +178,9 @@ class Record(_Columns):
         """What `current().downstream_key(name)` gave the user's code."""
         if (owner := self.operation if self.operation_id else self) is None:
             raise LookupError(f"The operation of the step {self.step_name!r} is gone.")
-        return _ids.downstream_key(str(owner.digest), owner.fingerprint, name)
+        if not (fingerprint := Seal.of(owner).open_fingerprint(owner.fingerprint)):
+            raise LookupError(f"{owner.command_id} was erased, and its downstream keys with it.")
+        return _ids.downstream_key(str(owner.digest), fingerprint, name)
 
     @property
     def operation(self) -> Reservation | None:

@@ -15,7 +15,7 @@ from ._core import resuming, values
 from ._core.events import announce
 from ._db.hooks import when_committed
 from ._db.rows import Result
-from ._db.writes import audit, completion, delete_rows, finished_steps
+from ._db.writes import audit, completion, delete_rows, finished_steps, sealed
 from ._http.given_response import given_response
 from ._ids import new_id, step_digests
 from ._text import storable
@@ -94,7 +94,9 @@ def complete(
         raise TypeError("This is a function's or a step's record. Give it result=, and no body=.")
     as_result = _encoder(reservation, status, headers, content_type)
     given = as_result(body if reservation.method else result)
-    columns = completion(reservation, given, hidden=_is_hidden(reservation, object_hidden))
+    columns = completion(
+        reservation, sealed(reservation, given), hidden=_is_hidden(reservation, object_hidden)
+    )
     stored = _as_read(reservation)
     with transaction.atomic(stored.db):
         if not stored.stopped().update(**columns, attempt=reservation.attempt and new_id()):
@@ -226,7 +228,7 @@ def _is_hidden(record: Record, object_hidden: bool | None) -> bool:
 def _account_for_completion(
     record: Record, note: str, by: object, result: Result, notes: dict[str, Any]
 ) -> None:
-    _account_for(record, _Action.COMPLETED, note, by, notes=notes, **result.columns())
+    _account_for(record, _Action.COMPLETED, note, by, result, notes=notes)
 
 
 def _as_read(record: Record) -> Any:
@@ -241,7 +243,12 @@ def _stored(record: Record | Reconciliation) -> Any:
 
 
 def _account_for(
-    record: Record | Reconciliation, action: str, note: str, by: Any, **evidence: Any
+    record: Record | Reconciliation,
+    action: str,
+    note: str,
+    by: Any,
+    result: Result | None = None,
+    **evidence: Any,
 ) -> None:
     _require(note)
     alias = _stored(record).db
@@ -250,10 +257,11 @@ def _account_for(
         alias,
         record,
         action,
+        result,
         operator=storable(str(operator)),
         note=storable(note),
         failure=record.failure,
         **evidence,
     )
-    status = evidence.get("response_status")
+    status = result.status if result else None
     when_committed(alias, partial(announce, signals.reconciled, record, alias, status, str(action)))

@@ -18,7 +18,9 @@ from .. import _codes
 from .._db.rows import Claim, Row
 from .._db.store import Store
 from .._db.waiting import place_among_waiters, pooled_connections_given_back
+from .._keyring import CannotDecrypt
 from ..models import UNRESOLVED, Mode, State
+from . import events
 from .operation import TurnedAway
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
@@ -31,6 +33,8 @@ def refusal_for(row: Row, claim: Claim) -> str | None:
     """
     if row.state == State.RUNNING and row.mode == Mode.RECEIPT:
         return _codes.IN_PROGRESS  # It may yet roll back, so its fingerprint means nothing.
+    if claim.fingerprint and not row.fingerprint:
+        return _codes.RESPONSE_GONE  # Its caller was erased, so there is nothing to compare.
     if row.fingerprint != claim.fingerprint:
         return _codes.CONFLICT
     if row.state == State.RUNNING and not row.is_abandoned:
@@ -63,6 +67,9 @@ def _ask(claim: Claim, take_key: Callable[[], Row | None]) -> Row | TurnedAway |
         row = take_key()
     except TurnedAway as refused:
         return refused
+    except CannotDecrypt as error:
+        events.log_undecryptable(claim, error)
+        raise TurnedAway(_codes.UNAVAILABLE) from error  # At once: waiting brings no key.
     code = row and refusal_for(row, claim)
     return TurnedAway(code, row) if code else row
 

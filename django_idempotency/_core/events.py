@@ -119,6 +119,11 @@ def log_late_result(claim: Claim) -> None:
     )
 
 
+def log_undecryptable(claim: Claim, error: Exception) -> None:
+    message = "could not open the record: view=%s request_id=%s digest=%s. %s"
+    logger.error(message, claim.view_name, claim.request_id, claim.digest, error)
+
+
 def log_interruption(claim: Claim, failure: str) -> None:
     _log(logging.WARNING, f"interrupted by {failure}; a retry will resume it", claim)
 

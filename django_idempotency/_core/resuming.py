@@ -75,7 +75,7 @@ class _AuditedStore(Store):
         self._seen, self._hidden, self._account_for = record.attempt, hidden, account_for
 
     def take_key(self) -> Row:
-        return self._find() or UNCOMMITTED
+        return self.find() or UNCOMMITTED
 
     def complete(self, result: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
         with transaction.atomic(self.alias):

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from ..models import Record
-from .rows import Result, Row
+from .rows import Row, Sealed
 from .store import Store
 from .writes import completed_state, stored_mode
 
@@ -47,14 +47,14 @@ WHERE digest = %s AND expires_at <= statement_timestamp() AND pg_try_advisory_xa
 _COMPLETE = f"""
 UPDATE {_TABLE}
 SET state = %s, response_status = %s, response_headers = %s, response_body = %s,
-    notes = %s, object_hidden = %s, failure = '',
+    fingerprint = %s, notes = %s, object_hidden = %s, failure = '',
     completed_at = statement_timestamp(), expires_at = {_LATER}
 WHERE digest = %s AND (coalesce(attempt, command_id) = %s AND state = 'running') IS TRUE
 """
 
 
 class PostgresStore(Store):
-    def complete(self, result: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
+    def _complete(self, result: Sealed, notes: dict[str, Any], *, hidden: bool) -> bool:
         claim = self.claim
         columns = (*result, json.dumps(notes) if notes else "{}", hidden, claim.retention)
         fence = claim.attempt or claim.command_id

@@ -1,8 +1,10 @@
 """What goes into a record and what comes out of it, as plain data."""
 
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import UUID
+
+from .._sealing import Seal
 
 
 class Claim(NamedTuple):
@@ -33,8 +35,14 @@ class Result(NamedTuple):
     headers: str
     body: bytes | None
 
-    def columns(self) -> dict[str, Any]:
-        return {f"response_{name}": value for name, value in self._asdict().items()}
+
+class Sealed(NamedTuple):
+    """The columns that a completion writes, encrypted if the project has keys."""
+
+    response_status: int | None
+    response_headers: str
+    response_body: bytes | None
+    fingerprint: str
 
 
 class Row(NamedTuple):
@@ -54,3 +62,10 @@ class Row(NamedTuple):
     is_abandoned: bool | None = None
     is_expired: bool | None = None
     is_resumable: bool | None = None
+
+    def opened(self, digest: object) -> "Row":
+        """With what was sealed in the clear. Raises `CannotDecrypt`."""
+        seal = Seal(digest, self.command_id)
+        headers, body = seal.open_response(self.response_headers, self.response_body)
+        fingerprint = seal.open_fingerprint(self.fingerprint)
+        return self._replace(fingerprint=fingerprint, response_headers=headers, response_body=body)

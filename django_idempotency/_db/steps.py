@@ -8,7 +8,7 @@ from django.db.models import Q
 
 from .. import _ids
 from ..models import Mode, Record, State, UtcNow
-from .rows import Claim, Result, Row
+from .rows import Claim, Result, Row, Sealed
 from .store import UNCOMMITTED, Store, as_rows
 from .writes import completion
 
@@ -29,7 +29,10 @@ class Lease:
         self.step_names = names or []
         digests = _ids.step_digests(self.store.claim.command_id, self.step_names)
         records = Record.objects.using(self.store.alias).filter(digest__in=digests)
-        found = {name: Row._make(row) for *row, name in as_rows(records, "step_name")}
+        found = {
+            name: Row._make(row).opened(digest)
+            for *row, name, digest in as_rows(records, "step_name", "digest")
+        }
         return {name: found[name] for name in self.step_names if name in found}, waived or [], notes
 
     def confirm(self, length: timedelta) -> bool:
@@ -61,16 +64,16 @@ class StepStore(Store):
     def take_key(self) -> Row | None:
         if self.claim.mode == Mode.RECEIPT:
             # Nothing is written before it ends, so a stalled step holds no lock against a takeover.
-            return self._find() if self._may_exist else None
+            return self.find() if self._may_exist else None
         with transaction.atomic(self.alias):
             if not self._lease.renew(self.lease_length, beginning=self._name):
                 return UNCOMMITTED
-            if self._may_exist and (row := self._find()):
+            if self._may_exist and (row := self.find()):
                 return None if self.claim.attempt and self.take_over(row) else row
             self._create(self._new_columns())
             return None
 
-    def complete(self, result: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
+    def _complete(self, result: Sealed, notes: dict[str, Any], *, hidden: bool) -> bool:
         lease = self._lease
         if self.claim.mode == Mode.RECEIPT:
             if holds := lease.renew(self.lease_length, beginning=self._name):
@@ -78,9 +81,11 @@ class StepStore(Store):
                 self._create({**self._new_columns(), **finished, "notes": notes})
             return holds
         if self.claim.mode == Mode.RESERVATION:
-            return super().complete(result, notes, hidden=hidden)
+            return super()._complete(result, notes, hidden=hidden)
         with transaction.atomic(self.alias):
-            return lease.renew(self.lease_length) and super().complete(result, notes, hidden=hidden)
+            return lease.renew(self.lease_length) and super()._complete(
+                result, notes, hidden=hidden
+            )
 
     def audit_late_result(self, result: Result | None, failure: str, notes: dict[str, Any]) -> bool:
         # A resumable step may run twice at once. Its operation's entry tells of that.

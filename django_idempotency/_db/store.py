@@ -8,10 +8,11 @@ from typing import Any
 from django.db import Error, IntegrityError, connections, transaction
 from django.db.models import Q
 
+from .._keyring import keyring
 from ..models import RESUMABLE, Mode, Reconciliation, Record, State, UtcNow
-from .rows import Claim, Result, Row
+from .rows import Claim, Result, Row, Sealed
 from .transactions import with_retries
-from .writes import audit, completion, delete_rows, finished_steps, stored_mode
+from .writes import audit, completion, delete_rows, finished_steps, sealed, stored_mode
 
 # Whoever is in the way but cannot be seen has not committed yet.
 UNCOMMITTED = Row(State.RUNNING, Mode.RECEIPT)
@@ -22,9 +23,13 @@ class Store:
 
     Every write after the claim names the command id, or a resumable attempt's own token. So an
     attempt that lost its key can never touch the record of the attempt that has it now.
+
+    Results go in through `complete` and rows come out through `find`, which seal and open them.
+    A subclass overrides `_complete` and `_find`, and so handles only what is stored.
     """
 
     def __init__(self, alias: str, claim: Claim) -> None:
+        keyring()  # A malformed key must fail now, and not once the work has run.
         self.alias = alias
         self.claim = claim
         self.connection = connections[alias]
@@ -37,7 +42,7 @@ class Store:
         """None if the key is now ours, else its row. Only an INSERT can make it ours."""
         if self._insert():
             return None
-        row = self._find()
+        row = self.find()
         if row is not None:
             if not row.is_expired:
                 return row
@@ -45,6 +50,11 @@ class Store:
                 delete_rows(steps)
             self._delete_expired()
         return None if self._insert() else UNCOMMITTED
+
+    def find(self) -> Row | None:
+        """Raises `CannotDecrypt`, unless the record has expired and so is of no more use."""
+        row = self._find()
+        return row.opened(self.claim.digest) if row and not row.is_expired else row
 
     def take_over(self, row: Row) -> bool:
         """Make an interrupted record ours. Of several attempts that try, one does."""
@@ -60,9 +70,7 @@ class Store:
         return bool(taken)
 
     def complete(self, result: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
-        columns = completion(self.claim, result, hidden=hidden)
-        mode = stored_mode(self.claim, self.claim.mode)
-        return bool(self.running().update(mode=mode, notes=notes, failure="", **columns))
+        return self._complete(sealed(self.claim, result), notes, hidden=hidden)
 
     def mark_interrupted(self, failure: str, notes: dict[str, Any]) -> bool:
         return self._end_lease(failure=failure, notes=notes)
@@ -105,9 +113,9 @@ class Store:
             self.alias,
             self.claim,
             Reconciliation.Action.LATE_RESULT,
+            result,
             failure=failure,
             notes=notes,
-            **(result.columns() if result else {}),
         )
         return True
 
@@ -153,6 +161,11 @@ class Store:
 
     def _create(self, columns: dict[str, Any]) -> None:
         Record.objects.using(self.alias).bulk_create([Record(**columns)])
+
+    def _complete(self, result: Sealed, notes: dict[str, Any], *, hidden: bool) -> bool:
+        columns = completion(self.claim, result, hidden=hidden)
+        mode = stored_mode(self.claim, self.claim.mode)
+        return bool(self.running().update(mode=mode, notes=notes, failure="", **columns))
 
     def _find(self) -> Row | None:
         return next(map(Row._make, as_rows(self._with_key())), None)

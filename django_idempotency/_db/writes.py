@@ -6,8 +6,9 @@ from typing import Any
 
 from .._columns import SPELLINGS
 from .._ids import new_id, step_digests
+from .._sealing import Seal
 from ..models import FINISHED, Mode, Reconciliation, Record, State, UtcNow
-from .rows import Claim, Result
+from .rows import Claim, Result, Sealed
 
 _AUDITED = (
     "digest",
@@ -32,21 +33,36 @@ def completed_state(subject: Claim | Record) -> str:
     return State.COMPLETED if is_format_1 else SPELLINGS[State.COMPLETED]
 
 
-def completion(subject: Claim | Record, result: Result, *, hidden: bool) -> dict[str, Any]:
+def sealed(subject: Claim | Record, result: Result) -> Sealed:
+    # The fingerprint only now: version 1.0 derives an unresolved record's downstream keys from it.
+    seal = Seal.of(subject)
+    response = seal.response(result.headers, result.body)
+    return Sealed(result.status, *response, seal.fingerprint(subject.fingerprint))
+
+
+def completion(subject: Claim | Record, result: Sealed, *, hidden: bool) -> dict[str, Any]:
     return {
         "state": completed_state(subject),
         "object_hidden": hidden,
         "completed_at": UtcNow(),
         "expires_at": subject.retention and UtcNow() + subject.retention,
-        **result.columns(),
+        **result._asdict(),
     }
 
 
 def audit(
-    alias: str, subject: Claim | Record | Reconciliation, action: str, **columns: Any
+    alias: str,
+    subject: Claim | Record | Reconciliation,
+    action: str,
+    result: Result | None = None,
+    **columns: Any,
 ) -> None:
     identity = {name: getattr(subject, name) for name in _AUDITED}
     entry = Reconciliation(id=new_id(), action=action, created_at=UtcNow(), **identity, **columns)
+    if result:
+        entry.response_status = result.status
+        response = Seal.of(subject).response(result.headers, result.body)
+        entry.response_headers, entry.response_body = response
     # Unlike save(), this hands no response body to the project's post_save receivers.
     Reconciliation.objects.using(alias).bulk_create([entry])
 
