@@ -1,6 +1,7 @@
 """Signals for metrics and alerts. Each passes one `event`, once its fact is committed."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from uuid import UUID
 
 from django.dispatch import Signal
@@ -28,6 +29,8 @@ class Event:
     reason: str
     # Who called. Only `key_missing` says.
     actor: str = ""
+    # How long the attempt had taken. None for `reconciled` and `key_missing`.
+    duration: timedelta | None = None
 
 
 completed = Signal(use_caching=True)

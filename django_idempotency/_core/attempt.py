@@ -1,7 +1,9 @@
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +35,10 @@ class Attempt:
     # How it ended: its result is the record's, or it had lost its key by then.
     is_stored: bool = False
     is_late: bool = False
+    began: float = field(default_factory=time.perf_counter)
+
+    def elapsed(self) -> timedelta:
+        return timedelta(seconds=time.perf_counter() - self.began)
 
     @cached_property
     def command_id(self) -> str:

@@ -41,7 +41,7 @@ def run(operation: Operation, rules: Rules, work: Work, attempt: Attempt) -> Row
     try:
         with outcome.escaping(work):
             if row := _MODES[rules.mode](attempt, rules, work, store):
-                _admit_to_replay(row, rules, work, store)
+                _admit_to_replay(row, attempt, rules, work, store)
             return row
     finally:
         attempt.rules = None
@@ -77,10 +77,10 @@ def run_covered(outer: Rules, rules: Rules, work: Work, attempt: Attempt) -> Non
         attempt.no_effect = vouched  # It cannot vouch for what its caller did.
 
 
-def _admit_to_replay(row: Row, rules: Rules, work: Work, store: Store) -> None:
+def _admit_to_replay(row: Row, attempt: Attempt, rules: Rules, work: Work, store: Store) -> None:
     with outcome.unavailable_if_transient():
         work.authorise(row)
     if row.response_body is None and not rules.status_suffices:
         raise TurnedAway(_codes.RESPONSE_GONE, row)
     replayed = store.claim._replace(command_id=str(row.command_id))
-    announce(signals.replayed, replayed, store.alias, row.response_status)
+    announce(signals.replayed, replayed, store.alias, row.response_status, attempt=attempt)

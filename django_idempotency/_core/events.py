@@ -35,7 +35,13 @@ def connect() -> None:
 
 
 def announce(
-    signal: Signal, subject: Any, alias: str, status: int | None = None, reason: str = ""
+    signal: Signal,
+    subject: Any,
+    alias: str,
+    status: int | None = None,
+    reason: str = "",
+    *,
+    attempt: Attempt | None = None,
 ) -> None:
     """`subject` is a claim, a record or an audit entry."""
     event = signals.Event(
@@ -47,6 +53,7 @@ def announce(
         database=alias,
         status=status,
         reason=reason,
+        duration=attempt.elapsed() if attempt else None,
     )
     signal.send_robust(signals.Event, event=event)
 
@@ -63,6 +70,7 @@ def announce_refusal(
         database=alias,
         status=status,
         reason=code,
+        duration=attempt.elapsed(),
     )
     signals.refused.send_robust(signals.Event, event=event)
 

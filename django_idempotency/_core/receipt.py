@@ -95,7 +95,9 @@ def _write_receipt(attempt: Attempt, work: Work, store: Store, result: Result) -
             "so the handler's writes are lost."
         )
     wrap_commit_hooks(store.connection, partial(_saving_its_failure, work, store))
-    completed = partial(events.announce, signals.completed, store.claim, store.alias, result.status)
+    completed = partial(
+        events.announce, signals.completed, store.claim, store.alias, result.status, attempt=attempt
+    )
     when_committed(store.alias, completed)
 
 
@@ -106,7 +108,13 @@ def _roll_back(block: Block, attempt: Attempt, store: Store, ending: str) -> Non
     # If this fails, the record stays running and is abandoned in time.
     with suppress(Error):
         if store.outlived_rollback() and store.mark_indeterminate(failure, attempt.notes):
-            events.announce(signals.became_indeterminate, store.claim, store.alias, reason=failure)
+            events.announce(
+                signals.became_indeterminate,
+                store.claim,
+                store.alias,
+                reason=failure,
+                attempt=attempt,
+            )
 
 
 def _saving_its_failure(work: Work, store: Store, hook: Any, robust: bool) -> Callable[[], None]:

@@ -45,7 +45,7 @@ def _write_outcome(
     complete = partial(store.complete, result, attempt.notes, hidden=hidden)
     if completed := _end_as(State.COMPLETED, store, complete):
         attempt.is_stored = True
-        events.announce(signals.completed, store.claim, store.alias, result.status)
+        events.announce(signals.completed, store.claim, store.alias, result.status, attempt=attempt)
     return completed
 
 
@@ -58,7 +58,9 @@ def _mark_failed(attempt: Attempt, store: Store, failure: str) -> bool:
     failure = attempt.needs_a_person or failure
     mark = partial(store.mark_indeterminate, failure, attempt.notes)
     if marked := _end_as(State.INDETERMINATE, store, mark):
-        events.announce(signals.became_indeterminate, store.claim, store.alias, reason=failure)
+        events.announce(
+            signals.became_indeterminate, store.claim, store.alias, reason=failure, attempt=attempt
+        )
     return marked
 
 

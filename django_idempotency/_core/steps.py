@@ -129,7 +129,7 @@ class Steps:
         if row.response_body is None:
             raise self._stop_for_good(f"the result of the step {name!r} is not stored")
         replayed = store.claim._replace(command_id=str(row.command_id))
-        events.announce(signals.replayed, replayed, store.alias)
+        events.announce(signals.replayed, replayed, store.alias, attempt=self._attempt)
         return values.decode(row.response_body)
 
     def _store_for(self, name: str, mode: str, limit: timedelta | None) -> StepStore:
