@@ -33,6 +33,7 @@ class Policy:
     scope: Scope | None = None
     fingerprint: Callable[[Request], object] | None = None
     retention: timedelta | None = timedelta(hours=24)
+    store_response: bool = True
     commit_client_errors: bool = False
     client_errors: tuple[type[Exception], ...] = ()
     wait: timedelta = timedelta(0)
@@ -75,6 +76,7 @@ class PolicyFields(TypedDict, total=False):
     scope: Scope | None
     fingerprint: Callable[[Request], object] | None
     retention: timedelta | None
+    store_response: bool
     commit_client_errors: bool
     client_errors: tuple[type[Exception], ...]
     wait: timedelta
@@ -113,6 +115,7 @@ _RULES: dict[str, Requirement] = {
     "key_from": _HOOK,
     "scope": _HOOK,
     "fingerprint": _HOOK,
+    "store_response": _FLAG,
     "commit_client_errors": _FLAG,
     "client_errors": (_are_exception_classes, "a tuple of exception classes"),
     "dialect": (lambda value: isinstance(value, Dialect), "a Dialect"),

@@ -110,6 +110,8 @@ class ViewWork(Work):
         if self.policy.mode == "receipt" and self.attempt.key:
             in_body = self.policy.dialect.meta_command_id
             responses.add_command_id(response, self.attempt.command_id, in_body=in_body)
+        if not self.policy.store_response:
+            return Result(response.status_code, "", None)
         return responses.to_stored(response)
 
     def is_client_error(self, error: Exception) -> bool:
