@@ -33,6 +33,7 @@ class Store:
         self.alias = alias
         self.claim = claim
         self.connection = connections[alias]
+        self.took_over = False
 
     def running(self) -> Any:
         """Its record, for as long as that is still this attempt's to write."""
@@ -66,7 +67,7 @@ class Store:
             abandon_after=claim.abandon_after,
             abandon_at=UtcNow() + claim.abandon_after,
         ):
-            self.claim = claim._replace(command_id=str(row.command_id))
+            self.claim, self.took_over = claim._replace(command_id=str(row.command_id)), True
         return bool(taken)
 
     def complete(self, result: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
@@ -85,6 +86,8 @@ class Store:
         self.running().update(notes=notes)
 
     def free_key(self) -> bool:
+        if self.took_over:  # It cannot vouch for what the earlier attempts did.
+            return self._end_lease()
         return bool(delete_rows(self.running().filter(step_names__isnull=True)))
 
     def give_back(self) -> None:
