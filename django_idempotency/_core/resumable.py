@@ -4,6 +4,8 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 
+from django.core.exceptions import ImproperlyConfigured
+
 from .. import _codes
 from .._db.rows import Result, Row
 from .._db.store import Store
@@ -21,15 +23,19 @@ def run(
     for block in work.blocks.values():
         block.commit()  # For good: each step commits by itself.
     steps = Steps(attempt, rules, store)
+    stepped = _Stepped(work, attempt, steps)
     take_key = partial(_take_key, attempt, work, store, steps, reached)
     try:
-        row = reservation.run(attempt, rules, _Stepped(work, attempt, steps), store, take_key)
+        row = reservation.run(attempt, rules, stepped, store, take_key)
     except Exception as error:
         if attempt.is_late:
             raise TurnedAway(_codes.IN_PROGRESS) from error
         raise
     if attempt.is_late:
         raise TurnedAway(_codes.IN_PROGRESS)
+    if not (row or attempt.is_stored or attempt.no_effect or stepped.has_failed):
+        # Another attempt will store a result, or has, and it may differ from this one.
+        raise TurnedAway(_codes.UNAVAILABLE)
     return row
 
 
@@ -56,6 +62,8 @@ def _take_key(
 class _Stepped(Work):
     """The adapter's work, whose ending counts only as far as its steps allow."""
 
+    has_failed = False
+
     def __init__(self, work: Work, attempt: Attempt, steps: Steps) -> None:
         self._work, self._attempt, self._steps = work, attempt, steps
 
@@ -71,10 +79,15 @@ class _Stepped(Work):
             attempt.no_effect = attempt.no_effect and not steps.have_begun
         if steps.refusal:
             raise steps.refusal
+        if steps.running:
+            raise ImproperlyConfigured(
+                "The operation returned while a step was still running. Wait for each step."
+            )
         if steps.raised and (steps.have_begun or ending is not Ending.CLIENT_ERROR):
             name, cause = steps.raised
             raise self._work.as_failure(_unfinished(name, cause))
-        if ending is not Ending.FAILURE:
+        self.has_failed = ending is Ending.FAILURE
+        if not self.has_failed:
             steps.require_retraced()
         return ending
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.db import transaction
 
-from .. import _ids, exceptions
+from .. import _codes, _ids
 from .._db.rows import Claim, Result, Row
 from .._db.store import UNCOMMITTED, Store
 from ..models import Record
@@ -39,13 +39,11 @@ def resume(
         with as_current(IdempotencyContext(attempt)):
             row = resumable.run(attempt, rules, work, store, reached)
     except TurnedAway as refusal:
-        if not work.has_run:
+        if not work.has_run and refusal.code != _codes.UNAVAILABLE:
             raise NotTaken from refusal.__cause__
         raise as_exception(refusal, claim.view_name) from refusal.__cause__
     if row:
         raise NotTaken
-    if not attempt.is_stored:
-        raise exceptions.Unavailable(f"{claim.view_name} ran, but its result could not be stored.")
 
 
 class _Resumption(Call):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from threading import Lock
 from typing import Any
 
@@ -13,9 +14,9 @@ from .. import _codes, _ids, exceptions, signals
 from .._db.rows import Row
 from .._db.steps import Lease, StepStore
 from .._db.store import Store
-from .._db.transactions import aliases_in_transaction
+from .._db.transactions import aliases_in_transaction, reconnect_if_lost
 from ..models import UNRESOLVED, Mode, State
-from . import events, receipt, reservation, values
+from . import events, outcome, receipt, reservation, values
 from .attempt import Attempt
 from .calls import Call, as_exception
 from .operation import Rules, TurnedAway
@@ -123,6 +124,8 @@ class Steps:
             self.require_retraced()
         store = self._store_for(name, mode, limit)
         if row is None or row.state in UNRESOLVED:
+            if row and row.mode == Mode.RESUMABLE != mode:
+                raise self._stop_for_good(f"the unfinished step {name!r} is no longer resumable")
             call = Call(function)
             if (row := self._run_call(name, call, store)) is None:
                 return call.value
@@ -160,12 +163,14 @@ class Steps:
 
     def _run_call(self, name: str, call: Call, store: StepStore) -> Row | None:
         mode = store.claim.mode
-        if mode == Mode.RECEIPT and not self._lease.confirm(store.lease_length):
-            raise TurnedAway(_codes.IN_PROGRESS)
         rules = replace(self._rules, mode=mode, wait=timedelta(0), commit_client_errors=False)
         self.running = step = Attempt(self._attempt.request_id, rules=rules)
         try:
-            row = (receipt if mode == Mode.RECEIPT else reservation).run(step, rules, call, store)
+            if mode == Mode.RECEIPT:
+                self._require_lease(store.lease_length)
+                row = receipt.run(step, rules, call, store)
+            else:
+                row = reservation.run(step, rules, call, store, partial(_take_key, step, store))
         finally:
             self.running = None
         if row or step.is_stored:
@@ -179,7 +184,20 @@ class Steps:
             )
         raise exceptions.Unavailable(f"The step {name!r} ran, but its result could not be stored.")
 
+    def _require_lease(self, length: timedelta) -> None:
+        with outcome.unavailable_if_transient():
+            reconnect_if_lost(self._store.alias)
+            if not self._lease.confirm(length):
+                raise TurnedAway(_codes.IN_PROGRESS)
+
     def _stop_for_good(self, why: str) -> TurnedAway:
         self._attempt.needs_a_person = why
         row = Row(State.INDETERMINATE, Mode.RESUMABLE, request_id=self._attempt.request_id)
         return TurnedAway(_codes.INDETERMINATE, row)
+
+
+def _take_key(step: Attempt, store: StepStore) -> Row | None:
+    row = store.take_key()
+    if store.took_over:
+        step.notes = store.running().values_list("notes", flat=True).first() or {}
+    return row

@@ -1,6 +1,6 @@
 """Resumable operations, rule by rule."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from unittest import mock
 
@@ -106,6 +106,52 @@ def test_the_notes_of_earlier_attempts_are_kept():
     assert operation().notes == {"first": 1, "second": 2}
 
 
+def test_the_notes_of_a_steps_earlier_attempts_are_kept():
+    def noting(**facts):
+        return lambda op: op.step("a", lambda: [op.note(**facts), fail()], mode="resumable")
+
+    interrupted(noting(first=1))
+    interrupted(noting(second=2))
+    assert step("a").notes == {"first": 1, "second": 2}
+
+
+def test_a_result_that_could_not_be_stored_is_not_given():
+    attempt = resumable(steps("a"))
+    with losing_the_result(), pytest.raises(exceptions.Unavailable):
+        attempt(lambda op: steps("a")(op) and "lost")
+    assert (attempt(), owners()) == ([Entry.objects.get().pk], ["a"])
+
+
+def test_a_database_outage_as_a_step_begins_invites_a_retry(mode):
+    def body(op):
+        with connection.execute_wrapper(mock.Mock(side_effect=OperationalError)):
+            steps("a", mode=mode)(op)
+
+    with pytest.raises(exceptions.Unavailable):
+        resumable(body)()
+
+
+def test_a_step_is_tried_again_on_a_new_connection(mode, postgresql):
+    def body(op):
+        connection.connection.close()
+        with pytest.raises(exceptions.Unavailable):
+            steps("a", mode=mode)(op)
+        return steps("a", mode=mode)(op)
+
+    assert resumable(body)() == [Entry.objects.get().pk]
+
+
+def test_a_database_outage_in_resume_is_not_taken_for_another_attempt():
+    def fail_updates(execute, sql, *args):
+        if sql.startswith("UPDATE"):
+            raise OperationalError
+        return execute(sql, *args)
+
+    interrupted(steps("a", then=fail))
+    with connection.execute_wrapper(fail_updates), pytest.raises(exceptions.Unavailable):
+        reconciliation.resume(operation(), len, reached=["a"], note="By cron.")
+
+
 # Rule 1: steps go by name, one at a time.
 
 
@@ -137,6 +183,15 @@ def test_a_step_after_its_attempt_has_ended():
         steps("a")(kept[0])
 
 
+def test_an_operation_cannot_end_beside_its_running_step(mode, row_locks):
+    def body(op):
+        threads.enter_context(stalled(lambda stall: op.step("a", stall, mode=mode)))
+
+    with ExitStack() as threads, pytest.raises(ImproperlyConfigured, match="still running"):
+        resumable(body)()
+    assert operation().completed_at is None
+
+
 def test_past_the_limit_on_steps():
     with mock.patch("django_idempotency._core.steps.MAX_STEPS", 2):
         with pytest.raises(ValueError, match="may have 2 steps, and 'c'"):
@@ -166,6 +221,17 @@ def test_an_attempt_that_leaves_the_path_stops(mode, body, events):
     assert [event.mode for name, event in events if name == "became_indeterminate"] == ["resumable"]
     reconciliation.release(stuck, reached=["a"], note="The deploy removed it.")
     assert len(attempt(steps("b"))) == 1
+
+
+@pytest.mark.parametrize("changed", ["receipt", "reservation"])
+def test_an_unfinished_step_that_changes_its_mode_is_shown_to_a_person(changed):
+    attempt = interrupted(lambda op: op.step("a", fail, mode="resumable"))
+    with pytest.raises(exceptions.Indeterminate):
+        attempt(steps("a", mode=changed))
+    assert "'a'" in Reservation.objects.indeterminate().get().failure
+    reconciliation.release(step("a"), note="It did not happen.")
+    reconciliation.release(operation(), note="Go on.")
+    assert attempt(steps("a", mode=changed)) == [Entry.objects.get().pk]
 
 
 def test_a_receipt_step_that_rolled_back_need_not_be_retraced():
@@ -219,21 +285,27 @@ def test_a_receipt_step_whose_hook_raised_is_not_run_again():
 
 
 def as_bytes(param):
+    if isinstance(param, str) and param.startswith("\\x"):
+        return bytes.fromhex(param[2:])
     param = getattr(param, "obj", getattr(param, "adapted", param))  # The drivers wrap them.
     return bytes(param) if isinstance(param, bytes | memoryview) else None
 
 
-def test_nothing_follows_a_step_whose_result_was_not_stored(mode):
+def losing_the_result():
     def lose_result(execute, sql, params, *args):
         if "response_body" in sql and b'"lost"' in map(as_bytes, params):
             raise OperationalError
         return execute(sql, params, *args)
 
+    return connection.execute_wrapper(lose_result)
+
+
+def test_nothing_follows_a_step_whose_result_was_not_stored(mode):
     def body(op):
         op.step("a", lambda: "lost", mode=mode)
         return steps("b")(op)
 
-    with connection.execute_wrapper(lose_result), pytest.raises(exceptions.Unavailable):
+    with losing_the_result(), pytest.raises(exceptions.Unavailable):
         resumable(body)()
     assert owners() == []
 
@@ -348,6 +420,24 @@ def test_an_indeterminate_step_blocks_until_it_is_settled(happened, ending):
     assert owners() == (["a", "z"] if happened else ["a", "mail", "z"])
 
 
+@pytest.mark.parametrize("is_step", [False, True])
+def test_a_worker_that_wakes_and_fails_after_its_record_was_read_is_not_released(is_step):
+    def pay(stall):
+        def late():
+            return [stall(), write("paid"), fail()]
+
+        if is_step:
+            return resumable(lambda op: op.step("a", late, mode="reservation"))()
+        return once("pay", key=lambda: 1, mode="reservation")(late)()
+
+    with stalled(pay):
+        let_time_pass(minutes=6)
+        unpaid = Reservation.objects.indeterminate().get()
+    with pytest.raises(reconciliation.StateChanged):
+        reconciliation.release(unpaid, note="The provider had nothing when I looked.")
+    assert Reservation.objects.indeterminate().get() == unpaid
+
+
 # Rule 6: providers forget keys.
 
 
@@ -403,6 +493,20 @@ def test_mark_no_effect_frees_the_key_only_before_any_step():
         attempt(lambda op: [op.mark_no_effect(), fail()])
     attempt(steps("a"))
     assert owners() == ["a"]
+
+
+@pytest.mark.parametrize("in_step", [False, True])
+def test_mark_no_effect_does_not_vouch_for_an_earlier_attempt(in_step):
+    def charging(charge):
+        return lambda op: op.step("charge", charge, mode="resumable") if in_step else charge()
+
+    attempt = interrupted(charging(fail))
+    interrupted(charging(lambda: [current().mark_no_effect(), fail()]))
+    assert Reservation.objects.interrupted().count() == 1
+    let_time_pass(hours=13)  # The provider forgets the key of a charge that it may have made.
+    with pytest.raises(exceptions.Indeterminate):
+        attempt()
+    assert Reservation.objects.indeterminate().count() == 1 + in_step
 
 
 # Rule 8: steps belong to one command id.
