@@ -35,6 +35,7 @@ from .messages import error, warning
 from .ninja import check_hooked
 from .placement import check_access_outside, check_on_handlers
 from .settings import check_settings
+from .threads import check_asgiref
 
 
 def check_views(**kwargs: Any) -> list[CheckMessage]:
@@ -93,6 +94,7 @@ def _check_route(callback: Any, served: Collection[str]) -> Iterator[CheckMessag
             yield from check_access_outside(view, method)
             yield from _check_database(view, policy)
             yield from _check_refusal_page(policy)
+            yield from check_asgiref(callback)
             if policy.mode != "receipt":
                 lone_handlers = handlers if is_lone else []
                 yield from _check_commits_first(callback, policy, lone_handlers)

@@ -13,10 +13,13 @@ from contextvars import ContextVar, copy_context
 from inspect import isawaitable
 from typing import Any, TypeVar
 
+import asgiref
 from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
+from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.wsgi import WSGIRequest
 from django.db import connections
 from django.http import HttpRequest
+from django.utils.version import get_version_tuple
 
 from .._db.strays import no_strays_after
 
@@ -25,8 +28,22 @@ _Result = TypeVar("_Result")
 _has_thread = ContextVar("has_thread", default=False)
 
 
+class UnsafeAsgiref(ImproperlyConfigured):
+    problem = (
+        "Before version 3.9, asgiref can send one task's queries to another's thread, "
+        "and so into another request's transaction."
+    )
+    fix = "Upgrade asgiref, or write the handler with def."
+
+    @staticmethod
+    def is_installed() -> bool:
+        return get_version_tuple(asgiref.__version__) < (3, 9)
+
+
 async def in_own_thread(request: HttpRequest, call: Callable[[], _Result]) -> _Result:
     """Run `call` to its end, on a thread that serves no other request meanwhile."""
+    if UnsafeAsgiref.is_installed():
+        raise UnsafeAsgiref(f"{UnsafeAsgiref.problem} {UnsafeAsgiref.fix}")
     outcome: Future[_Result] = Future()
 
     def run() -> None:
