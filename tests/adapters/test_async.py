@@ -25,11 +25,19 @@ from django.views import View
 from rest_framework.exceptions import ValidationError
 from rest_framework.response import Response
 
-from django_idempotency import IdempotentMixin, idempotency_exempt, idempotent, presets, protect
+from django_idempotency import (
+    IdempotentMixin,
+    current,
+    idempotency_exempt,
+    idempotent,
+    presets,
+    protect,
+)
 from django_idempotency._checks.views import check_views
 from django_idempotency.models import Record, Reservation
 from tests import urls
 from tests.app.models import Entry
+from tests.contract.adapters import ADAPTERS
 from tests.support.api import KEY, OTHER_KEY, Caller, refusal, replayed
 from tests.support.concurrency import PATIENCE
 
@@ -271,6 +279,45 @@ def test_two_calls_side_by_side_cannot_share_one_key(mode, policy, mount):
 
     mount(outer)
     assert (Caller().post().status_code, Entry.objects.count()) == (200, 1)
+
+
+def test_an_asgiref_that_mixes_tasks_up_is_refused(mount, monkeypatch):
+    monkeypatch.setattr("asgiref.__version__", "3.8.1")
+    mount(idempotent(create))
+    assert "django_idempotency.E022" in [message.id for message in check_views()]
+    with pytest.raises(ImproperlyConfigured, match="Upgrade asgiref"):
+        Caller(raise_request_exception=True).post()
+    assert (Entry.objects.count(), Record.objects.count()) == (0, 0)
+
+
+# Notes and steps
+
+
+@anywhere
+def test_a_note_is_saved_before_the_handler_goes_on(mount, run):
+    async def view(request):
+        await current().anote(reference="pay_77")
+        return JsonResponse((await Record.objects.aget()).notes)
+
+    mount(idempotent(view))
+    assert run(post).json() == {"reference": "pay_77"}
+
+
+@pytest.mark.parametrize("name", ["async_function", "async_class", "adrf", "ninja", "async_ninja"])
+def test_a_retry_resumes_after_the_finished_steps(atomic_requests, mount, alice, name):
+    if atomic_requests and not ADAPTERS[name].allows_atomic_requests:
+        pytest.skip("Django serves no such view under ATOMIC_REQUESTS")
+    divisors = [1, 0]
+
+    def checkout(request):
+        order = current().step("order", lambda: Entry.objects.create().pk, mode="receipt")
+        current().step("ship", lambda: 1 / divisors.pop(), mode="receipt")
+        return Response({"id": order}, status=201)
+
+    mount(ADAPTERS[name].protect(checkout, presets.RESUMABLE))
+    failed, resumed, again = (alice.post() for _ in range(3))
+    assert (failed.status_code, resumed.status_code, replayed(again)) == (500, 201, True)
+    assert resumed.json()["id"] == Entry.objects.get().pk
 
 
 # Cancellation

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 from django.test import Client
 
+from django_idempotency.models import Record
 from example_project.ledger.models import Account
 from tests.manual.test_docs import example
 from tests.support.api import KEY, Caller, replayed
@@ -39,3 +40,9 @@ def test_a_caller_that_is_no_user(mount):
 def test_an_async_view(mount, alice):
     mount(example("docs/async.md", "open_accounts")["open_accounts"])
     assert post_twice_as(alice.user)["ids"] == sorted(Account.objects.values_list("pk", flat=True))
+
+
+def test_an_async_note(mount, alice):
+    mount(example("docs/async.md", "anote")["pay"])
+    assert post_twice_as(alice.user)["reference"]
+    assert list(Record.objects.get().notes) == ["provider_key"]
