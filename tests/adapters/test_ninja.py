@@ -7,6 +7,7 @@ from functools import wraps
 
 import pytest
 from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
+from django.contrib.auth.decorators import login_required
 from django.contrib.auth.models import AnonymousUser
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.db import transaction
@@ -193,6 +194,17 @@ def test_a_decorator_above_runs_before_a_replay(mode, policy, route, alice, func
     assert (alice.post().status_code, Entry.objects.count()) == (403, 1)
 
 
+def test_a_decorator_above_that_copies_attributes_by_hand_is_not_taken_for_ours(route, alice):
+    protected, calls = idempotent(create), []
+
+    def counted(request, **values):
+        return calls.append(1) or protected(request, **values)
+
+    vars(counted).update(vars(protected))
+    route(counted)
+    assert ([replayed(alice.post()) for _ in range(2)], calls) == ([False, True], [1, 1])
+
+
 @pytest.mark.parametrize("position", ["above", "below"])
 def test_decorate_view_stays_outside(route, alice, position):
     seen = []
@@ -284,6 +296,13 @@ def test_above_ninjas_decorator_fails_at_import():
         idempotent(Router().post("/")(lambda request: {}))
     with pytest.raises(ImproperlyConfigured, match=r"below @api\.post"):
         Router().post("/")(decorate_view(idempotent)(lambda request: {}))
+
+
+def test_an_access_check_inside_fails_before_the_key_is_claimed(route, alice):
+    route(idempotent(login_required(create)))
+    with pytest.raises(ImproperlyConfigured, match="inside the protection"):
+        failing(alice).post()
+    assert (problems(), Record.objects.count()) == (["E018"], 0)
 
 
 def test_a_generator_fails_at_import():

@@ -18,6 +18,7 @@ from ..wrappers import layers
 
 _CALLBACKS = "_ninja_contribute_to_operation"
 _HOOKED = "_idempotency_hooked_into_ninja"
+_WRAPPER = "_idempotency_wrapper"
 _OPERATION_STEPS = ("_run_checks", "_get_values", "_result_to_response")
 
 PLACEMENT = (
@@ -43,8 +44,14 @@ def offer_to_ninja(protected: Any) -> None:
     # First, so that `decorate_view` stays outside, wherever it is written.
     others = [each for each in getattr(protected, _CALLBACKS, ()) if each is not _hook_into]
     setattr(protected, _CALLBACKS, [_hook_into, *others])
+    setattr(protected, _WRAPPER, protected)
     if "ninja" in sys.modules:
         _evaluate_annotations(protected)
+
+
+def is_our_wrapper(function: Any) -> bool:
+    """A decorator above ours may copy every attribute, but not this identity."""
+    return getattr(function, _WRAPPER, None) is function
 
 
 def is_hooked(operation: Any) -> bool:

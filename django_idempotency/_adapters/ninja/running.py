@@ -13,6 +13,7 @@ from ... import scopes
 from ..._text import dotted_name
 from ..guard import guarding
 from ..marks import MARKS, policy_for
+from .hooks import is_our_wrapper
 from .testing import complete_test_request
 from .views import OperationView
 
@@ -89,6 +90,4 @@ def _claims_first(view: OperationView) -> bool:
     Not if another decorator is above ours. It may check permissions, so it must run before a
     replay, and it needs the validated arguments. Ours then claims the key when it is reached.
     """
-    function = view.operation.view_func
-    below = getattr(function, "__wrapped__", None)
-    return len(getattr(function, MARKS, ())) > len(getattr(below, MARKS, ()))
+    return is_our_wrapper(view.operation.view_func)

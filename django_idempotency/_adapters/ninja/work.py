@@ -10,6 +10,7 @@ from ninja.errors import HttpError, ValidationError
 from ... import scopes
 from ..._http import errors
 from ..._http.work import CoveredWork, ViewWork
+from ..django.placement import require_checks_outside
 from .hooks import PLACEMENT
 from .views import OperationView
 
@@ -19,6 +20,7 @@ class NinjaWork(ViewWork):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        require_checks_outside(self.view.function)
         handler = self.handler
         self.handler = lambda: self.view.render(handler())
 
