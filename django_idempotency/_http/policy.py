@@ -101,7 +101,10 @@ def _are_exception_classes(value: object) -> bool:
 
 
 _FLAG = (lambda value: isinstance(value, bool), "True or False")
-_HOOK = (lambda value: value is None or callable(value), "None or a callable(request)")
+_HOOK = (
+    lambda value: value is None or (callable(value) and not iscoroutinefunction(value)),
+    "None or a callable(request) that is not async",
+)
 _RULES: dict[str, Requirement] = {
     **RULES,
     "methods": (_are_write_methods, "a collection of POST, PUT, PATCH and DELETE"),

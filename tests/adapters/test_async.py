@@ -407,6 +407,12 @@ def test_an_async_authorize_replay_is_awaited(mount):
 # Placements
 
 
+@pytest.mark.parametrize("name", ["scope", "key_from", "fingerprint"])
+def test_an_async_hook_fails_at_import(name):
+    with pytest.raises(ValueError, match="not async"):
+        idempotent(**{name: create})
+
+
 class Creating(View):
     async def post(self, request):
         return await create(request)
