@@ -8,6 +8,7 @@ from django.db import connections
 from .. import _codes, _ids, signals
 from .._db.mysql import MySQLStore
 from .._db.postgres import PostgresStore
+from .._db.postgres_receipts import PostgresReceiptStore
 from .._db.rows import Claim, Row
 from .._db.store import Store
 from . import outcome, receipt, reservation, resumable
@@ -37,7 +38,7 @@ def run(operation: Operation, rules: Rules, work: Work, attempt: Attempt) -> Row
     )
     if rules.mode == "resumable":
         claim = claim._replace(attempt=_ids.new_id(), resume_within=rules.resume_within)
-    store = _STORES.get(connections[rules.database].vendor, Store)(rules.database, claim)
+    store = _store_class(rules)(rules.database, claim)
     try:
         with outcome.escaping(work):
             if row := _MODES[rules.mode](attempt, rules, work, store):
@@ -75,6 +76,13 @@ def run_covered(outer: Rules, rules: Rules, work: Work, attempt: Attempt) -> Non
         run_without_key(rules, work, attempt)
     finally:
         attempt.no_effect = vouched  # It cannot vouch for what its caller did.
+
+
+def _store_class(rules: Rules) -> type[Store]:
+    vendor = connections[rules.database].vendor
+    if (vendor, rules.mode) == ("postgresql", "receipt"):
+        return PostgresReceiptStore
+    return _STORES.get(vendor, Store)
 
 
 def _admit_to_replay(row: Row, attempt: Attempt, rules: Rules, work: Work, store: Store) -> None:

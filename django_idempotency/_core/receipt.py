@@ -12,7 +12,7 @@ from .. import _codes, signals
 from .._db.errors import is_contention
 from .._db.hooks import when_committed, wrap_commit_hooks
 from .._db.rows import Result, Row
-from .._db.store import Store
+from .._db.store import KeyTaken, Store
 from .._db.transactions import Block, commits_at_once, with_retries
 from .._db.watch import Watch
 from .._text import dotted_name
@@ -25,19 +25,24 @@ from .work import Work
 
 def run(attempt: Attempt, rules: Rules, work: Work, store: Store) -> Row | None:
     block = _block(work, store.alias)
+    take_key = partial(_take_key, store, block, keep_open=block.is_open)
     try:
         with outcome.unavailable_if_transient():
-            take_key = partial(_take_key, store, block, keep_open=block.is_open)
             if row := claim_or_wait(store, rules.wait, take_key):
                 return row
             if result := _run_in(block, attempt, rules, work):
-                _write_receipt(attempt, work, store, result)
+                try:
+                    _write_receipt(attempt, work, store, result)
+                except KeyTaken:
+                    return _give_way(block, rules, store, take_key)
                 block.commit()
                 attempt.is_stored = True
                 return None
     except BaseException as error:
         _roll_back(block, attempt, store, dotted_name(error))
         raise
+    finally:
+        store.let_go()
     _roll_back(block, attempt, store, work.summary)
     return None
 
@@ -69,6 +74,14 @@ def _take_key(store: Store, block: Block, *, keep_open: bool) -> Row | None:
     return row
 
 
+def _give_way(block: Block, rules: Rules, store: Store, take_key: Callable[[], Row | None]) -> Row:
+    """Undo the work, and answer as the duplicate that this attempt turned out to be."""
+    block.rollback()
+    if row := claim_or_wait(store, rules.wait, take_key):
+        return row
+    raise TurnedAway(_codes.IN_PROGRESS)  # The key is free again, but the work has been used.
+
+
 def _run_in(block: Block, attempt: Attempt, rules: Rules, work: Work) -> Result | None:
     """The result, or None if the work's writes are to be rolled back."""
     watch = Watch(block)
@@ -91,8 +104,8 @@ def _run_in(block: Block, attempt: Attempt, rules: Rules, work: Work) -> Result 
 def _write_receipt(attempt: Attempt, work: Work, store: Store, result: Result) -> None:
     if not store.complete(result, attempt.notes, hidden=work.object_is_hidden()):
         raise TransactionManagementError(
-            "The receipt's transaction was rolled back while the handler ran, "
-            "so the handler's writes are lost."
+            "The receipt cannot be stored with the handler's writes. Its transaction was rolled "
+            "back while the handler ran, or the connection was left on another schema."
         )
     wrap_commit_hooks(store.connection, partial(_saving_its_failure, work, store))
     completed = partial(

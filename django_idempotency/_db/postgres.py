@@ -10,45 +10,42 @@ from datetime import timedelta
 from typing import Any
 
 from ..models import Record
-from .rows import Row, Sealed
+from .rows import Claim, Row, Sealed
 from .store import Store
 from .writes import completed_state, stored_mode
 
-_TABLE = Record._meta.db_table
-_LATER = "statement_timestamp() + %s::interval"
+TABLE = Record._meta.db_table
+LATER = "statement_timestamp() + %s::interval"
+CLAIM_COLUMNS = ", ".join(Claim._fields)
+CLAIM_VALUES = ", ".join("%s" for _ in Claim._fields)
+ROW_COLUMNS = """state, mode, fingerprint, method, path, command_id::text, request_id,
+    response_status, response_headers, response_body, object_hidden,
+    abandon_at <= statement_timestamp(), expires_at <= statement_timestamp(),
+    state = 'running' AND abandon_at <= statement_timestamp()
+        AND resume_until > statement_timestamp()"""
 
 # The lock only spares a duplicate the wait for an uncommitted row: the primary key is what
 # guarantees one owner. It ends with the transaction, as PgBouncer needs.
 _INSERT = f"""
-INSERT INTO {_TABLE} (
-    digest, fingerprint, key, actor, view_name, method, path, mode, command_id, request_id,
-    retention, abandon_after, attempt, resume_within, caller_id, abandon_at, resume_until,
+INSERT INTO {TABLE} (
+    {CLAIM_COLUMNS}, abandon_at, resume_until,
     created_at, state, failure, notes, response_headers, object_hidden
 )
-SELECT %s, %s, %s, %s, %s, %s, %s, %s, %s, %s,
-    %s, %s, %s, %s, %s, {_LATER}, {_LATER},
-    statement_timestamp(), 'running', '', '{{}}', '', false
+SELECT {CLAIM_VALUES}, {LATER}, {LATER}, statement_timestamp(), 'running', '', '{{}}', '', false
 WHERE pg_try_advisory_xact_lock(%s)
 ON CONFLICT DO NOTHING
 """
-_FIND = f"""
-SELECT state, mode, fingerprint, method, path, command_id::text, request_id,
-    response_status, response_headers, response_body, object_hidden,
-    abandon_at <= statement_timestamp(), expires_at <= statement_timestamp(),
-    state = 'running' AND abandon_at <= statement_timestamp()
-        AND resume_until > statement_timestamp()
-FROM {_TABLE} WHERE digest = %s
-"""
+_FIND = f"SELECT {ROW_COLUMNS} FROM {TABLE} WHERE digest = %s"
 _DELETE_EXPIRED = f"""
-DELETE FROM {_TABLE}
+DELETE FROM {TABLE}
 WHERE digest = %s AND expires_at <= statement_timestamp() AND pg_try_advisory_xact_lock(%s)
 """
 # IS TRUE hides two indexed columns from the planner, which then weighs only the primary key.
 _COMPLETE = f"""
-UPDATE {_TABLE}
+UPDATE {TABLE}
 SET state = %s, response_status = %s, response_headers = %s, response_body = %s,
     fingerprint = %s, notes = %s, object_hidden = %s, failure = '',
-    completed_at = statement_timestamp(), expires_at = {_LATER}
+    completed_at = statement_timestamp(), expires_at = {LATER}
 WHERE digest = %s AND (coalesce(attempt, command_id) = %s AND state = 'running') IS TRUE
 """
 

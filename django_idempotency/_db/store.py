@@ -18,6 +18,10 @@ from .writes import audit, completion, delete_rows, finished_steps, sealed, stor
 UNCOMMITTED = Row(State.RUNNING, Mode.RECEIPT)
 
 
+class KeyTaken(Exception):
+    """Another attempt's record was committed first, so this one's writes must roll back."""
+
+
 class Store:
     """One attempt's access to its record.
 
@@ -125,6 +129,9 @@ class Store:
     def outlived_rollback(self) -> bool:
         """Asked after a receipt's rollback: whether its record had committed all the same."""
         return False
+
+    def let_go(self) -> None:
+        """Called when a receipt's attempt ends, however it does."""
 
     def _mode_while_running(self) -> str:
         return self.claim.mode

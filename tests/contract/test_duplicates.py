@@ -78,7 +78,7 @@ def test_a_key_freed_between_claim_and_read_is_claimed_again(mode, serve, alice)
     seen = []
     handler = serve()
     alice.post()
-    handler.act = lambda request: Response(seen.append(Record.objects.get().command_id))
+    handler.act = lambda request: Response(seen.append(request.idempotency.command_id))
     first = Record.objects.get().command_id
 
     def purge_before_the_read(execute, sql, *args):

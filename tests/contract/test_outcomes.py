@@ -140,10 +140,11 @@ def test_a_dry_run_is_delivered(mode, atomic_requests, serve, alice):
 
 def test_the_store_fails_after_the_handler_succeeded(mode, serve, alice, assert_failed):
     def fail_completion(execute, sql, *args):
-        if sql.lstrip().startswith("UPDATE") and "response_body" in sql:
+        if sql.lstrip().startswith(verb) and "response_body" in sql:
             raise OperationalError("the server closed the connection")
         return execute(sql, *args)
 
+    verb = "INSERT" if (connection.vendor, mode) == ("postgresql", "receipt") else "UPDATE"
     handler = serve()
     with connection.execute_wrapper(fail_completion):
         response = alice.post()

@@ -109,7 +109,7 @@ def returning(status, data=None):
 
 def failing_claims(error):
     def wrapper(execute, sql, *args):
-        if "INSERT" in sql and "idempotency_record" in sql:
+        if ("INSERT" in sql or "advisory" in sql) and "idempotency_record" in sql:
             raise error
         return execute(sql, *args)
 
