@@ -6,21 +6,30 @@ _COPIED_IN_A_MOMENT = 10_000
 
 
 class AddConstraintUnchecked(migrations.AddConstraint):
-    """Without reading the rows that are there: they met the stricter one that it replaces."""
+    """Without reading the rows that are there: they met the stricter one that it replaces.
+
+    MySQL and MariaDB would copy the table under a lock, so a large one goes without.
+    """
 
     def database_forwards(self, app_label: str, editor: Any, old: Any, new: Any) -> None:
         model, connection = new.apps.get_model(app_label, self.model_name), editor.connection
         if not self.allow_migrate_model(connection.alias, model):
             return
-        sql = self.constraint.create_sql(model, editor)
         if connection.vendor == "postgresql":
-            editor.execute(f"{sql} NOT VALID", None)
-        elif connection.vendor == "mysql" and connection.mysql_is_mariadb:
-            editor.execute(f"SET STATEMENT check_constraint_checks = 0 FOR {sql}", None)
-        elif connection.vendor == "mysql" and (editor.collect_sql or _is_large(model, connection)):
-            editor.execute(f"{sql} NOT ENFORCED", None)  # To enforce it, MySQL copies the table.
-        else:
+            editor.execute(f"{self.constraint.create_sql(model, editor)} NOT VALID", None)
+        elif connection.vendor != "mysql" or not (
+            editor.collect_sql or _is_large(model, connection)
+        ):
             editor.add_constraint(model, self.constraint)
+
+    def database_backwards(self, app_label: str, editor: Any, old: Any, new: Any) -> None:
+        model, connection = old.apps.get_model(app_label, self.model_name), editor.connection
+        if not self.allow_migrate_model(connection.alias, model):
+            return
+        with connection.cursor() as cursor:
+            present = connection.introspection.get_constraints(cursor, model._meta.db_table)
+        if self.constraint.name in present:
+            super().database_backwards(app_label, editor, old, new)
 
 
 def _is_large(model: Any, connection: Any) -> bool:
