@@ -10,12 +10,13 @@ from ..models import State
 
 
 def name_of(record: Any) -> str:
-    """A freed key gets a new command id, so that names the attempt.
+    """A freed key gets a new command id. A resumable record keeps its own, so it adds its token.
 
-    The name also says if its worker had yet to report back. One that has done so since was alive
-    while the operator looked for its effect.
+    The name also says how far its worker had got. One that has reported back or begun a step since
+    was alive while the operator looked for its effect.
     """
-    return str(record.command_id) + (".running" if record.state == State.RUNNING else "")
+    token = f".{record.attempt}.{len(record.step_names or ())}" if record.attempt else ""
+    return f"{record.command_id}{token}" + (".running" if record.state == State.RUNNING else "")
 
 
 def command_id_in(name: str) -> str:
@@ -23,4 +24,5 @@ def command_id_in(name: str) -> str:
 
 
 def is_current(record: Any, name: str) -> bool:
-    return name.lower() in (name_of(record), str(record.command_id))
+    is_only_attempt = not record.attempt and name.lower() == str(record.command_id)
+    return is_only_attempt or name.lower() == name_of(record)

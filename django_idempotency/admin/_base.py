@@ -16,7 +16,7 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
 from .. import _settings
-from ..models import CommandReceipt, Reconciliation, Reservation, UtcNow
+from ..models import CommandReceipt, Reconciliation, Reservation
 from . import _display, _erasing, _filters, _lists, _search, _sessions, _stored, _too_late
 from ._pages import ConsoleAdmin
 
@@ -56,7 +56,7 @@ class OperationAdmin(ConsoleAdmin):
 
     def get_queryset(self, request: HttpRequest) -> Any:
         rows = self.model.objects.using(_filters.chosen_database(request))
-        return rows.annotate(now=UtcNow()).defer("response_body", "response_headers", "notes")
+        return _display.for_display(rows).defer("response_body", "response_headers", "notes")
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         if search_term.strip():
@@ -94,8 +94,8 @@ class OperationAdmin(ConsoleAdmin):
 
     @admin.display(description=_("key"))
     def key_and_endpoint(self, row: Any) -> str:
-        key, path = Truncator(row.key).chars(40), Truncator(row.path).chars(60)
-        return format_html("<code>{}</code> <small>{} {}</small>", key, row.method, path)
+        key, endpoint = Truncator(row.key).chars(40), Truncator(_display.endpoint(row)).chars(70)
+        return format_html("<code>{}</code> <small>{}</small>", key, endpoint)
 
     # One operation
 
@@ -117,7 +117,7 @@ class OperationAdmin(ConsoleAdmin):
             caller=_display.caller(operation.actor),
             notes=_display.notes(operation),
             has_body=operation.response_body is not None,
-            stored=response and _stored.shown(response),
+            stored=response and _display.stored(response),
             body_url=self.url_of(operation, "body"),
             erase_url=can_erase and self.keeping_filters(request, self.url_of(operation, "erase")),
             **self.detail_context(request, operation),

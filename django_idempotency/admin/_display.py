@@ -6,6 +6,7 @@ import json
 from datetime import datetime
 from typing import Any
 
+from django.db.models import Case, Q, When
 from django.utils import dateformat
 from django.utils.html import format_html
 from django.utils.timezone import is_aware, localtime
@@ -13,13 +14,16 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import pgettext_lazy
 
 from .. import _settings
-from ..models import Mode, Record, State
+from ..models import RESUMABLE, Mode, Record, State, UtcNow
+from . import _stored
 
 WAITING = ("indeterminate", "abandoned")
 _LABELS = {
     "running": _("Running"),
     "indeterminate": _("Indeterminate"),
     "abandoned": _("Abandoned"),
+    "interrupted": _("Interrupted"),
+    "blocked": _("Blocked by a step"),
     "completed": _("Completed"),
     "expired": _("Expired"),
     "hook_failed": _("Commit hook failed"),
@@ -39,13 +43,33 @@ def caller(actor: str) -> str:
     return str(_("anonymous")) if actor == "anonymous" else actor
 
 
+def for_display(rows: Any) -> Any:
+    """The rows, with what `condition` needs to know besides their columns."""
+    rows = rows.annotate(now=UtcNow())
+    if not issubclass(rows.model, Record):
+        return rows
+    waiting = Record.objects.using(rows.db).indeterminate().values("operation_id")
+    is_blocked = When(RESUMABLE & Q(command_id__in=waiting), then=True)
+    return rows.annotate(is_blocked=Case(is_blocked, default=False))
+
+
 def condition(record: Any) -> str:
-    """The stored state as time has left it. The record carries the database's clock as `now`."""
+    """The stored state, as time and the record's steps have left it."""
     if record.state == State.RUNNING and record.abandon_at and record.abandon_at <= record.now:
-        return "abandoned"
+        if record.resume_until is None:
+            return "abandoned"
+        if record.resume_until <= record.now:
+            return "indeterminate"
+        return "blocked" if record.is_blocked else "interrupted"
     if record.state == State.COMPLETED and record.expires_at and record.expires_at <= record.now:
         return "expired"
     return record.state
+
+
+def can_be_settled(record: Any) -> bool:
+    """An interrupted operation needs nobody, but its caller may never come back."""
+    now = condition(record)
+    return now in WAITING or (now == "interrupted" and not record.operation_id)
 
 
 def badge(record: Any) -> str:
@@ -53,6 +77,11 @@ def badge(record: Any) -> str:
     return format_html(
         '<span class="idempotency-badge is-{}">{}</span>', name, labels(record.mode)[name]
     )
+
+
+def endpoint(row: Any) -> str:
+    """A function or a step has only its name."""
+    return f"{row.method} {row.path}" if row.method else row.view_name
 
 
 def database(alias: str) -> str:
@@ -73,9 +102,18 @@ def subject(row: Any) -> dict[str, Any]:
         "row": row,
         "badge": badge(row) if isinstance(row, Record) else row.get_action_display(),
         "caller": caller(row.actor),
+        "endpoint": endpoint(row),
         "notes": notes(row),
     }
 
 
 def time(moment: datetime) -> str:
     return dateformat.format(localtime(moment) if is_aware(moment) else moment, "Y-m-d H:i:s T")
+
+
+def stored(response: _stored.Response) -> dict[str, Any]:
+    """The result of a function or a step has no status, and is always JSON."""
+    if response.status:
+        return _stored.shown(response)
+    as_json = response._replace(headers={"Content-Type": "application/json"})
+    return _stored.shown(as_json) | {"headers": ()}

@@ -20,9 +20,14 @@ if TYPE_CHECKING:
 
 
 def is_erasable(row: Any) -> bool:
-    if isinstance(row, Record) and row.state not in FINISHED:
+    """A step is erased only with its operation."""
+    if isinstance(row, Record) and (row.state not in FINISHED or row.operation_id):
         return False
-    return row.response_body is not None or bool(row.notes)
+    if row.response_body is not None or row.notes:
+        return True
+    if not getattr(row, "step_names", None):
+        return False
+    return row.steps.filter(state__in=FINISHED).exclude(response_body=None, notes={}).exists()
 
 
 def erase_view(console: ConsoleAdmin, request: HttpRequest, object_id: str) -> HttpResponse:
@@ -35,12 +40,21 @@ def erase_view(console: ConsoleAdmin, request: HttpRequest, object_id: str) -> H
     remains = _what_remains(console, request, row, record)
     if is_erasable(row) and not form.is_valid():
         is_used = record is not None and _display.condition(record) != "expired"
-        title = _("Erase the response")
+        title = _("Erase the response") if row.method else _("Erase the result")
         return console.confirmation(
-            request, "erase", title, form, [row], remains=remains, key_is_used=is_used
+            request,
+            "erase",
+            title,
+            form,
+            [row],
+            remains=remains,
+            key_is_used=is_used,
+            record=record,
         )
     if _is_erased(request, row):
-        messages.success(request, _("The response was erased."))
+        messages.success(
+            request, _("The response was erased.") if row.method else _("The result was erased.")
+        )
         if remains:
             messages.warning(request, remains)
     else:
@@ -60,14 +74,23 @@ def _is_erased(request: HttpRequest, row: Any) -> bool:
 
 
 def _what_remains(console: ConsoleAdmin, request: HttpRequest, row: Any, record: Any) -> str:
-    if record is None or record.command_id == row.command_id:
+    if record is None:
         return ""
-    if _display.condition(record) == "expired":
+    label = _("Open the record")
+    if record.operation_id:
+        notice = _("What the step's own record stores stays until its operation is erased.")
+    elif record.command_id == row.command_id:
+        if record.state in FINISHED:
+            return ""
+        notice = _("The operation has not completed. What it and its steps store stays.")
+    elif _display.condition(record) == "expired":
+        label = _("Open the newer record")
         notice = _("This key has a newer record. What that one stores stays until it is purged.")
     else:
+        label = _("Open the newer record")
         notice = _(
             "This key has a newer record. What that one stores stays, and it answers retries."
         )
     if url := console.link_to(request, record):
-        return format_html('{} <a href="{}">{}</a>', notice, url, _("Open the newer record"))
+        return format_html('{} <a href="{}">{}</a>', notice, url, label)
     return notice

@@ -73,7 +73,7 @@ class _StateFilter(_Filter):
     all_label: Any
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        labels = _display.labels(model_admin.model.only_mode)
+        labels = _display.labels(model_admin.model.only_modes[0])
         labels |= {"attention": _("Needs attention"), "all": self.all_label}
         return [(state, labels[state]) for state in self.states]
 
@@ -91,7 +91,9 @@ class _StateFilter(_Filter):
             case "abandoned":
                 return queryset.abandoned().order_by("created_at")
             case "running":
-                return queryset.running().order_by("created_at")
+                return queryset.running().filter(operation_id=None).order_by("created_at")
+            case "interrupted":
+                return queryset.interrupted().order_by("created_at")
             case "completed":
                 return queryset.filter(state__in=FINISHED).exclude(expires_at__lte=UtcNow())
             case "expired":
@@ -106,7 +108,16 @@ class _StateFilter(_Filter):
 
 
 class ReservationStateFilter(_StateFilter):
-    states = ("attention", "indeterminate", "abandoned", "running", "completed", "expired", "all")
+    states = (
+        "attention",
+        "indeterminate",
+        "abandoned",
+        "interrupted",
+        "running",
+        "completed",
+        "expired",
+        "all",
+    )
     all_label = pgettext_lazy("reservations", "All")
 
 

@@ -8,10 +8,14 @@ from django import forms
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
+from .. import _settings
+from .._core import values
 from .._http.given_response import InvalidResponse, given_response
 from ._stored import Response
 
 _BODILESS = (204, 205, 304)
+# What the readers of typed values raise, between them.
+_UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 def posted(request: HttpRequest) -> Any:
@@ -42,11 +46,78 @@ class StoppedWorkerForm(NoteForm):
     worker_stopped = forms.BooleanField(
         label=_("I have made sure that the worker has stopped"),
         label_suffix="",
-        help_text=_("An abandoned request may only be slow. If so, releasing it runs it twice."),
+        help_text=_("An abandoned worker may only be slow. If so, releasing runs its work twice."),
     )
 
 
-class CompleteForm(NoteForm):
+class ResumeForm(NoteForm):
+    reached = forms.MultipleChoiceField(
+        label=_("Steps to waive"),
+        help_text=_(
+            "An attempt has to pass every step that an earlier one began. Tick only those that the "
+            "code no longer reaches. If one was renamed, its work is done again under the new name."
+        ),
+        required=False,
+        widget=forms.CheckboxSelectMultiple,
+    )
+    field_order = ("reached", "note")
+
+    def __init__(self, data: Any, operation: Any) -> None:
+        super().__init__(data)
+        waived = operation.waived_steps or ()
+        choices = [(name, name) for name in operation.step_names or () if name not in waived]
+        self.fields["reached"].choices = choices  # type: ignore[attr-defined]
+        if not choices:
+            del self.fields["reached"]
+
+
+class CompletionForm(NoteForm):
+    """What it would store is shown first, and saved only when it is sent again unchanged."""
+
+    response: Response
+
+    def arguments(self) -> dict[str, Any]:
+        return self.cleaned_data
+
+    def checksum(self) -> str:
+        """Names the response in the preview, so that an edit after it is previewed too."""
+        return sha256(repr(self.response).encode()).hexdigest()
+
+    def is_confirmed(self) -> bool:
+        # Our page always sends the field. A script that posts without it has nothing to look at.
+        return self.data.get("previewed", self.checksum()) == self.checksum()
+
+
+class ResultForm(CompletionForm):
+    result = _Lines(
+        label=_("Result"),
+        help_text=_(
+            "What the code returns when it succeeds, as JSON: null for None, and text in quotes. "
+            'A Decimal is {"$type": "decimal", "value": "1.10"}, and likewise a "uuid", "date" or '
+            '"datetime".'
+        ),
+        widget=forms.Textarea({"rows": 6, "class": "idempotency-code"}),
+    )
+    field_order = ("result", "note")
+
+    def clean_result(self) -> Any:
+        try:
+            result = values.decode(self.cleaned_data["result"].encode())
+            body = values.encode(result)
+        except json.JSONDecodeError as error:
+            message = _("The result is not valid JSON: look at line %(line)s, column %(column)s.")
+            place = {"line": error.lineno, "column": error.colno}
+            raise forms.ValidationError(message, params=place) from error
+        except _UNREADABLE as error:
+            message = _("The result cannot be stored. Check its numbers, its depth and each $type.")
+            raise forms.ValidationError(message) from error
+        if len(body) > _settings.max_response_bytes():
+            raise forms.ValidationError(_("The result is larger than a stored one may be."))
+        self.response = Response(None, {}, body)  # type: ignore[arg-type]
+        return result
+
+
+class ResponseForm(CompletionForm):
     status = forms.IntegerField(label=_("Status"))
     content_type = forms.CharField(
         label=_("Content type"), initial="application/json", required=False
@@ -73,8 +144,6 @@ class CompleteForm(NoteForm):
         label=_("The endpoint really answers with no body"), label_suffix="", required=False
     )
     field_order = ("status", "content_type", "body", "no_body", "headers", "object_hidden", "note")
-
-    response: Response
 
     def clean_headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
@@ -111,11 +180,3 @@ class CompleteForm(NoteForm):
 
     def arguments(self) -> dict[str, Any]:
         return {name: value for name, value in self.cleaned_data.items() if name != "no_body"}
-
-    def checksum(self) -> str:
-        """Names the response in the preview, so that an edit after it is previewed too."""
-        return sha256(repr(self.response).encode()).hexdigest()
-
-    def is_confirmed(self) -> bool:
-        # Our page always sends the field. A script that posts without it has nothing to look at.
-        return self.data.get("previewed", self.checksum()) == self.checksum()

@@ -16,8 +16,8 @@ from django.urls import URLPattern, path, reverse
 
 from .. import _settings
 from .._http import keys
-from ..models import CommandReceipt, Mode, Reconciliation, Record, Reservation, UtcNow
-from . import _display
+from ..models import CommandReceipt, Mode, Reconciliation, Record, Reservation
+from . import _display, _steps
 
 
 class ConsoleAdmin(admin.ModelAdmin):
@@ -61,14 +61,14 @@ class ConsoleAdmin(admin.ModelAdmin):
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
         if keys.fits(object_id, keys.ANY_UUID):
             for alias in _settings.databases():
-                rows = self.model.objects.using(alias).annotate(now=UtcNow())
+                rows = _display.for_display(self.model.objects.using(alias))
                 for operation in rows.filter(**{self.id_field: object_id}):
                     return operation
         return None
 
     def record_with_key_of(self, row: Any) -> Any:
         """The record that has the row's key now, whichever attempt it belongs to."""
-        records = Record.objects.using(row._state.db).annotate(now=UtcNow())
+        records = _display.for_display(Record.objects.using(row._state.db))
         return records.filter(digest=row.digest).defer("response_body").first()
 
     # Pages
@@ -96,6 +96,7 @@ class ConsoleAdmin(admin.ModelAdmin):
             form=form,
             operations=operations,
             subjects=[_display.subject(each) for each in operations],
+            steps=_steps.listed(self, request, operations[0]) if len(operations) == 1 else [],
             back_url=self.keeping_filters(request, back_url),
         )
         return self.page(request, template, alias, **context)
@@ -122,11 +123,10 @@ class ConsoleAdmin(admin.ModelAdmin):
 
     def link_to(self, request: HttpRequest, row: Any) -> str:
         """The page of any record or audit entry, or nothing if this operator may not see it."""
-        model: Any = Reconciliation
-        if isinstance(row, Record):
-            model = CommandReceipt if row.mode == Mode.RECEIPT else Reservation
-        other = self.visible_admin(request, model)
-        return other.url_of(row) if other else ""
+        for model in _lists_with(row):
+            if other := self.visible_admin(request, model):
+                return other.url_of(row)
+        return ""
 
     def list_url(self, alias: str | None = None, **query: str) -> str:
         if alias and _display.database(alias):
@@ -145,3 +145,11 @@ class ConsoleAdmin(admin.ModelAdmin):
 
     def _url_name(self, name: str) -> str:
         return f"{self.opts.app_label}_{self.opts.model_name}_{name}"
+
+
+def _lists_with(row: Any) -> list[Any]:
+    if not isinstance(row, Record):
+        return [Reconciliation]
+    if row.mode != Mode.RECEIPT:
+        return [Reservation]
+    return [CommandReceipt] if row.method else [Reservation, CommandReceipt]

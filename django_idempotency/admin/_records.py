@@ -16,7 +16,7 @@ from django.utils.translation import gettext_lazy as _
 from .. import _settings
 from .._db.backlog import Backlog, backlog
 from ..models import Reconciliation
-from . import _attempts, _display, _filters, _settling
+from . import _attempts, _display, _filters, _settling, _steps
 from ._base import OperationAdmin
 
 
@@ -43,6 +43,9 @@ class RecordAdmin(OperationAdmin):
             "condition": _display.condition(operation),
             "badge": _display.badge(operation),
             "history": self._history(request, operation),
+            "steps": _steps.listed(self, request, operation),
+            "owner": (owner := operation.operation),
+            "owner_url": owner and self.link_to(request, owner),
         }
 
     def _history(self, request: HttpRequest, record: Any) -> list[tuple[Any, str]]:
@@ -99,8 +102,11 @@ class ReservationAdmin(RecordAdmin):
 
     def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
         context = super().detail_context(request, operation)
+        # An operation's page settles the step that is in its way.
+        step = context["step_in_the_way"] = _steps.in_the_way(operation)
+        context["can_be_settled"] = _display.can_be_settled(step or operation)
         if self.has_reconcile_permission(request):
-            attempt = _attempts.name_of(operation)
+            attempt = _attempts.name_of(step or operation)
             context["release_url"] = self.keeping_filters(
                 request, f"{self.url('release')}?id={attempt}"
             )

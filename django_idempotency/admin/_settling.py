@@ -10,8 +10,17 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from .. import reconciliation
-from . import _attempts, _display, _stored, _too_late
-from ._forms import CompleteForm, NoteForm, StoppedWorkerForm, posted, posted_note
+from . import _attempts, _display, _steps, _stored, _too_late
+from ._forms import (
+    CompletionForm,
+    NoteForm,
+    ResponseForm,
+    ResultForm,
+    ResumeForm,
+    StoppedWorkerForm,
+    posted,
+    posted_note,
+)
 from ._too_late import Action
 
 if TYPE_CHECKING:
@@ -37,8 +46,8 @@ def release(
         return console.redirect(request, console.list_url())
     attempts = list(dict.fromkeys(attempts))
     waiting = {name: each for name in attempts if (each := _waiting(console, request, name))}
-    any_abandoned = "abandoned" in map(_display.condition, waiting.values())
-    form = (StoppedWorkerForm if any_abandoned else NoteForm)(data)
+    reservations = list(waiting.values())
+    form = _release_form(data, reservations)
     if waiting and not form.is_valid():
         for name in attempts:
             if name not in waiting:
@@ -48,16 +57,30 @@ def release(
     released = [name for name in attempts if _is_released(request, name, waiting.get(name), form)]
     if released:
         done = ngettext(
-            "Released %(count)s reservation. The client's retry will run the request.",
-            "Released %(count)s reservations. The clients' retries will run the requests.",
+            "Released %(count)s reservation. The next retry will run it.",
+            "Released %(count)s reservations. The next retry of each will run it.",
             len(released),
         )
         messages.success(request, done % {"count": len(released)})
     for name in attempts:
         if name not in released:
             _too_late.say(request, name, alone=not released)
-    alias = next((each._state.db for each in waiting.values()), None)
+    if len(reservations) == 1 and (reservations[0].operation_id or reservations[0].attempt):
+        return console.back_to(request, _operation_of(reservations[0]))
+    alias = next((each._state.db for each in reservations), None)
     return console.redirect(request, console.list_url(alias))
+
+
+def _release_form(data: Any, reservations: list[Any]) -> NoteForm:
+    if "abandoned" in map(_display.condition, reservations):
+        return StoppedWorkerForm(data)
+    if len(reservations) == 1 and reservations[0].resume_within:
+        return ResumeForm(data, reservations[0])
+    return NoteForm(data)
+
+
+def _operation_of(record: Any) -> str:
+    return str(record.operation_id or record.command_id)
 
 
 def _ask_to_release(
@@ -67,10 +90,12 @@ def _ask_to_release(
     # With its one attempt in the address, the page can be opened again after a login.
     query = f"?id={attempts[0]}" if len(attempts) == 1 else ""
     action = console.keeping_filters(request, console.url("release") + query)
-    title, reservations = _("It did not happen"), list(waiting.values())
-    return console.confirmation(
-        request, "release", title, form, reservations, action=action, attempts=attempts
-    )
+    reservations = list(waiting.values())
+    resumed = sum(1 for each in reservations if each.resume_within)
+    freed = len(reservations) - resumed
+    title = _("It did not happen") if freed else _("Let it resume")
+    context = {"action": action, "attempts": attempts, "freed": freed, "resumed": resumed}
+    return console.confirmation(request, "release", title, form, reservations, **context)
 
 
 def _is_released(request: HttpRequest, attempt: str, reservation: Any, form: NoteForm) -> bool:
@@ -86,16 +111,22 @@ def _is_released(request: HttpRequest, attempt: str, reservation: Any, form: Not
 def complete_view(console: ConsoleAdmin, request: HttpRequest, object_id: str) -> HttpResponse:
     console.require(request, "reconcile")
     reservation = _waiting(console, request, object_id)
-    form = CompleteForm(posted(request), initial=_usual_response(reservation))
+    is_request = reservation.method if reservation else "result" not in request.POST
+    form_class = ResponseForm if is_request else ResultForm
+    form = form_class(posted(request), initial=_usual_response(reservation))
     if reservation and not (form.is_valid() and form.is_confirmed()):
-        preview = _stored.shown(form.response) if form.is_valid() else None
+        preview = _display.stored(form.response) if form.is_valid() else None
         title = _("It happened")
         return console.confirmation(request, "complete", title, form, [reservation], stored=preview)
     if form.is_valid() and _is_completed(request, object_id, reservation, form):
-        messages.success(request, _("Completed. The client's retry will get this response."))
+        if is_request:
+            messages.success(request, _("Completed. The client's retry will get this response."))
+        else:
+            messages.success(request, _("Completed. A retry will get this result."))
     else:
         _too_late.say(request, object_id)
-    return console.back_to(request, _attempts.command_id_in(object_id))
+    seen = _operation_of(reservation) if reservation else _attempts.command_id_in(object_id)
+    return console.back_to(request, seen)
 
 
 def _usual_response(reservation: Any) -> dict[str, Any]:
@@ -103,7 +134,9 @@ def _usual_response(reservation: Any) -> dict[str, Any]:
     return {"status": _USUAL_STATUS.get(method, 200), "object_hidden": method == "DELETE"}
 
 
-def _is_completed(request: HttpRequest, attempt: str, reservation: Any, form: CompleteForm) -> bool:
+def _is_completed(
+    request: HttpRequest, attempt: str, reservation: Any, form: CompletionForm
+) -> bool:
     if reservation:
         try:
             reconciliation.complete(reservation, by=request.user, **form.arguments())
@@ -119,4 +152,5 @@ def _waiting(console: ConsoleAdmin, request: HttpRequest, attempt: str) -> Any:
     reservation = console.get_object(request, _attempts.command_id_in(attempt))
     if not (reservation and _attempts.is_current(reservation, attempt)):
         return None
-    return reservation if _display.condition(reservation) in _display.WAITING else None
+    is_ready = _display.can_be_settled(reservation) and not _steps.in_the_way(reservation)
+    return reservation if is_ready else None
