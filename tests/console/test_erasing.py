@@ -45,7 +45,7 @@ def test_the_page_promises_only_what_is_true_of_the_key(one_of_each, operator):
     assert "does not run it" in text(operator.get(url(one_of_each["completed"], "erase")))
     for address in (url(one_of_each["expired"], "erase"), released):
         page = text(operator.get(address))
-        assert "A retry runs the request again" in page
+        assert "A retry runs it again" in page
         assert "does not run it" not in page
 
 

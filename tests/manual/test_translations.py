@@ -32,7 +32,7 @@ def test_the_admin_is_translated(make_stuck, client):
     address = f"/admin/django_idempotency/reservation/{make_stuck().command_id}/change/"
     page = client.get(address, headers=PORTUGUESE).content.decode()
     assert "Não aconteceu" in page
-    assert "A requisição terminou com <code>TimeoutError</code>" in page
+    assert "A execução terminou com <code>TimeoutError</code>" in page
 
 
 def test_the_consoles_words_agree_with_their_nouns(make_stuck, serve, alice, client):

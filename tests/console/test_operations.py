@@ -1,0 +1,211 @@
+"""Functions, resumable operations and their steps."""
+
+from decimal import Decimal
+
+import pytest
+
+from django_idempotency import current, exceptions, once, presets, reconciliation
+from django_idempotency.models import Reconciliation, Reservation
+from tests.support.api import let_time_pass
+from tests.support.checkout import fail, operation, resumable, stalled, step, write
+from tests.support.console import (
+    AUDIT,
+    COMPLETION,
+    RELEASE,
+    RESERVATIONS,
+    VIEW,
+    link,
+    listed,
+    staff,
+    text,
+    ticks,
+    url,
+)
+
+
+def checkout(mail=lambda: "sent", mode="reservation"):
+    def send():
+        current().note(recipient="ana@example.com")
+        return mail()
+
+    return lambda op: [op.step("order", write, mode="receipt"), op.step("mail", send, mode=mode)]
+
+
+def stopped(body):
+    attempt = resumable(body)
+    with pytest.raises(TimeoutError):
+        attempt()
+    return attempt
+
+
+def interrupted():
+    return stopped(lambda op: [op.step("order", write, mode="receipt"), fail()])
+
+
+def choose(operator, record, label):
+    return link(operator.get(url(record)), label)
+
+
+def release(operator, address, **fields):
+    form = {"id": address.partition("id=")[2], "note": "checked", **fields}
+    return text(operator.post(RELEASE, form, follow=True))
+
+
+def complete(operator, address, result):
+    return text(operator.post(address, {"result": result, "note": "checked"}, follow=True))
+
+
+def test_an_operation_lists_its_steps_and_points_at_the_stuck_one(operator):
+    stopped(checkout(fail))
+    page = text(operator.get(url(operation())))
+    order, mail = page.partition('class="idempotency-steps"')[2].split("</li>")[:2]
+    assert (">order<" in order, "Completed" in order, "Needs a" in order) == (True, True, False)
+    for expected in (
+        ">mail<",
+        "Indeterminate",
+        "Needs a person",
+        "TimeoutError",
+        "ana@example.com",
+    ):
+        assert expected in mail
+    assert "Blocked by a step" in page
+    assert (listed(operator), listed(operator, state="interrupted")) == (["k/mail"], [])
+    assert url(operation()) in text(operator.get(url(step("mail"))))
+    assert "It happened" not in text(staff("vic", *VIEW).get(url(operation())))
+
+
+def test_a_step_is_completed_from_its_operations_page(operator):
+    attempt = stopped(checkout(fail))
+    address = choose(operator, operation(), "It happened")
+    assert 'name="status"' not in text(operator.get(address))
+    for _click in range(2):
+        page = complete(operator, address, '{"fee": {"$type": "decimal", "value": "1.10"}}')
+        assert "Completed. A retry will get this result." in page
+    assert listed(operator, state="interrupted") == ["k"]
+    assert attempt()[1] == {"fee": Decimal("1.10")}
+
+
+def test_a_released_step_runs_again(operator):
+    attempt = stopped(checkout(fail))
+    assert "Not done" in release(operator, choose(operator, operation(), "It did not happen"))
+    assert attempt(checkout())[1] == "sent"
+
+
+def test_an_operation_waits_for_its_step(operator):
+    stopped(checkout(fail, "resumable"))
+    mail = ticks(operator, q="k/mail")[0]
+    assert "its operation will resume" in release(operator, f"id={mail}")
+    let_time_pass(hours=13)
+    assert listed(operator) == ["k", "k/mail"]
+    assert "the step “mail” of k has to" in release(operator, f"id={ticks(operator)[0]}")
+    release(operator, choose(operator, operation(), "It did not happen"))
+    assert "Released 1" in release(operator, choose(operator, operation(), "Let it resume"))
+
+
+def test_an_interrupted_operation_needs_attention_only_once_it_is_indeterminate(operator):
+    interrupted()
+    assert (listed(operator), listed(operator, state="interrupted")) == ([], ["k"])
+    assert "<b>1</b> Interrupted" in text(operator.get("/admin/"))
+    let_time_pass(hours=13)
+    assert (listed(operator), listed(operator, state="interrupted")) == (["k"], [])
+    assert "Providers forget keys" in text(operator.get(url(operation())))
+
+
+def test_a_release_waives_the_ticked_steps(operator):
+    attempt = interrupted()
+    with pytest.raises(exceptions.Indeterminate):
+        attempt(lambda op: "new code")
+    address = choose(operator, operation(), "Let it resume")
+    assert 'name="reached" value="order"' in text(operator.get(address))
+    assert "valid choice" in release(operator, address, reached=["ordre"])
+    for _click in range(2):
+        assert "Released 1" in release(operator, address, reached=["order"])
+    assert (attempt(lambda op: "new code"), Reconciliation.objects.count()) == ("new code", 1)
+    assert "Waived" in text(operator.get(url(operation())))
+
+
+def test_a_decision_is_for_the_attempt_that_was_shown(operator):
+    attempt = interrupted()
+    release(operator, choose(operator, operation(), "Let it resume"))
+    releasing, completing = (
+        choose(operator, operation(), label) for label in ("Let it resume", "It happened")
+    )
+    with pytest.raises(TimeoutError):
+        attempt()
+    for page in (
+        release(operator, releasing),
+        release(operator, f"id={operation().command_id}"),
+        complete(operator, completing, "1"),
+        complete(operator, url(operation(), "complete"), "1"),
+    ):
+        assert "k has changed since you saw it" in page
+    assert Reconciliation.objects.count() == 1
+
+
+def test_a_slow_worker_that_began_another_step_voids_the_page(operator):
+    def body(stall):
+        return lambda op: [stall(), op.step("order", write, mode="receipt"), fail()]
+
+    with stalled(lambda stall: resumable(body(stall))()):
+        let_time_pass(hours=1)
+        address = choose(operator, operation(), "It happened")
+    assert "has changed since" in complete(operator, address, "1")
+
+
+def test_a_resumable_request_is_completed_with_a_response(operator, serve, alice):
+    serve(lambda request: fail(), presets.RESUMABLE)
+    alice.post()
+    operator.post(choose(operator, operation(), "It happened"), COMPLETION)
+    assert alice.post().json() == {"id": 7}
+    assert listed(operator, state="completed") == [operation().key]
+
+
+@pytest.fixture
+def send():
+    function = once("statement.send", key=lambda: "march", mode="reservation")(lambda: fail())
+    with pytest.raises(TimeoutError):
+        function()
+    return function
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ("", "required"),
+        ("sent", "line 1, column 1"),
+        ("NaN", "cannot be stored"),
+        ("[" * 100_000, "cannot be stored"),
+        ('{"$type": "decimal", "value": "x"}', "cannot be stored"),
+        ('{"$type": "uuid", "value": 1}', "cannot be stored"),
+        ('{"$type": "set"}', "cannot be stored"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_result_is_explained(operator, send, result, message):
+    assert message in complete(operator, url(send.record(), "complete"), result)
+    assert Reservation.objects.indeterminate().count() == 1
+
+
+def test_a_function_is_completed_shown_and_erased(operator, send):
+    assert "statement.send" in text(operator.get(RESERVATIONS))
+    page = complete(operator, url(send.record(), "complete"), "null")
+    assert (send(), "<pre>null</pre>" in page, "Status" in page) == (None, True, False)
+    entry = Reconciliation.objects.get()
+    assert "<pre>null</pre>" in text(operator.get(f"{AUDIT}{entry.pk}/change/"))
+    erasing = choose(operator, send.record(), "Erase the result")
+    assert "No result is stored" in text(operator.post(erasing, {"note": "x"}, follow=True))
+
+
+def test_a_step_is_erased_only_with_its_completed_operation(operator):
+    attempt = stopped(checkout(fail))
+    reconciliation.complete(step("mail"), result="sent", note="x")
+    reconciliation.release(operation(), note="x")
+    Reconciliation.objects.update(notes={"a": 1})
+    of_step, of_operation = Reconciliation.objects.order_by("created_at", "id")
+    assert "until its operation is erased" in text(operator.get(f"{AUDIT}{of_step.pk}/erase/"))
+    assert "has not completed" in text(operator.get(f"{AUDIT}{of_operation.pk}/erase/"))
+    attempt()
+    assert "Erase the" not in text(operator.get(url(step("mail"))))
+    assert "finished steps go too" in text(operator.get(url(operation(), "erase")))
+    operator.post(url(operation(), "erase"), {"note": "x"})
+    assert (step("mail").response_body, step("mail").notes) == (None, {})
