@@ -13,6 +13,9 @@ if "EXAMPLE_DATA_DIR" not in os.environ:
 from example_project import settings as example
 from example_project.settings import *  # noqa: F403
 
+# Older versions of django-ninja refuse a second API with one namespace, even in another test.
+os.environ["NINJA_SKIP_REGISTRY"] = "1"
+
 SECRET_KEY = "only-for-the-tests-and-long-enough-for-hs256"
 ROOT_URLCONF = "tests.urls"
 INSTALLED_APPS = [
