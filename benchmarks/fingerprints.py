@@ -1,7 +1,6 @@
 """How the fingerprint's time grows with the body, and what it costs beside parsing that body."""
 
 import json
-import tracemalloc
 from functools import partial
 
 from rest_framework.request import Request
@@ -9,7 +8,7 @@ from rest_framework.test import APIRequestFactory
 
 from django_idempotency._adapters.drf.parsing import fingerprint
 
-from .harness import interleaved_medians, print_table
+from .harness import interleaved_medians, peak_bytes, print_table
 
 SIZES = (200_000, 500_000, 2_000_000)
 # The same for every size: the median of short samples would leave out the garbage collector.
@@ -21,13 +20,13 @@ BODIES = {
     "JSON, one long number": lambda size: "7" * size,
 }
 LARGE_BODIES = {
-    "order lines": lambda: [
+    "Order lines": lambda: [
         {**LINE, "sku": f"A-{n}", "quantity": n % 12, "price": n % 9973 / 100}
         for n in range(27_000)
     ],
-    "small integers": lambda: [n % 10 for n in range(650_000)],
-    "small decimals": lambda: [n % 100 / 10 for n in range(400_000)],
-    "one long string": lambda: {"base64": "QUJD" * 500_000},
+    "A list of small integers": lambda: [n % 10 for n in range(650_000)],
+    "A list of small decimals": lambda: [n % 100 / 10 for n in range(400_000)],
+    "One long string, which `json.loads` merely copies": lambda: {"base64": "QUJD" * 500_000},
 }
 post = partial(APIRequestFactory(HTTP_HOST="localhost").post, content_type="application/json")
 
@@ -69,18 +68,9 @@ def measure_against_parsing(rounds):
         seconds = interleaved_medians(cases, rounds, batch=1)
         peaks = {name: peak_bytes(case()) for name, case in cases.items()}
         ratios = (f"{cost['key'] / cost['parse']:.1f}" for cost in (seconds, peaks))
-        rows.append([label, f"{len(body) / 1e6:.1f}", *ratios])
+        rows.append([label, *ratios])
     print_table(
-        "The fingerprint of a JSON body, as a multiple of json.loads of that body.",
-        ["", "MB", "time", "peak memory"],
+        "Large bodies: the fingerprint, as a multiple of json.loads of that body.",
+        ["Body", "Time", "Peak memory"],
         rows,
     )
-
-
-def peak_bytes(function):
-    tracemalloc.start()
-    try:
-        function()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()

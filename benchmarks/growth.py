@@ -7,7 +7,6 @@ from functools import partial
 from io import StringIO
 from itertools import cycle
 from statistics import median
-from uuid import uuid4
 
 from django.core.management import call_command
 from django.db import connection, connections
@@ -18,7 +17,7 @@ from django_idempotency.maintenance import purge_expired
 from tests.support.concurrency import fork
 from tests.support.seed import seed
 
-from .harness import InProcessClient, interleaved_medians, print_table
+from .harness import InProcessClient, interleaved_medians, new_key, print_table
 
 ADMIN = "/console/admin/django_idempotency"
 PAGES = {
@@ -28,6 +27,9 @@ PAGES = {
     "Admin: expired": f"{ADMIN}/reservation/?state=expired",
     "Admin: receipts": f"{ADMIN}/commandreceipt/",
     "Admin: failed hooks": f"{ADMIN}/commandreceipt/?state=hook_failed",
+    "Admin: search by caller": f"{ADMIN}/commandreceipt/?q=alice",
+    "Admin: search by path": f"{ADMIN}/commandreceipt/?q=/transfers/",
+    "Admin: search that finds nothing": f"{ADMIN}/commandreceipt/?q=nobody",
 }
 
 
@@ -41,7 +43,7 @@ class Table:
         call_command("migrate", run_syncdb=True, verbosity=0)
         self.client = InProcessClient()
         # Made first, so that replays ask for the table's oldest rows.
-        old_keys = [str(uuid4()) for _ in range(500)]
+        old_keys = [new_key() for _ in range(500)]
         for key in old_keys:
             self.client.post("receipt", key)
         self.old_keys = cycle(old_keys)
@@ -58,7 +60,7 @@ class Table:
 
     def request(self, view, *, replay=False):
         self.use()
-        return partial(self.client.post, view, next(self.old_keys) if replay else str(uuid4()))
+        return partial(self.client.post, view, next(self.old_keys) if replay else new_key())
 
     def page(self, address=None):
         self.use()
@@ -124,7 +126,7 @@ def measure(postgres, sizes, rounds):
         "Replay": lambda table: table.request("receipt", replay=True),
     }
     pages = {label: partial(Table.page, address=address) for label, address in PAGES.items()}
-    pages |= {"Admin: search": Table.page, "`idempotency_status`": Table.status}
+    pages |= {"Admin: search by key": Table.page, "`idempotency_status`": Table.status}
     # Pages first, while the tables still hold the stated number of records.
     page_rows = timed(pages, max(rounds // 10, 3), batch=1)
     rows = timed(requests, rounds, batch=5) + page_rows
@@ -132,4 +134,4 @@ def measure(postgres, sizes, rounds):
     purges = [table.purge() for table in tables.values()]
     rows += [[label, *(purge[label] for purge in purges)] for label in purges[0]]
     connections["default"] = original
-    print_table("Medians by stored records.", ["", *(f"{size:,}" for size in sizes)], rows)
+    print_table("As the table grows.", ["Stored records", *(f"{size:,}" for size in sizes)], rows)

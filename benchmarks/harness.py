@@ -1,16 +1,26 @@
 """Calls the WSGI application in process, and times things fairly."""
 
+import gc
 import random
 import time
+import tracemalloc
+from base64 import urlsafe_b64encode
 from collections import defaultdict
 from io import BytesIO
+from secrets import token_bytes
 from statistics import median
+from uuid import uuid4
 
+from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.handlers.wsgi import WSGIHandler
+from django.core.signals import setting_changed
 from rest_framework.authtoken.models import Token
 
+from django_idempotency._keyring import keyring
+
 BODY = b'{"amount": 10}'
+ENCRYPTION_KEY = urlsafe_b64encode(token_bytes(32)).decode()
 
 
 class InProcessClient:
@@ -20,21 +30,40 @@ class InProcessClient:
         self.application = WSGIHandler()
 
     def post(self, view, key):
+        headers = {"HTTP_IDEMPOTENCY_KEY": key} if key else {}
+        self._send(view, "application/json", BODY, headers, expected=201)
+
+    def post_form(self, view, key):
+        body = f"amount=10&idempotency_key={key}".encode()
+        self._send(view, "application/x-www-form-urlencoded", body, {}, expected=302)
+
+    def _send(self, view, content_type, body, headers, expected):
         environ = {
             "REQUEST_METHOD": "POST",
             "PATH_INFO": f"/{view}/",
             "HTTP_HOST": "localhost",
             "HTTP_AUTHORIZATION": f"Token {self.token.key}",
-            "CONTENT_TYPE": "application/json",
-            "CONTENT_LENGTH": str(len(BODY)),
-            "wsgi.input": BytesIO(BODY),
+            "CONTENT_TYPE": content_type,
+            "CONTENT_LENGTH": str(len(body)),
+            "wsgi.input": BytesIO(body),
             "wsgi.url_scheme": "http",
+            **headers,
         }
-        if key:
-            environ["HTTP_IDEMPOTENCY_KEY"] = key
         response = self.application(environ, lambda *args: None)
         response.close()
-        assert response.status_code == 201, (view, response.status_code, response.content)
+        assert response.status_code == expected, (view, response.status_code, response.content)
+
+
+def new_key():
+    return str(uuid4())
+
+
+def set_encryption(on):
+    name, keys = "IDEMPOTENCY_ENCRYPTION_KEYS", [ENCRYPTION_KEY] if on else []
+    if getattr(settings, name, []) != keys:
+        setattr(settings, name, keys)
+        setting_changed.send(None, setting=name, value=keys, enter=on)
+        keyring()  # A process does this once, so it is not for a timed request to do.
 
 
 def interleaved_medians(cases, rounds, batch):
@@ -59,3 +88,13 @@ def print_table(title, heading, rows):
     print(f"\n{title}\n")
     for cells in (heading, ["---"] * len(heading), *rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def peak_bytes(function):
+    gc.collect()
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

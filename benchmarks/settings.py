@@ -13,5 +13,9 @@ IDEMPOTENCY = {
     "BACKEND": "drf_idempotency.backends.redis.RedisBackend",
     "BACKEND_OPTIONS": {"url": os.environ["REDIS_URL"]},
 }
-# A refusal is no news here.
-LOGGING = {"version": 1, "disable_existing_loggers": False, "loggers": {"django": {"level": 50}}}
+# A refusal or an interruption is no news here.
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "loggers": {"django": {"level": 50}, "django_idempotency": {"level": 40}},
+}

@@ -1,4 +1,4 @@
-"""The least that a receipt can cost: two narrow statements, and none of the product."""
+"""The least that a receipt can cost on the real table: its two queries, and none of the product."""
 
 import json
 from hashlib import sha256
@@ -6,25 +6,41 @@ from hashlib import sha256
 from django.db import connection, transaction
 from django.http import HttpResponse
 
+from django_idempotency._ids import new_id
+
 from .views import Plain
+
+LOCK_AND_READ = """
+SELECT pg_try_advisory_xact_lock(%s);
+SELECT response_body FROM django_idempotency_record WHERE digest = %s
+"""
+INSERT = """
+INSERT INTO django_idempotency_record (
+    digest, fingerprint, key, command_id, request_id, actor, caller_id, path, response_body,
+    mode, state, view_name, method, failure, notes, object_hidden, created_at, completed_at,
+    response_status, response_headers
+) VALUES (
+    %s, %s, %s, %s, %s, %s, %s, %s, %s,
+    'receipt', 'completed', 'sketch', 'POST', '', '{}', false, now(), now(),
+    201, '{"Content-Type": "application/json"}'
+)
+"""
 
 
 class Sketch(Plain):
     def post(self, request):
-        key = f"{request.user.pk}:{request.headers['Idempotency-Key']}"
-        claim = "INSERT INTO sketch (key, hash) VALUES (%s, %s) ON CONFLICT DO NOTHING"
+        key, user = request.META["HTTP_IDEMPOTENCY_KEY"], request.user
+        digest = sha256(f"{user.pk}:{key}".encode()).hexdigest()[:32]
+        fingerprint = sha256(request.body).hexdigest()
         with transaction.atomic(), connection.cursor() as cursor:
-            cursor.execute(claim, [key, sha256(request.body).hexdigest()])
-            if not cursor.rowcount:
-                cursor.execute("SELECT body FROM sketch WHERE key = %s", [key])
-                return HttpResponse(cursor.fetchone()[0], status=201)
-            response = self.create(request)
-            body = json.dumps(response.data)
-            cursor.execute("UPDATE sketch SET body = %s WHERE key = %s", [body, key])
+            cursor.execute(LOCK_AND_READ, [int(digest[:15], 16), digest])
+            (is_locked,) = cursor.fetchone()
+            cursor.nextset()
+            if row := cursor.fetchone():
+                return HttpResponse(row[0], status=201)
+            if not is_locked:
+                return HttpResponse(status=409)
+            response, command_id = self.create(request), new_id()
+            labels = [key, command_id, command_id, user.username, str(user.pk), request.path]
+            cursor.execute(INSERT, [digest, fingerprint, *labels, json.dumps(response.data)])
             return response
-
-
-def view():
-    with connection.cursor() as cursor:
-        cursor.execute("CREATE TABLE sketch (key text PRIMARY KEY, hash text, body text)")
-    return Sketch.as_view()

@@ -12,7 +12,7 @@ from tests.support.servers import Gunicorn
 
 from .harness import BODY, InProcessClient, print_table
 
-CLIENTS, WORKERS, TURN_SECONDS = 16, 4, 2
+CLIENTS, WORKERS = 16, 4
 CASES = [
     ("Unprotected", "plain", False),
     ("`RECEIPT`, distinct keys", "receipt", False),
@@ -22,7 +22,7 @@ CASES = [
 ]
 
 
-def measure(turns):
+def measure(turns, turn_seconds):
     headers = {
         "Authorization": f"Token {InProcessClient().token.key}",
         "Content-Type": "application/json",
@@ -45,7 +45,7 @@ def measure(turns):
     ):
         for turn in range(turns + 1):
             for label, view, is_hot in CASES:
-                arguments = (view, is_hot and str(uuid4()), time.perf_counter() + TURN_SECONDS)
+                arguments = (view, is_hot and str(uuid4()), time.perf_counter() + turn_seconds)
                 futures = [pool.submit(client, *arguments) for _ in range(CLIENTS)]
                 answers = [answer for future in futures for answer in future.result()]
                 results[label] += answers if turn else []  # The first turn is a warm-up.
@@ -55,10 +55,10 @@ def measure(turns):
         statuses = Counter(status for _, status in answers)
         assert set(statuses) <= {201, 503}, statuses
         p99 = quantiles([seconds for seconds, _ in answers], n=100)[-1]
-        rate = statuses[201] / (turns * TURN_SECONDS)
+        rate = statuses[201] / (turns * turn_seconds)
         rows.append([label, f"{rate:.0f}", f"{p99 * 1000:.0f}", statuses[503]])
     print_table(
-        f"{CLIENTS} clients, {WORKERS} gunicorn workers, {turns * TURN_SECONDS} s each.",
+        f"Under load: {CLIENTS} clients, {WORKERS} workers, {turns * turn_seconds} s each.",
         ["", "201s a second", "p99, ms", "Told to retry"],
         rows,
     )
