@@ -10,7 +10,7 @@ from django.core.management import call_command
 
 from tests.support.servers import Postgres, Redis
 
-PARTS = ("latency", "throughput", "growth", "fingerprints")
+PARTS = ("latency", "adapters", "steps", "throughput", "growth", "fingerprints", "responses")
 
 
 def main():
@@ -29,15 +29,18 @@ def main():
             f"{os.cpu_count()} cores, Python {platform.python_version()}, Django "
             f"{django.get_version()}, PostgreSQL {postgres.query('SHOW server_version')[0][0]}"
         )
-        from . import fingerprints, growth, latency, throughput
+        from . import adapters, fingerprints, growth, latency, responses, steps, throughput
 
         quick = options.quick
         sizes = (1000, 2000) if quick else (10_000, 100_000, 1_000_000)
         parts = {
             "latency": lambda: latency.measure(postgres, rounds=2 if quick else 300),
-            "throughput": lambda: throughput.measure(turns=1 if quick else 4),
+            "adapters": lambda: adapters.measure(rounds=2 if quick else 100),
+            "steps": lambda: steps.measure(postgres),
+            "throughput": lambda: throughput.measure(*(1, 0.5) if quick else (4, 2)),
             "growth": lambda: growth.measure(postgres, sizes, rounds=2 if quick else 200),
             "fingerprints": lambda: fingerprints.measure(rounds=1 if quick else 9),
+            "responses": lambda: responses.measure(rows=20_000 if quick else 1_000_000),
         }
         for name in options.only or PARTS:
             parts[name]()
