@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +11,7 @@ from django.http import HttpResponse, HttpResponseBase
 from .. import _settings
 from .._db.rows import Result, Row
 from .._text import is_json
+from .splicing import with_command_id
 
 COMMAND_ID_HEADER = "Command-Id"
 _UNSTORED_HEADERS = frozenset({"set-cookie", "content-length"})
@@ -38,7 +38,7 @@ class Replay(FinalResponse):
 
 
 def to_stored(response: Any) -> Result:
-    if response.streaming or len(response.content) > _settings.max_response_bytes():
+    if response.streaming or not _fits(response):
         return Result(response.status_code, "", None)
     headers = {
         name: value for name, value in response.items() if name.lower() not in _UNSTORED_HEADERS
@@ -51,63 +51,22 @@ def add_command_id(response: Any, command_id: str, *, in_body: bool) -> None:
     successful = 200 <= response.status_code < 300
     if not (in_body and successful and not response.streaming and _has_json(response)):
         return
-    # Latin-1 maps bytes to characters one to one, so every other byte stays as it was.
-    text = _with_meta(response.content.decode("latin-1"), command_id)
-    if text is None:
+    body = with_command_id(response.content, command_id, parse=_fits(response))
+    if body is None:
         return
-    response.content = text.encode("latin-1")
+    response.content = body
     if response.has_header("Content-Length"):
-        response["Content-Length"] = len(text)
+        response["Content-Length"] = len(body)
     if isinstance(data := getattr(response, "data", None), dict):
         meta = data.get("meta", {})
         if isinstance(meta, dict):
             response.data = {**data, "meta": {**meta, "command_id": command_id}}
 
 
+def _fits(response: HttpResponse) -> bool:
+    # Reading `content` would copy a body that was written in parts.
+    return sum(map(len, response)) <= _settings.max_response_bytes()
+
+
 def _has_json(response: HttpResponseBase) -> bool:
     return is_json(response.get("Content-Type", ""))
-
-
-_decoder = json.JSONDecoder(parse_int=str, parse_float=str)
-_BETWEEN_TOKENS = re.compile(r"[\s,:]*")
-
-
-def _with_meta(text: str, command_id: str) -> str | None:
-    """Splice the id in, since parsing and writing the body again could change its numbers."""
-    try:
-        document = _decoder.decode(text)
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(document, dict) or not isinstance(document.get("meta", {}), dict):
-        return None
-    if "meta" not in document:
-        return _appended(text, f'"meta":{{"command_id":"{command_id}"}}', empty=not document)
-    start, end = _span_of(text, "meta")
-    meta = text[start:end]
-    if "command_id" in document["meta"]:
-        old_start, old_end = _span_of(meta, "command_id")
-        meta = f'{meta[:old_start]}"{command_id}"{meta[old_end:]}'
-    else:
-        meta = _appended(meta, f'"command_id":"{command_id}"', empty=not document["meta"])
-    return text[:start] + meta + text[end:]
-
-
-def _appended(text: str, member: str, *, empty: bool) -> str:
-    end = len(text[: text.rindex("}")].rstrip())
-    return text[:end] + ("" if empty else ",") + member + text[end:]
-
-
-def _span_of(text: str, wanted: str) -> tuple[int, int]:
-    """Where the value of a member stands in the text of a valid JSON object."""
-
-    def next_token(position: int) -> int:
-        return _BETWEEN_TOKENS.match(text, position).end()  # type: ignore[union-attr]
-
-    spans = {}
-    end = text.index("{") + 1
-    while text[start := next_token(end)] != "}":
-        name, end = _decoder.raw_decode(text, start)
-        start = next_token(end)
-        _, end = _decoder.raw_decode(text, start)
-        spans[name] = start, end
-    return spans[wanted]
