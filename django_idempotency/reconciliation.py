@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
 from django.db import transaction
 
-from . import signals
 from ._core import resuming, values
-from ._core.events import announce
-from ._db.hooks import when_committed
+from ._core.accounting import account_for, require_note, stored_record
 from ._db.rows import Result
-from ._db.writes import audit, completion, delete_rows, finished_steps, sealed
+from ._db.writes import completion, delete_rows, finished_steps, sealed
 from ._http.given_response import given_response
 from ._ids import new_id, step_digests
-from ._text import storable
 from .models import (
     ABANDONED,
     FINISHED,
@@ -35,7 +30,6 @@ __all__ = ["StateChanged", "WorkerMayBeRunning", "complete", "erase_response", "
 _Action = Reconciliation.Action
 _NOT_GIVEN = object()
 _BLANK: dict[str, Any] = {"response_body": None, "response_headers": "", "notes": {}}
-_default_operator = ContextVar("default_operator", default="")
 
 
 class StateChanged(Exception):
@@ -74,7 +68,7 @@ def release(
                     "Make sure that it has stopped, then pass worker_stopped=True."
                 )
             raise _changed(reservation)
-        _account_for(reservation, _Action.RELEASED, note, by, notes=notes)
+        account_for(reservation, _Action.RELEASED, note, by, notes=notes)
 
 
 def complete(
@@ -122,7 +116,7 @@ def resume(
 
     What it returns is stored as the operation's result, or as the body of its response.
     """
-    _require(note)
+    require_note(note)
     _require_steps(reservation, reached)
     as_result = _encoder(reservation, status, headers, content_type)
     as_result(None)  # A bad status or header fails before any step runs.
@@ -149,10 +143,10 @@ def erase_response(record: Record | Reconciliation, *, note: str, by: object = N
     An audit entry stands for the record of its own attempt, which may be gone, and never for a
     newer one under the same key.
     """
-    _require(note)
+    require_note(note)
     if getattr(record, "operation_id", None):
         raise StateChanged(f"{record.command_id} is a step, which is erased with its operation.")
-    finished = _stored(record).filter(state__in=FINISHED, operation_id=None)
+    finished = stored_record(record).filter(state__in=FINISHED, operation_id=None)
     names = finished.values_list("step_names", flat=True).first() or ()
     digests = [record.digest, *step_digests(record.command_id, names)]
     trail = Reconciliation.objects.using(finished.db).filter(digest__in=digests)
@@ -165,22 +159,7 @@ def erase_response(record: Record | Reconciliation, *, note: str, by: object = N
         erased += trail.exclude(**_BLANK).update(**_BLANK)
         # The first is written even if it found nothing: it keeps a late result from being stored.
         if erased or not trail.filter(action=_Action.ERASED, command_id=record.command_id).exists():
-            _account_for(record, _Action.ERASED, note, by)
-
-
-@contextmanager
-def _acting_as(operator: str) -> Iterator[None]:
-    """Name the operator of the entries whose call has no `by`."""
-    token = _default_operator.set(operator)
-    try:
-        yield
-    finally:
-        _default_operator.reset(token)
-
-
-def _require(note: str) -> None:
-    if not note.strip():
-        raise ValueError("The audit trail needs a note that says why.")
+            account_for(record, _Action.ERASED, note, by)
 
 
 def _changed(record: Record) -> StateChanged:
@@ -230,40 +209,9 @@ def _is_hidden(record: Record, object_hidden: bool | None) -> bool:
 def _account_for_completion(
     record: Record, note: str, by: object, result: Result, notes: dict[str, Any]
 ) -> None:
-    _account_for(record, _Action.COMPLETED, note, by, result, notes=notes)
+    account_for(record, _Action.COMPLETED, note, by, result, notes=notes)
 
 
 def _as_read(record: Record) -> Any:
     """Its row, unless an attempt has begun since it was read."""
-    return _stored(record).filter(attempt=record.attempt)
-
-
-def _stored(record: Record | Reconciliation) -> Any:
-    # By command id too: the key may have been freed and claimed again since it was read.
-    records = Record.objects.db_manager(record._state.db)
-    return records.filter(digest=record.digest, command_id=record.command_id)
-
-
-def _account_for(
-    record: Record | Reconciliation,
-    action: str,
-    note: str,
-    by: Any,
-    result: Result | None = None,
-    **evidence: Any,
-) -> None:
-    _require(note)
-    alias = _stored(record).db
-    operator = by.get_username() if hasattr(by, "get_username") else by or _default_operator.get()
-    audit(
-        alias,
-        record,
-        action,
-        result,
-        operator=storable(str(operator)),
-        note=storable(note),
-        failure=record.failure,
-        **evidence,
-    )
-    status = result.status if result else None
-    when_committed(alias, partial(announce, signals.reconciled, record, alias, status, str(action)))
+    return stored_record(record).filter(attempt=record.attempt)

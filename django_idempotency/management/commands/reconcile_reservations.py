@@ -7,11 +7,12 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db.models import F
 
 from ... import _settings
+from ..._core.accounting import acting_as
 from ..._db.transactions import reconnect_if_lost
 from ..._text import dotted_name
 from ...exceptions import InProgress
 from ...models import UNRESOLVED, Reservation, UtcNow
-from ...reconciliation import StateChanged, WorkerMayBeRunning, _acting_as
+from ...reconciliation import StateChanged, WorkerMayBeRunning
 
 _OUTCOMES = ("released", "completed", "left", "skipped", "failed")
 
@@ -50,7 +51,7 @@ class Command(BaseCommand):
     def _reconcile(self, reconciler: Callable[[Any], object], reservation: Reservation) -> str:
         alias = str(reservation._state.db)
         try:
-            with _acting_as("reconcile_reservations"):
+            with acting_as("reconcile_reservations"):
                 reconciler(reservation)
         except (StateChanged, WorkerMayBeRunning, InProgress):
             return "skipped"
