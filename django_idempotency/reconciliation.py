@@ -1,19 +1,25 @@
-"""Settling a reservation whose outcome is unknown, and erasing a stored response."""
+"""Settling a reservation whose outcome is unknown, and erasing what is stored."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from django.db import transaction
 
+from . import _settings
 from ._core import resuming, values
-from ._core.accounting import account_for, require_note, stored_record
+from ._core.accounting import account_for, account_for_erased_user, require_note, stored_record
+from ._db import erasing
 from ._db.rows import Result
-from ._db.writes import completion, delete_rows, finished_steps, sealed
+from ._db.writes import completion, delete_rows, sealed
 from ._http.given_response import given_response
-from ._ids import new_id, step_digests
+from ._http.identity import actor, caller_id
+from ._ids import new_id
+from ._keyring import CannotDecrypt
+from ._text import storable
 from .models import (
     ABANDONED,
     FINISHED,
@@ -25,11 +31,19 @@ from .models import (
     UtcNow,
 )
 
-__all__ = ["StateChanged", "WorkerMayBeRunning", "complete", "erase_response", "release", "resume"]
+__all__ = [
+    "ErasureResult",
+    "StateChanged",
+    "WorkerMayBeRunning",
+    "complete",
+    "erase_response",
+    "erase_user",
+    "release",
+    "resume",
+]
 
 _Action = Reconciliation.Action
 _NOT_GIVEN = object()
-_BLANK: dict[str, Any] = {"response_body": None, "response_headers": "", "notes": {}}
 
 
 class StateChanged(Exception):
@@ -38,6 +52,14 @@ class StateChanged(Exception):
 
 class WorkerMayBeRunning(Exception):
     """The reservation is only abandoned: its handler may still have its effect."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ErasureResult:
+    """Counts of records. The `unresolved` were left as they are, to be reconciled first."""
+
+    erased: int
+    unresolved: int
 
 
 def release(
@@ -134,6 +156,8 @@ def resume(
             account_for=partial(_account_for_completion, reservation, note, by),
         )
     except resuming.NotTaken as error:
+        if isinstance(error.__cause__, CannotDecrypt):
+            raise error.__cause__ from None
         raise StateChanged(f"{reservation.command_id} has been tried again.") from error.__cause__
 
 
@@ -147,19 +171,35 @@ def erase_response(record: Record | Reconciliation, *, note: str, by: object = N
     if getattr(record, "operation_id", None):
         raise StateChanged(f"{record.command_id} is a step, which is erased with its operation.")
     finished = stored_record(record).filter(state__in=FINISHED, operation_id=None)
-    names = finished.values_list("step_names", flat=True).first() or ()
-    digests = [record.digest, *step_digests(record.command_id, names)]
-    trail = Reconciliation.objects.using(finished.db).filter(digest__in=digests)
+    trail = Reconciliation.objects.using(finished.db)
     with transaction.atomic(finished.db):
-        erased = finished.exclude(**_BLANK).update(**_BLANK)
-        if isinstance(record, Record) and not erased and not finished.exists():
+        erased = erasing.erase_responses(finished, record)
+        if isinstance(record, Record) and not finished.exists():
             raise StateChanged(f"{record.command_id} is not a completed record.")
-        for steps in finished_steps(finished):
-            erased += steps.exclude(**_BLANK).update(**_BLANK)
-        erased += trail.exclude(**_BLANK).update(**_BLANK)
         # The first is written even if it found nothing: it keeps a late result from being stored.
         if erased or not trail.filter(action=_Action.ERASED, command_id=record.command_id).exists():
             account_for(record, _Action.ERASED, note, by)
+
+
+def erase_user(
+    user: Any, *, note: str, names: Iterable[str] = (), by: object = None
+) -> ErasureResult:
+    """Erase every record and audit entry whose caller was this user. Their keys stay used.
+
+    Rows from version 1.0 hold only a name, so they are erased only if it is among `names`.
+    """
+    require_note(note)
+    if not (caller := caller_id(user)):
+        raise ValueError("erase_user() needs a saved user. Call it before deleting the user.")
+    if isinstance(names, str):
+        raise ValueError("names= takes a list of usernames.")
+    known_as = {storable(name) for name in names} - {"", "anonymous"}
+    counts = [erasing.erase_caller(alias, caller, known_as) for alias in _settings.databases()]
+    # People may erase themselves, and the entry is not to name them.
+    is_self = caller_id(by) == caller or by in (*known_as, actor(user, None))
+    account_for_erased_user(note, "" if is_self else by)
+    erased, unresolved = map(sum, zip(*counts, strict=True))
+    return ErasureResult(erased=erased, unresolved=unresolved)
 
 
 def _changed(record: Record) -> StateChanged:

@@ -6,10 +6,11 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from .. import signals
+from .. import _settings, signals
 from .._db.hooks import when_committed
 from .._db.rows import Result
 from .._db.writes import audit
+from .._ids import new_id
 from .._text import storable
 from ..models import Reconciliation, Record
 from .events import announce
@@ -48,16 +49,26 @@ def account_for(
 ) -> None:
     require_note(note)
     alias = stored_record(record).db
-    operator = by.get_username() if hasattr(by, "get_username") else by or _default_operator.get()
     audit(
         alias,
         record,
         action,
         result,
-        operator=storable(str(operator)),
+        operator=_operator(by),
         note=storable(note),
         failure=record.failure,
         **evidence,
     )
     status = result.status if result else None
     when_committed(alias, partial(announce, signals.reconciled, record, alias, status, str(action)))
+
+
+def account_for_erased_user(note: str, by: object) -> None:
+    nobody = Reconciliation(digest=new_id(), command_id=new_id(), caller_id="")
+    action = Reconciliation.Action.USER_ERASED
+    audit(_settings.databases()[0], nobody, action, operator=_operator(by), note=storable(note))
+
+
+def _operator(by: Any) -> str:
+    name = by.get_username() if hasattr(by, "get_username") else by or _default_operator.get()
+    return storable(str(name))

@@ -91,6 +91,9 @@ class StepStore(Store):
         # A resumable step may run twice at once. Its operation's entry tells of that.
         return not self.claim.attempt and super().audit_late_result(result, failure, notes)
 
+    def _operation_digest(self) -> str:
+        return self._lease.store.claim.digest
+
     def _takeable(self) -> Any:
         # The lease is the operation's: its holder need not wait for a stale attempt's step.
         return self._with_key().filter(state=State.RUNNING, resume_until__gt=UtcNow())

@@ -10,9 +10,10 @@ from django.db.models import Q
 
 from .._keyring import keyring
 from ..models import RESUMABLE, Mode, Reconciliation, Record, State, UtcNow
+from .erasing import audit_late_result
 from .rows import Claim, Result, Row, Sealed
 from .transactions import with_retries
-from .writes import audit, completion, delete_rows, finished_steps, sealed, stored_mode
+from .writes import completion, delete_rows, finished_steps, sealed, stored_mode
 
 # Whoever is in the way but cannot be seen has not committed yet.
 UNCOMMITTED = Row(State.RUNNING, Mode.RECEIPT)
@@ -112,17 +113,13 @@ class Store:
 
     def audit_late_result(self, result: Result | None, failure: str, notes: dict[str, Any]) -> bool:
         """Whether it was worth an entry."""
-        trail = Reconciliation.objects.using(self.alias)
-        erasures = trail.filter(digest=self.claim.digest, action=Reconciliation.Action.ERASED)
-        if erasures.exists():
-            result, notes = result and Result(result.status, "", None), {}
-        audit(
+        audit_late_result(
             self.alias,
             self.claim,
-            Reconciliation.Action.LATE_RESULT,
             result,
-            failure=failure,
-            notes=notes,
+            failure,
+            notes,
+            operation_digest=self._operation_digest(),
         )
         return True
 
@@ -132,6 +129,9 @@ class Store:
 
     def let_go(self) -> None:
         """Called when a receipt's attempt ends, however it does."""
+
+    def _operation_digest(self) -> str:
+        return self.claim.digest
 
     def _mode_while_running(self) -> str:
         return self.claim.mode

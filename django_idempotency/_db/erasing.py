@@ -1,0 +1,140 @@
+"""Blanks what is personal in a row. The digest stays, and so its key stays used.
+
+The blanks are the marks of an erasure: no other record or entry has an empty key.
+"""
+
+import re
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from django.db import transaction
+from django.db.models import F, Q
+
+from .._ids import step_digests
+from ..models import FINISHED, UNRESOLVED, Reconciliation, Record
+from .batches import in_ranges
+from .rows import Claim, Result
+from .transactions import with_retries
+from .writes import audit, finished_steps
+
+_Action = Reconciliation.Action
+_NO_RESPONSE: dict[str, Any] = {"response_body": None, "response_headers": "", "notes": {}}
+_NO_CALLER: dict[str, Any] = dict.fromkeys(("actor", "caller_id", "key", "path"), "")
+_ERASED_RECORD = {**_NO_RESPONSE, **_NO_CALLER, "failure": "", "fingerprint": ""}
+_ERASED_ENTRY = {**_NO_RESPONSE, **_NO_CALLER, "failure": "", "note": ""}
+
+# What format 1 puts after a caller's name.
+_CREDENTIAL = re.compile(r", (application \S+|\w+ \d+)\Z")
+_BATCH_SIZE = 2000
+
+
+def erase_responses(finished: Any, subject: Record | Reconciliation) -> int:
+    """Those of the record in `finished`, if any, of its steps and of its key's audit entries."""
+    _lock(finished)
+    names = finished.values_list("step_names", flat=True).first() or ()
+    digests = [subject.digest, *step_digests(subject.command_id, names)]
+    trail = Reconciliation.objects.using(finished.db).filter(digest__in=digests)
+    erased = 0
+    for rows in (finished, *finished_steps(finished), trail):
+        _lock(rows)
+        erased += rows.exclude(**_NO_RESPONSE).update(**_NO_RESPONSE)
+    return erased
+
+
+def erase_caller(alias: str, caller_id: str, names: Collection[str]) -> tuple[int, int]:
+    """How many of the caller's records were erased, and how many are unresolved."""
+    erased = unresolved = 0
+    for batch in in_ranges(Record.objects.using(alias), _BATCH_SIZE):
+        if found := _of_caller(batch, caller_id, names):
+            counts = with_retries(alias, partial(_erase_records, found))
+            erased, unresolved = erased + counts[0], unresolved + counts[1]
+    # Second, since a record that is released meanwhile leaves an entry.
+    for batch in in_ranges(Reconciliation.objects.using(alias), _BATCH_SIZE):
+        if found := _of_caller(batch, caller_id, names):
+            with_retries(alias, partial(_erase_entries, found))
+    return erased, unresolved
+
+
+def audit_late_result(
+    alias: str,
+    claim: Claim,
+    result: Result | None,
+    failure: str,
+    notes: dict[str, Any],
+    *,
+    operation_digest: str,
+) -> None:
+    """Its entry holds nothing that was erased while the work ran."""
+    record = Record.objects.using(alias).filter(digest=claim.digest)
+    entries = Reconciliation.objects.using(alias)
+    trail = entries.filter(digest=claim.digest).exclude(action=_Action.LATE_RESULT)
+    erasures = entries.filter(digest__in=(claim.digest, operation_digest), action=_Action.ERASED)
+    with transaction.atomic(alias):
+        keys = []
+        for rows in (record, trail):
+            _lock(rows)
+            keys += rows.filter(command_id=claim.command_id).values_list("key", flat=True)
+        # With no trace left, a purge may have taken the marks of an erasure.
+        if caller_is_erased := not keys or "" in keys:
+            claim, failure = claim._replace(**_NO_CALLER), ""
+        blank = record.filter(state__in=FINISHED, **_NO_RESPONSE)
+        if caller_is_erased or blank.exists() or erasures.exists():
+            result, notes = result and Result(result.status, "", None), {}
+        audit(alias, claim, _Action.LATE_RESULT, result, failure=failure, notes=notes)
+
+
+class _Found:
+    """Some rows of one caller. A command id names the same operation whatever its key does."""
+
+    def __init__(self, alias: str, command_ids: list[Any]) -> None:
+        self.alias = alias
+        self.records = Record.objects.using(alias).filter(command_id__in=command_ids)
+        self.entries = Reconciliation.objects.using(alias).filter(command_id__in=command_ids)
+
+
+def _of_caller(rows: Any, caller_id: str, names: Collection[str]) -> _Found | None:
+    likely = Q(caller_id=caller_id)
+    for name in names:
+        likely |= Q(caller_id=None, actor__startswith=name)
+    candidates = rows.filter(likely).values_list("command_id", "caller_id", "actor")
+    # Compared again here, because a database may ignore case and accents.
+    command_ids = [
+        command_id
+        for command_id, stored_id, actor in candidates
+        if stored_id == caller_id
+        or (stored_id is None and (actor in names or _CREDENTIAL.sub("", actor) in names))
+    ]
+    return _Found(rows.db, command_ids) if command_ids else None
+
+
+def _erase_records(found: _Found) -> tuple[int, int]:
+    records = Record.objects.using(found.alias)
+    with transaction.atomic(found.alias):
+        _lock(found.records)
+        # An unresolved operation still needs its finished steps.
+        parents = set(
+            found.records.exclude(operation_id=None).values_list("operation_id", flat=True)
+        )
+        unresolved_parents = records.filter(command_id__in=parents, state__in=UNRESOLVED)
+        needed = list(unresolved_parents.values_list("command_id", flat=True))
+        finished = found.records.filter(state__in=FINISHED).exclude(operation_id__in=needed)
+        erased = 0
+        for rows in (finished, *finished_steps(finished)):
+            erased += rows.exclude(key="").update(**_ERASED_RECORD)
+        _erase_entries(found)  # Those that version 1.0 wrote about these have no caller id.
+        return erased, found.records.filter(state__in=UNRESOLVED).count()
+
+
+def _erase_entries(found: _Found) -> None:
+    with transaction.atomic(found.alias):
+        _lock(found.entries)
+        found.entries.update(**_ERASED_ENTRY)
+
+
+def _lock(rows: Any) -> None:
+    """So that an erasure and a late result take turns, and the second sees what the first wrote.
+
+    By a write, because SQLite has no other lock.
+    """
+    rows.update(method=F("method"))
