@@ -78,7 +78,10 @@ def encryption_keys() -> object:
 
 
 def audit_retention() -> timedelta | None:
-    return _read("IDEMPOTENCY_AUDIT_RETENTION", None)
+    retention = _read("IDEMPOTENCY_AUDIT_RETENTION", None)
+    if retention is None or (isinstance(retention, timedelta) and 0 <= retention.days <= 36525):
+        return retention
+    raise ImproperlyConfigured("IDEMPOTENCY_AUDIT_RETENTION has an unusable value.")
 
 
 @cache

@@ -12,7 +12,7 @@ from django.db import connections, transaction
 from . import _settings
 from ._columns import SPELLINGS
 from ._db.writes import delete_rows, finished_steps
-from .models import FINISHED, Record, Reservation, State
+from .models import FINISHED, Reconciliation, Record, Reservation, State, UtcNow
 
 __all__ = ["PurgeResult", "purge_expired"]
 
@@ -23,6 +23,7 @@ _MAX_BATCH_SIZE = 10_000
 class PurgeResult:
     deleted: int
     indeterminate: int
+    audit_entries: int = 0
 
 
 def purge_expired(
@@ -32,13 +33,14 @@ def purge_expired(
     dry_run: bool = False,
     progress: Callable[[int], object] | None = None,
 ) -> PurgeResult:
-    """Delete the completed records that are past their retention, with their steps.
+    """Delete what is past its retention: completed records, their steps, and audit entries.
 
-    `progress` is called after each batch with the number deleted so far.
+    `progress` is called after each batch with the number of records deleted so far.
     """
     if not 1 <= batch_size <= _MAX_BATCH_SIZE:
         raise ValueError(f"The batch size must be from 1 to {_MAX_BATCH_SIZE}.")
-    deleted = indeterminate = 0
+    audit_retention = _settings.audit_retention()
+    deleted = indeterminate = audit_entries = 0
     for alias in _settings.chosen_databases(database):
         expired = Record.objects.using(alias).expired()
         if dry_run:
@@ -48,31 +50,43 @@ def purge_expired(
             for state in FINISHED:
                 with_steps = state == SPELLINGS[State.COMPLETED]
                 in_state = expired.filter(state=state)
-                for count in _delete_in_batches(in_state, batch_size, with_steps=with_steps):
+                batches = _delete_in_batches(
+                    in_state, "expires_at", batch_size, with_steps=with_steps
+                )
+                for count in batches:
                     deleted += count
                     if progress:
                         progress(deleted)
+        if audit_retention is not None:
+            old = Reconciliation.objects.using(alias).filter(
+                created_at__lt=UtcNow() - audit_retention
+            )
+            audit_entries += (
+                old.count() if dry_run else sum(_delete_in_batches(old, "created_at", batch_size))
+            )
         indeterminate += Reservation.objects.using(alias).indeterminate().count()
-    return PurgeResult(deleted=deleted, indeterminate=indeterminate)
+    return PurgeResult(deleted=deleted, indeterminate=indeterminate, audit_entries=audit_entries)
 
 
-def _delete_in_batches(expired: Any, size: int, *, with_steps: bool) -> Iterator[int]:
+def _delete_in_batches(
+    expired: Any, time: str, size: int, *, with_steps: bool = False
+) -> Iterator[int]:
     # Skipping locked rows keeps a purge from waiting for a request or for another purge.
     # SQLite has no row locks, and fails a transaction that reads before it writes.
     can_lock = connections[expired.db].features.has_select_for_update_skip_locked
-    ordered = expired.order_by("expires_at").values_list("expires_at", "digest")
+    ordered = expired.order_by(time).values_list(time, "pk")
     remaining = ordered = ordered.select_for_update(skip_locked=True) if can_lock else ordered
     while True:
         with transaction.atomic(expired.db) if can_lock else nullcontext():
             if not (batch := list(remaining[:size])):
                 return
-            operations = expired.filter(digest__in=[digest for _, digest in batch])
+            rows = expired.filter(pk__in=[pk for _, pk in batch])
             # First, so that a purge which stops in between leaves no step without its operation.
-            for steps in finished_steps(operations) if with_steps else ():
+            for steps in finished_steps(rows) if with_steps else ():
                 delete_rows(steps)
-            count = delete_rows(operations)
+            count = delete_rows(rows)
         yield count
         if len(batch) < size:
             return
         # Starting over instead would walk the index entries of all that was deleted before.
-        remaining = ordered.filter(expires_at__gte=batch[-1][0])
+        remaining = ordered.filter(**{f"{time}__gte": batch[-1][0]})

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from django.core.checks import CheckMessage
+from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
 from .. import _settings
 from .._http.dialect import is_header_name
 from .._http.policy import Policy
+from .._keyring import keyring
 from .messages import error
 
 
@@ -33,6 +35,10 @@ _SETTINGS: list[tuple[str, str, Callable[[], Any], Callable[[Any], bool], str]] 
      lambda value: type(value) is int and value > 0, "a positive whole number"),
     ("E006", "RECONCILER", _settings.reconciler, lambda value: value is None or callable(value),
      "None or the dotted path of a callable(reservation)"),
+    ("E022", "ENCRYPTION_KEYS", keyring, bool,
+     "a list of keys, each 32 random bytes in URL-safe base64, and install the encryption extra"),
+    ("E023", "AUDIT_RETENTION", _settings.audit_retention, lambda value: True,
+     "None, or a timedelta from zero to 100 years"),
 ]  # fmt: skip
 
 
@@ -40,9 +46,11 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     errors = []
     for code, name, read, is_valid, expected in _SETTINGS:
         try:
-            problem = None if is_valid(read()) else "has an unusable value."
+            problem = None if is_valid(read()) else f"IDEMPOTENCY_{name} has an unusable value."
         except ImportError as cause:
-            problem = f"cannot be imported: {cause}"
+            problem = f"IDEMPOTENCY_{name} cannot be imported: {cause}"
+        except ImproperlyConfigured as cause:
+            problem = str(cause)
         if problem:
-            errors.append(error(code, f"IDEMPOTENCY_{name} {problem}", f"Set it to {expected}."))
+            errors.append(error(code, problem, f"Set it to {expected}."))
     return errors

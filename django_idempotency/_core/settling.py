@@ -65,5 +65,12 @@ def _mark_failed(attempt: Attempt, store: Store, failure: str) -> bool:
 
 
 def _end_as(state: State | None, store: Store, write: Callable[[], bool]) -> bool:
-    # A write also changes nothing if an earlier try of it committed unheard.
-    return with_retries(store.alias, lambda: write() or store.left_it_as(state))
+    tries = 0
+
+    def end() -> bool:
+        nonlocal tries
+        tries += 1
+        # A write also changes nothing if an earlier try of it committed unheard.
+        return write() or (tries > 1 and store.left_it_as(state))
+
+    return with_retries(store.alias, end)

@@ -1,5 +1,6 @@
 from typing import Any
 
+from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from ...maintenance import purge_expired
@@ -23,10 +24,12 @@ class Command(BaseCommand):
                 dry_run=options["dry_run"],
                 progress=self._show_progress if self.stdout.isatty() else None,
             )
-        except ValueError as error:
+        except (ImproperlyConfigured, ValueError) as error:
             raise CommandError(error) from error
         verb = "Would delete" if options["dry_run"] else "Deleted"
         self.stdout.write(f"{verb} {result.deleted} expired record(s).")
+        if result.audit_entries:
+            self.stdout.write(f"{verb} {result.audit_entries} old audit entry(ies).")
         self.stdout.write(
             f"{result.indeterminate} indeterminate reservation(s) wait to be reconciled."
         )
