@@ -32,7 +32,7 @@ class Seal:
     def response(self, headers: str, body: bytes | None) -> tuple[str, bytes | None]:
         if body is None or not self._keys.first_id:
             return headers, body
-        return self._text(headers, "headers"), self._keys.encrypt(body, self._place("body"))
+        return self._text(headers, "headers"), self._keys.encrypt(bytes(body), self._place("body"))
 
     def open_response(self, headers: str, body: bytes | None) -> tuple[str, bytes | None]:
         if body is None or not (sealed_with := key_id(headers)):
