@@ -6,6 +6,7 @@ from . import _moved, exceptions, presets, scopes  # noqa: F401
 from ._adapters.classes import IdempotentMixin
 from ._adapters.decorators import idempotency_exempt, idempotent
 from ._adapters.functions import once
+from ._adapters.status import status_of
 from ._adapters.urlpatterns import protect
 from ._core.context import IdempotencyContext, current
 from ._http.dialect import Dialect, Refusal
@@ -27,4 +28,5 @@ __all__ = [
     "presets",
     "protect",
     "scopes",
+    "status_of",
 ]
