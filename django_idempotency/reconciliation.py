@@ -178,7 +178,8 @@ def erase_response(record: Record | Reconciliation, *, note: str, by: object = N
             raise StateChanged(f"{record.command_id} is not a completed record.")
         # The first is written even if it found nothing: it keeps a late result from being stored.
         if erased or not trail.filter(action=_Action.ERASED, command_id=record.command_id).exists():
-            account_for(record, _Action.ERASED, note, by)
+            # As it is now: its caller may have been erased since it was read.
+            account_for(finished.first() or record, _Action.ERASED, note, by)
 
 
 def erase_user(

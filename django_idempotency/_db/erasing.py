@@ -121,7 +121,7 @@ def _erase_records(found: _Found) -> tuple[int, int]:
         finished = found.records.filter(state__in=FINISHED).exclude(operation_id__in=needed)
         erased = 0
         for rows in (finished, *finished_steps(finished)):
-            erased += rows.exclude(key="").update(**_ERASED_RECORD)
+            erased += rows.exclude(caller_id="").update(**_ERASED_RECORD)
         _erase_entries(found)  # Those that version 1.0 wrote about these have no caller id.
         return erased, found.records.filter(state__in=UNRESOLVED).count()
 
