@@ -18,7 +18,6 @@ from ._db.writes import completion, delete_rows, sealed
 from ._http.given_response import given_response
 from ._http.identity import actor, caller_id
 from ._ids import new_id
-from ._keyring import CannotDecrypt
 from ._text import storable
 from .models import (
     ABANDONED,
@@ -156,8 +155,6 @@ def resume(
             account_for=partial(_account_for_completion, reservation, note, by),
         )
     except resuming.NotTaken as error:
-        if isinstance(error.__cause__, CannotDecrypt):
-            raise error.__cause__ from None
         raise StateChanged(f"{reservation.command_id} has been tried again.") from error.__cause__
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from .. import _codes, _settings, exceptions
 from .._db.rows import Result
+from .._keyring import CannotDecrypt
 from . import values
 from .operation import TurnedAway
 from .work import Ending, Work
@@ -46,4 +47,6 @@ class Call(Work):
 def as_exception(refusal: TurnedAway, name: str) -> exceptions.Refused:
     """Without the key, since task queues log what a task raises."""
     exception, why = _EXCEPTIONS[refusal.code]
+    if isinstance(refusal.__cause__, CannotDecrypt):
+        return exception(f"{name} cannot open its record. {refusal.__cause__}")
     return exception(f"{name} {why}.")
