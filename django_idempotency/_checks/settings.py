@@ -35,9 +35,9 @@ _SETTINGS: list[tuple[str, str, Callable[[], Any], Callable[[Any], bool], str]] 
      lambda value: type(value) is int and value > 0, "a positive whole number"),
     ("E006", "RECONCILER", _settings.reconciler, lambda value: value is None or callable(value),
      "None or the dotted path of a callable(reservation)"),
-    ("E022", "ENCRYPTION_KEYS", keyring, bool,
+    ("E023", "ENCRYPTION_KEYS", keyring, bool,
      "a list of keys, each 32 random bytes in URL-safe base64, and install the encryption extra"),
-    ("E023", "AUDIT_RETENTION", _settings.audit_retention, lambda value: True,
+    ("E024", "AUDIT_RETENTION", _settings.audit_retention, lambda value: True,
      "None, or a timedelta from zero to 100 years"),
 ]  # fmt: skip
 

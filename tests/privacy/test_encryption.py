@@ -202,7 +202,7 @@ def test_a_malformed_key_stops_all_before_it_runs(settings, serve, new_caller, k
 
 def reported():
     errors = checks.run_checks(tags=["django_idempotency"])
-    return [str(each) for each in errors if each.id == "django_idempotency.E022"]
+    return [str(each) for each in errors if each.id == "django_idempotency.E023"]
 
 
 @pytest.mark.any_database

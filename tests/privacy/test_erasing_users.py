@@ -241,5 +241,5 @@ def test_an_unusable_retention_purges_nothing(settings, retention):
     settings.IDEMPOTENCY_AUDIT_RETENTION = retention
     with pytest.raises(CommandError, match="IDEMPOTENCY_AUDIT_RETENTION"):
         call_command("purge_expired")
-    with pytest.raises(CommandError, match="E023"):
+    with pytest.raises(CommandError, match="E024"):
         call_command("check")
