@@ -118,6 +118,7 @@ class OperationAdmin(ConsoleAdmin):
             notes=_display.notes(operation),
             has_body=operation.response_body is not None,
             stored=response and _display.stored(response),
+            why_unreadable=_stored.why_unreadable(operation),
             body_url=self.url_of(operation, "body"),
             erase_url=can_erase and self.keeping_filters(request, self.url_of(operation, "erase")),
             **self.detail_context(request, operation),

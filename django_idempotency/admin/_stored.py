@@ -5,6 +5,11 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from django.core.exceptions import ImproperlyConfigured
+from django.utils.translation import gettext as _
+
+from .._keyring import CannotDecrypt
+from .._sealing import Seal
 from .._text import is_json, storable
 
 _MAX_SHOWN = 8000
@@ -18,11 +23,31 @@ class Response(NamedTuple):
 
 
 def read(row: Any) -> Response | None:
-    """The response of a record or an audit entry, or None if it holds no body."""
-    if row.response_body is None:
+    """The response of a record or an audit entry, or None if it has no body to read."""
+    try:
+        headers, body = Seal.of(row).open_response(row.response_headers, row.response_body)
+    except (CannotDecrypt, ImproperlyConfigured):
         return None
-    headers = json.loads(row.response_headers or "{}")
-    return Response(row.response_status, headers, bytes(row.response_body))
+    if body is None:
+        return None
+    return Response(row.response_status, json.loads(headers or "{}"), bytes(body))
+
+
+def why_unreadable(row: Any) -> str:
+    """Empty if the row opens."""
+    try:
+        seal = Seal.of(row)
+        seal.open_fingerprint(getattr(row, "fingerprint", ""))
+        seal.open_response(row.response_headers, row.response_body)
+    except ImproperlyConfigured:
+        return _("IDEMPOTENCY_ENCRYPTION_KEYS is unusable, so this cannot be read.")
+    except CannotDecrypt as error:
+        if error.is_listed:
+            why = _("The encryption key %(id)s does not open this, so it was altered or copied.")
+        else:
+            why = _("Its encryption key, %(id)s, is not in IDEMPOTENCY_ENCRYPTION_KEYS.")
+        return why % {"id": error.key_id}
+    return ""
 
 
 def shown(response: Response) -> dict[str, Any]:
