@@ -10,7 +10,16 @@ from django.core.management import call_command
 
 from tests.support.servers import Postgres, Redis
 
-PARTS = ("latency", "adapters", "steps", "throughput", "growth", "fingerprints", "responses")
+PARTS = (
+    "latency",
+    "adapters",
+    "steps",
+    "throughput",
+    "privacy",
+    "growth",
+    "fingerprints",
+    "responses",
+)
 
 
 def main():
@@ -29,7 +38,7 @@ def main():
             f"{os.cpu_count()} cores, Python {platform.python_version()}, Django "
             f"{django.get_version()}, PostgreSQL {postgres.query('SHOW server_version')[0][0]}"
         )
-        from . import adapters, fingerprints, growth, latency, responses, steps, throughput
+        from . import adapters, fingerprints, growth, latency, privacy, responses, steps, throughput
 
         quick = options.quick
         sizes = (1000, 2000) if quick else (10_000, 100_000, 1_000_000)
@@ -38,6 +47,7 @@ def main():
             "adapters": lambda: adapters.measure(rounds=2 if quick else 100),
             "steps": lambda: steps.measure(postgres),
             "throughput": lambda: throughput.measure(*(1, 0.5) if quick else (4, 2)),
+            "privacy": lambda: privacy.measure(postgres, sizes[-2:]),
             "growth": lambda: growth.measure(postgres, sizes, rounds=2 if quick else 200),
             "fingerprints": lambda: fingerprints.measure(rounds=1 if quick else 9),
             "responses": lambda: responses.measure(rows=20_000 if quick else 1_000_000),
