@@ -47,7 +47,8 @@ def example(page, name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_examples_run_and_links_lead_somewhere(page):
-    if page.name != "tutorial.md":  # Its listings are files of a project: see test_tutorial.py.
+    # Tests of their own run these: one lists a project's files, and one connects receivers.
+    if page.name not in ("tutorial.md", "metrics.md"):
         for code in examples(page):
             run(code)
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
