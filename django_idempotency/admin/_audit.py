@@ -21,7 +21,9 @@ class ReconciliationAdmin(OperationAdmin):
         ("created_at", _filters.DateFilter),
     )
     change_list_template = "django_idempotency/audit_list.html"
-    search_help_text = _("A whole key, command id, request id, caller or path, or part of a note.")
+    search_help_text = _(
+        "A whole key, command id, request id, caller, path or function name, or part of a note."
+    )
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[_lists.AuditList]:
         return _lists.AuditList

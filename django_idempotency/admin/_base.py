@@ -17,7 +17,17 @@ from django.utils.translation import gettext_lazy as _
 
 from .. import _settings
 from ..models import CommandReceipt, Reconciliation, Reservation
-from . import _display, _erasing, _filters, _lists, _search, _sessions, _stored, _too_late
+from . import (
+    _display,
+    _erasing,
+    _filters,
+    _lists,
+    _ordering,
+    _search,
+    _sessions,
+    _stored,
+    _too_late,
+)
 from ._pages import ConsoleAdmin
 
 
@@ -26,7 +36,7 @@ class OperationAdmin(ConsoleAdmin):
 
     change_list_template = "django_idempotency/list.html"
     search_fields = ("key",)
-    search_help_text = _("A whole key, command id, request id, caller or path.")
+    search_help_text = _("A whole key, command id, request id, caller, path or function name.")
     paginator = _lists.CappedPaginator
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
@@ -55,12 +65,14 @@ class OperationAdmin(ConsoleAdmin):
         return _lists.OperationList
 
     def get_queryset(self, request: HttpRequest) -> Any:
-        rows = self.model.objects.using(_filters.chosen_database(request))
+        rows = _ordering.rows_of(self.model, _filters.chosen_database(request))
         return _display.for_display(rows).defer("response_body", "response_headers", "notes")
 
-    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
+    def get_search_results(self, request: Any, queryset: Any, search_term: str) -> Any:
         if search_term.strip():
-            queryset = _search.matching(queryset, search_term, _lists.MAX_LISTED)
+            queryset, request.searched_back_to = _search.matching(
+                queryset, search_term, _lists.MAX_LISTED
+            )
         return queryset, False
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
@@ -80,17 +92,28 @@ class OperationAdmin(ConsoleAdmin):
     def _matches_elsewhere(self, request: HttpRequest) -> Iterator[dict[str, Any]]:
         if not (term := request.GET.get(SEARCH_VAR, "").strip()):
             return
-        for model in (Reservation, CommandReceipt, Reconciliation):
-            if not (other := self.visible_admin(request, model)):
-                continue
-            for alias in _settings.databases():
-                is_here = other is self and alias == _filters.chosen_database(request)
-                if not is_here and _search.has_match(model.objects.using(alias), term):
-                    yield {
-                        "name": model._meta.verbose_name_plural,
-                        "database": _display.database(alias),
-                        "url": other.list_url(alias, q=term),
-                    }
+        lists = {
+            (other, alias): _ordering.rows_of(model, alias)
+            for model in (Reservation, CommandReceipt, Reconciliation)
+            if (other := self.visible_admin(request, model))
+            for alias in _settings.databases()
+        }
+        here = self, _filters.chosen_database(request)
+        found = [
+            each for each, rows in lists.items() if _search.matching_id(rows, term, 1).exists()
+        ]
+        found = found or [
+            each
+            for each, rows in lists.items()
+            if each != here and _search.matching(rows, term, 1).rows.exists()
+        ]
+        for other, alias in found:
+            if (other, alias) != here:
+                yield {
+                    "name": other.opts.verbose_name_plural,
+                    "database": _display.database(alias),
+                    "url": other.list_url(alias, q=term),
+                }
 
     @admin.display(description=_("key"))
     def key_and_endpoint(self, row: Any) -> str:
@@ -111,7 +134,7 @@ class OperationAdmin(ConsoleAdmin):
             request,
             self.detail_template,
             operation._state.db,
-            title=str(self.opts.verbose_name).capitalize(),
+            title=_display.kind(operation) or str(self.opts.verbose_name).capitalize(),
             operation=operation,
             database=_display.database(operation._state.db),
             caller=_display.caller(operation.actor),

@@ -35,8 +35,8 @@ _RECEIPT_LABELS = {
 }
 
 
-def labels(mode: str) -> dict[str, Any]:
-    return _LABELS | (_RECEIPT_LABELS if mode == Mode.RECEIPT else {})
+def labels(noun: str) -> dict[str, Any]:
+    return _LABELS | (_RECEIPT_LABELS if noun == Mode.RECEIPT else {})
 
 
 def caller(actor: str) -> str:
@@ -73,10 +73,15 @@ def can_be_settled(record: Any) -> bool:
 
 
 def badge(record: Any) -> str:
-    name = condition(record)
-    return format_html(
-        '<span class="idempotency-badge is-{}">{}</span>', name, labels(record.mode)[name]
-    )
+    name, noun = condition(record), "step" if record.operation_id else record.mode
+    return format_html('<span class="idempotency-badge is-{}">{}</span>', name, labels(noun)[name])
+
+
+def kind(row: Any) -> Any:
+    """What to call a record that is not what its list is named after."""
+    if getattr(row, "operation_id", None):
+        return _("Step")
+    return _("Resumable operation") if getattr(row, "resume_within", None) else None
 
 
 def endpoint(row: Any) -> str:

@@ -10,6 +10,7 @@ from django.conf import settings
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import SEARCH_VAR
+from django.db.models import Q
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
@@ -17,7 +18,7 @@ from django.utils.translation import pgettext_lazy
 
 from .. import _settings
 from .._text import storable
-from ..models import FINISHED, Reconciliation, State, UtcNow
+from ..models import COMPLETED, FINISHED, Reconciliation, State, UtcNow
 from . import _display
 
 _FIRST_DAY, _LAST_DAY = "created_at__date__gte", "created_at__date__lte"
@@ -28,6 +29,12 @@ PARAMETERS = ("database", *_NARROWING)
 
 def narrow(request: HttpRequest) -> bool:
     return any(request.GET.get(name) for name in _NARROWING)
+
+
+def shows_few(changelist: Any) -> bool:
+    """Whether the chosen state is a rare one, all of whose rows the state's own index finds."""
+    states = [each.chosen() for each in changelist.filter_specs if isinstance(each, _StateFilter)]
+    return bool(set(states) - {"all", "completed", "expired"})
 
 
 def chosen_database(request: HttpRequest) -> str:
@@ -95,10 +102,12 @@ class _StateFilter(_Filter):
             case "interrupted":
                 return queryset.interrupted().order_by("created_at")
             case "completed":
-                return queryset.filter(state__in=FINISHED).exclude(expires_at__lte=UtcNow())
+                return queryset.filter(
+                    Q(expires_at=None) | Q(expires_at__gt=UtcNow()), state__in=FINISHED
+                )
             case "expired":
-                # Failed hooks have their own choice, and one state keeps the index in order.
-                expired = queryset.expired().filter(state=State.COMPLETED)
+                # Failed hooks have their own choice.
+                expired = queryset.expired().filter(state__in=COMPLETED)
                 # In order of expiry, the database would read all that began before the dates.
                 dated = any(request.GET.get(name) for name in _TIMES)
                 return expired.order_by("created_at" if dated else "expires_at")

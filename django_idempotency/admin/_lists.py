@@ -14,7 +14,8 @@ from django.core.paginator import Paginator
 from django.db.models import Q
 from django.http import HttpRequest
 
-from . import _filters, _search
+from ..models import Reconciliation
+from . import _filters, _ordering, _search
 
 MAX_LISTED = 1000
 
@@ -29,24 +30,37 @@ class CappedPaginator(Paginator):
 class OperationList(ChangeList):
     model_admin: Any
     ignores_filters = False
-    unfiltered_url = ""
+    searched_back_to: datetime | None = None
+    unfiltered_url = earlier_url = ""
 
     def get_ordering(self, request: HttpRequest, queryset: Any) -> list[Any]:
         # Django's own adds the primary key, and then no index gives the order.
         return list(queryset.query.order_by) or ["-created_at"]
 
     def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> Any:
-        """No filter hides a match in silence, and none hides the only match of an id."""
         self.request = request
-        shown = super().get_queryset(request, exclude_parameters)
-        if not (self.query.strip() and _filters.narrow(request)):
+        rows = super().get_queryset(request, exclude_parameters)
+        if self.query.strip():
+            return self._explained(request, rows)
+        if self.model is Reconciliation or _filters.shows_few(self):
+            return rows
+        return _ordering.cut_short(rows, rows.query.order_by[0], MAX_LISTED)
+
+    def _explained(self, request: HttpRequest, shown: Any) -> Any:
+        """No filter hides a match in silence, and none hides the only match of an id."""
+        self.searched_back_to = getattr(request, "searched_back_to", None)
+        if self.searched_back_to:
+            self.earlier_url = self.get_query_string(
+                {"created_at__lt": self.searched_back_to.isoformat()}
+            )
+        if not _filters.narrow(request):
             return shown
         if not shown.exists():
             by_id = _search.matching_id(self.root_queryset, self.query, MAX_LISTED)
             if by_id.exists():
                 self.ignores_filters = True
                 return by_id
-        everything = _search.matching(self.root_queryset, self.query, MAX_LISTED)
+        everything = _search.matching(self.root_queryset, self.query, MAX_LISTED).rows
         if everything.exclude(pk__in=list(shown.values_list("pk", flat=True))).exists():
             self.unfiltered_url = self.model_admin.list_url(everything.db, q=self.query)
         return shown

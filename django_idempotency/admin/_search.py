@@ -1,60 +1,74 @@
 """Finding rows from what an operator pasted.
 
 Each way to match is a query of its own, so that each can stop early on its own index. One query
-with OR would have to sort all the records of a busy caller.
+with OR would have to sort all the records of a busy caller. Where a way has no index, it is tried
+only if no id matches, and on one stretch of time after another.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from django.db.models import Case, Q, TextField, Value, When
-from django.db.models.functions import Concat, Left, Lower, Replace, StrIndex
+from django.db import connections
+from django.db.models import Case, Func, Q, TextField, Value, When
+from django.db.models.functions import Lower, Replace
 from django.db.models.lookups import Exact, In
 from django.utils.encoding import escape_uri_path
 
 from ..models import UNRESOLVED, Reconciliation
-from . import _display, _pasted
+from . import _display, _ordering, _pasted
 
-# An index serves a search only if it is on these very expressions. An index entry is limited in
-# size, while a caller and a path are not.
+# The rows of each mode that one search reads without an index.
+STRETCH = 20_000
+
+# On PostgreSQL, migration 0004 indexes these very expressions. An index entry is limited in size,
+# while a caller and a path are not. With the mode inside them, the planner knows how rare a caller
+# is in that mode, and has no other index that gives the order.
 _INDEXED_LENGTH = 200
-CALLER_NAME = Lower(
-    Left(
-        Left("actor", _INDEXED_LENGTH),
-        StrIndex(Concat("actor", Value(","), output_field=TextField()), Value(",")) - 1,
-    )
+_CALLER = Func(
+    template="(mode || ' ' || lower(left(split_part(actor, ',', 1), 200)))",
+    output_field=TextField(),
 )
-PATH_START = Left("path", _INDEXED_LENGTH)
+_ENDPOINT = Func(
+    template="(mode || ' ' || left(coalesce(nullif(path, ''), view_name), 200))",
+    output_field=TextField(),
+)
 
 
-def matching(rows: Any, term: str, limit: int) -> Any:
-    """Up to `limit` of the newest rows for each way to match, the closest match of an id first."""
+class Found(NamedTuple):
+    rows: Any
+    # Set if older rows were searched only for ids.
+    back_to: datetime | None = None
+
+
+def matching(rows: Any, term: str, limit: int) -> Found:
+    """The matches of an id, the closest first, and then up to `limit` of the newest others."""
     texts = _pasted.readings(term)
-    found = _newest(rows, _by_id(rows, texts), limit)
-    if not (found and _is_for_an_id(rows, texts)):
-        found |= _newest(rows, _by_description(rows, texts), limit)
-    return _closest_first(rows, found, texts)
-
-
-def has_match(rows: Any, term: str) -> bool:
-    search = matching_id if _is_for_an_id(rows, _pasted.readings(term)) else matching
-    return search(rows, term, 1).exists()
+    found, back_to = _by_id(rows, texts, limit), None
+    if rows.model is not Reconciliation and connections[rows.db].vendor == "postgresql":
+        ways = (way for mode in rows.model.only_modes for way in _indexed_descriptions(mode, texts))
+        found |= _newest(map(rows.filter, ways), limit)
+    elif not found:
+        back_to = _end_of_stretch(rows)
+        recent = rows.filter(created_at__gte=back_to) if back_to else rows
+        found = _newest(_ordering.by_mode(recent.filter(_any_description(rows, texts))), limit)
+    return Found(_closest_first(rows, found, texts), back_to)
 
 
 def matching_id(rows: Any, term: str, limit: int) -> Any:
     texts = _pasted.readings(term)
-    return _closest_first(rows, _newest(rows, _by_id(rows, texts), limit), texts)
+    return _closest_first(rows, _by_id(rows, texts, limit), texts)
 
 
-def _is_for_an_id(rows: Any, texts: list[str]) -> bool:
-    """A UUID is seldom a caller's name, and not every database can index those."""
-    return rows.model is not Reconciliation and bool(_pasted.uuids(texts))
+def _newest(parts: Iterable[Any], limit: int) -> set[Any]:
+    return {pk for _time, pk in _ordering.first(parts, "-created_at", limit, "pk")}
 
 
-def _newest(rows: Any, conditions: Iterator[Q], limit: int) -> set[Any]:
-    newest = rows.order_by("-created_at").values_list("pk", flat=True)
-    return {pk for condition in conditions for pk in newest.filter(condition)[:limit]}
+def _end_of_stretch(rows: Any) -> datetime | None:
+    times = rows.order_by("-created_at").values_list("created_at", flat=True)
+    ends = [time for part in _ordering.by_mode(times) for time in part[STRETCH : STRETCH + 1]]
+    return max(ends, default=None)
 
 
 def _closest_first(rows: Any, pks: set[Any], texts: list[str]) -> Any:
@@ -64,21 +78,14 @@ def _closest_first(rows: Any, pks: set[Any], texts: list[str]) -> Any:
     return rows.filter(pk__in=pks).order_by(Case(*ranks, default=len(ranks)), "-created_at")
 
 
-def _by_description(rows: Any, texts: list[str]) -> Iterator[Q]:
-    for text in {texts[0], texts[-1]}:
-        yield from _by_path(text) if text.rpartition(" ")[2].startswith("/") else _by_caller(text)
-    if rows.model is Reconciliation:
-        text = texts[-1]
-        yield Q(operator__iexact=text) | Q(note__icontains=text) | Q(notes__icontains=text)
+# Ids
 
 
-def _by_id(rows: Any, texts: list[str]) -> Iterator[Q]:
-    yield _any_id(texts)
-    # No index finds "pay_aB-1" from "PAY_AB1", so that is tried only where rows are few.
-    few = Q() if rows.model is Reconciliation else Q(state__in=UNRESOLVED)
-    bare = [text.lower().replace("-", "") for text in texts]
-    key, request_id = (Lower(Replace(column, Value("-"))) for column in ("key", "request_id"))
-    yield few & (Q(In(key, bare)) | Q(In(request_id, bare)))
+def _by_id(rows: Any, texts: list[str], limit: int) -> set[Any]:
+    ways = [_any_id(texts)]
+    if rows.model is not Reconciliation:
+        ways.append(_id_spelt_anyhow(texts) & Q(state__in=UNRESOLVED))
+    return {pk for way in ways for pk in _newest([rows.filter(way)], limit)}
 
 
 def _any_id(texts: list[str]) -> Q:
@@ -86,17 +93,60 @@ def _any_id(texts: list[str]) -> Q:
     return Q(key__in=spelt) | Q(request_id__in=spelt) | Q(command_id__in=_pasted.uuids(texts))
 
 
-def _by_path(text: str) -> Iterator[Q]:
-    last_word = text.rpartition(" ")[2]  # The lists show a path after its method.
-    path = escape_uri_path(unquote(last_word.partition("?")[0])).rstrip("/")
-    for each in (path, f"{path}/"):
-        whole = Q(path=each) if len(each) >= _INDEXED_LENGTH else Q()
-        yield Q(Exact(PATH_START, each[:_INDEXED_LENGTH])) & whole
+def _id_spelt_anyhow(texts: list[str]) -> Q:
+    """No index finds "pay_aB-1" from "PAY_AB1", so this is tried only where rows are few."""
+    bare = [text.lower().replace("-", "") for text in texts]
+    key, request_id = (Lower(Replace(column, Value("-"))) for column in ("key", "request_id"))
+    return Q(In(key, bare)) | Q(In(request_id, bare))
 
 
-def _by_caller(text: str) -> Iterator[Q]:
+# Callers, paths, functions' names and notes
+
+
+def _indexed_descriptions(mode: str, texts: list[str]) -> Iterator[Q]:
+    for caller in _callers(texts):
+        name = caller.partition(",")[0][:_INDEXED_LENGTH]
+        yield Q(Exact(_CALLER, Lower(Value(f"{mode} {name}")))) & (
+            Q() if name == caller else _is_by(caller)
+        )
+    for endpoint in _endpoints(texts):
+        whole = _is_at(endpoint) if len(endpoint) >= _INDEXED_LENGTH else Q()
+        yield Q(Exact(_ENDPOINT, f"{mode} {endpoint[:_INDEXED_LENGTH]}")) & whole
+
+
+def _any_description(rows: Any, texts: list[str]) -> Q:
+    ways = [*map(_is_by, _callers(texts)), *map(_is_at, _endpoints(texts))]
+    if rows.model is Reconciliation:
+        text = texts[-1]
+        ways += [Q(operator__iexact=text), Q(note__icontains=text), Q(notes__icontains=text)]
+        ways.append(_id_spelt_anyhow(texts))
+    return Q(*ways, _connector=Q.OR)
+
+
+def _is_by(caller: str) -> Q:
     """A caller is stored as a name, and then perhaps a comma and the credential."""
-    text = "anonymous" if text.lower() == _display.caller("anonymous") else text
-    name, _comma, credential = text.partition(",")
-    whole = Q(actor__iexact=text) if credential else Q()
-    yield Q(Exact(CALLER_NAME, Lower(Value(name[:_INDEXED_LENGTH])))) & whole
+    return Q(actor__iexact=caller) | Q(actor__istartswith=f"{caller},")
+
+
+def _is_at(endpoint: str) -> Q:
+    return Q(path=endpoint) | Q(path="", view_name=endpoint)
+
+
+def _callers(texts: list[str]) -> set[str]:
+    names = {text for text in (texts[0], texts[-1]) if not _is_path(text) and text[:1] != ","}
+    return {"anonymous" if name.lower() == _display.caller("anonymous") else name for name in names}
+
+
+def _endpoints(texts: list[str]) -> set[str]:
+    found = set()
+    for text in (texts[0], texts[-1]):
+        if _is_path(text):
+            path = escape_uri_path(unquote(text.rpartition(" ")[2].partition("?")[0])).rstrip("/")
+            found |= {path, f"{path}/"}
+        else:
+            found.add(text)
+    return found - {""}
+
+
+def _is_path(text: str) -> bool:
+    return text.rpartition(" ")[2].startswith("/")  # The lists show a path after its method.

@@ -1,18 +1,18 @@
 """Lists, filters and searches."""
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from urllib.parse import urljoin
 
 import pytest
 from django.contrib import admin
-from django.db import OperationalError
+from django.db import OperationalError, connection
 from model_bakery import baker
 
-from django_idempotency import reconciliation
-from django_idempotency.admin import _lists, _records
+from django_idempotency import once, reconciliation
+from django_idempotency.admin import _lists, _records, _search
 from django_idempotency.models import Reconciliation, Record, Reservation
-from tests.support.api import KEY
+from tests.support.api import KEY, let_time_pass
 from tests.support.console import (
     AUDIT,
     RECEIPTS,
@@ -84,7 +84,10 @@ def test_a_search_by_caller_or_path(make_stuck, operator):
     make_stuck("alice"), make_stuck("k1", path="/x/é/"), make_stuck("k2"), make_stuck("k3")
     Record.objects.filter(key="k2").update(actor="alice, application 4")
     Record.objects.filter(key="k3").update(actor="alicent")
-    assert listed(operator, q="Alice") == ["alice", "k2", "k1"]
+    # Without an index on callers, a search that finds an id goes no further.
+    also = ["k2", "k1"] if connection.vendor == "postgresql" else []
+    assert listed(operator, q="Alice") == ["alice", *also]
+    assert listed(operator, q="ALICENT") == ["k3"]
     assert listed(operator, q="alice, application 4") == ["k2"]
     for path in ("/x/é/", "/x/%C3%A9", "POST /x/é/?a=1", "`/x/é/`"):
         assert listed(operator, q=path) == ["k1"], path
@@ -117,6 +120,35 @@ def test_the_way_back_keeps_the_filters(make_stuck, operator):
 def entries(day, count=1, **fields):
     time = datetime(2026, 3, day, 1, tzinfo=UTC)
     return baker.make(Reconciliation, count, created_at=time, action="released", **fields)
+
+
+def test_a_search_without_an_index_goes_back_a_stretch_at_a_time(operator, monkeypatch):
+    monkeypatch.setattr(_search, "STRETCH", 2)
+    for day in range(1, 6):
+        entries(day, key=f"k{day}", note="ticket 7" if day in (1, 3) else "")
+    page = operator.get(AUDIT, {"q": "ticket 7"})
+    assert [each.key for each in page.context["cl"].result_list] == ["k3"]
+    page = operator.get(AUDIT + link(page, "Search earlier"))
+    assert [each.key for each in page.context["cl"].result_list] == ["k1"]
+    assert "Search earlier" not in text(page) + text(operator.get(AUDIT, {"q": "k1"}))
+    assert listed(operator, AUDIT, q="k1") == ["k1"]
+
+
+def test_a_list_merges_every_kind_of_record_in_order(operator, serve, alice, monkeypatch):
+    serve()
+    for key, mode in enumerate(("reservation", "receipt", "resumable") * 2):
+        once("job", key=lambda key: key, mode=mode, retention=timedelta(hours=1))(lambda key: None)(
+            key
+        )
+    alice.post(key="request")
+    keys = [*"012345", "request"]
+    assert listed(operator, state="all") == listed(operator, state="completed") == keys[::-1]
+    assert listed(operator, q="job") == [*"543210"]
+    assert listed(operator, RECEIPTS) == ["4", "1"]
+    let_time_pass(days=2)
+    assert (listed(operator, state="expired"), listed(operator, state="completed")) == (keys, [])
+    monkeypatch.setattr(_lists, "MAX_LISTED", 2)
+    assert listed(operator, state="all") == ["request", "5"]
 
 
 def test_the_audit_trail_pages_back_to_its_first_entry(operator, monkeypatch):

@@ -7,13 +7,14 @@ from io import StringIO
 import pytest
 from django.contrib.auth.models import User
 from django.core.management import call_command
-from django.db import connection, transaction
+from django.db import IntegrityError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from django_idempotency import maintenance
+from django_idempotency.models import Record, Reservation
 from tests.support.api import KEY
-from tests.support.console import RECEIPTS, RESERVATIONS
+from tests.support.console import RECEIPTS, RESERVATIONS, listed
 from tests.support.seed import seed
 
 RECORDS = 60_000
@@ -49,11 +50,20 @@ def assert_on_an_index(action, statements=6):
 
 
 def test_everything_stays_on_an_index(postgresql, client, serve, alice):
-    seed(RECORDS)
+    seed(RECORDS, every_kind=True)
     client.force_login(User.objects.create_superuser("olga"))
     serve(mode="receipt")
     alice.post()
-    states = ("attention", "indeterminate", "abandoned", "running", "completed", "expired", "all")
+    states = (
+        "attention",
+        "indeterminate",
+        "abandoned",
+        "interrupted",
+        "running",
+        "completed",
+        "expired",
+        "all",
+    )
     pages = [
         *((RESERVATIONS, {"state": state}) for state in states),
         *((RECEIPTS, {"state": state}) for state in ("all", "hook_failed", "completed", "expired")),
@@ -61,8 +71,9 @@ def test_everything_stays_on_an_index(postgresql, client, serve, alice):
         (RECEIPTS, {"q": KEY}),
         (RECEIPTS, {"created_at__lt": timezone.now() - timedelta(days=20)}),
     ]
+    for page in pages:
+        assert_on_an_index(partial(client.get, *page), statements=None)
     actions = [
-        *(lambda page=page: client.get(*page) for page in pages),
         lambda: call_command("idempotency_status", stdout=StringIO()),
         lambda: maintenance.purge_expired(batch_size=1000),
         lambda: alice.post(key="new"),
@@ -72,10 +83,51 @@ def test_everything_stays_on_an_index(postgresql, client, serve, alice):
         assert_on_an_index(action)
 
 
-@pytest.mark.xfail(strict=True, reason="The table has no index on the caller and the path.")
 def test_a_search_stays_on_an_index(postgresql, client):
-    seed(RECORDS)
+    seed(RECORDS, every_kind=True)
+    oldest = Reservation.objects.filter(method="POST").earliest("created_at")
+    Record.objects.filter(pk=oldest.pk).update(actor="Rare, token 1", path="/rare/")
     client.force_login(User.objects.create_superuser("olga"))
+    terms = (oldest.key, KEY, "req-1", "alice", "rare", "/transfers/", "/nowhere/", "invoice.apply")
     for address in (RESERVATIONS, RECEIPTS):
-        for term in (KEY, "req-1", "alice", "/transfers/", "/nowhere/"):
-            assert_on_an_index(partial(client.get, address, {"q": term}), statements=20)
+        for term in terms:
+            assert_on_an_index(partial(client.get, address, {"q": term}), statements=None)
+    assert listed(client, q="rare") == listed(client, q="/rare") == [oldest.key]
+
+
+def test_a_search_for_an_id_stays_on_the_indexes_of_ids_without_statistics(make_stuck, client):
+    if connection.vendor != "sqlite":
+        pytest.skip("The other databases keep statistics by themselves.")
+    stuck = make_stuck("order-17")
+    client.force_login(User.objects.create_superuser("olga"))
+    for term in (stuck.key, stuck.command_id, stuck.request_id):
+        with CaptureQueriesContext(connection) as queries:
+            assert listed(client, q=term) == [stuck.key]
+        for sql in [each["sql"] for each in queries if "django_idempotency_" in each["sql"]]:
+            with connection.cursor() as cursor:
+                plan = str(cursor.execute(f"EXPLAIN QUERY PLAN {sql}").fetchall())
+            assert ("SCAN" in plan, "mode_created" in plan) == (False, False), (plan, sql)
+
+
+def test_the_search_indexes_are_built_again_after_a_failure_and_can_be_dropped(postgresql):
+    def validity():
+        with connection.cursor() as cursor:
+            cursor.execute(
+                "SELECT indisvalid FROM pg_index "
+                "WHERE indexrelid::regclass::text IN ('idempotency_caller', 'idempotency_endpoint')"
+            )
+            return [is_valid for (is_valid,) in cursor.fetchall()]
+
+    seed(100)
+    call_command("migrate", "django_idempotency", "0003", verbosity=0)
+    try:
+        assert validity() == []
+        with pytest.raises(IntegrityError), connection.cursor() as cursor:
+            cursor.execute(
+                "CREATE UNIQUE INDEX CONCURRENTLY idempotency_caller "
+                "ON django_idempotency_record (actor)"
+            )
+        assert validity() == [False]
+    finally:
+        call_command("migrate", "django_idempotency", verbosity=0)
+    assert validity() == [True, True]

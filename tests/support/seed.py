@@ -28,8 +28,21 @@ LATERAL (SELECT state <> 'indeterminate' AS done) finished
 """
 
 
-def seed(count):
+# By the last digit of its command id, a completed record becomes one of the other kinds.
+_MIX = """
+UPDATE django_idempotency_record SET state = 'done', mode = kinds.mode, view_name = 'invoice.apply',
+    actor = '', method = '', path = '', response_status = NULL, abandon_at = created_at
+FROM (VALUES ('[045]', 'fn_receipt'), ('1', 'fn_reserved'), ('2', 'fn_resuming')) kinds (tail, mode)
+WHERE state = 'completed' AND right(command_id::text, 1) ~ tail;
+UPDATE django_idempotency_record SET state = 'done', mode = 'resumable', abandon_at = created_at
+WHERE state = 'completed' AND right(command_id::text, 1) = '3'
+"""
+
+
+def seed(count, *, every_kind=False):
     """Half are receipts. Fifty are indeterminate, fifty have a failed hook, most have expired."""
     with connection.cursor() as cursor:
         cursor.execute(_SEED, {"count": count})
+        if every_kind:
+            cursor.execute(_MIX)
         cursor.execute("VACUUM ANALYZE django_idempotency_record")
