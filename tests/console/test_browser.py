@@ -13,6 +13,7 @@ from django_idempotency.models import Reconciliation, Reservation
 from example_project.ledger import provider
 from example_project.ledger.models import Account
 from tests.support.api import KEY, OTHER_KEY, refusal, replayed
+from tests.support.checkout import fail, resumable
 from tests.support.concurrency import PATIENCE, in_thread
 from tests.support.console import AUDIT, RECEIPTS, RELEASE, RESERVATIONS, url
 from tests.support.live import live_server
@@ -143,6 +144,33 @@ def test_a_bulk_release_in_a_second_database(browse, make_stuck, settings):
 
     browse(steps, viewport=DESKTOP)
     assert [each.key for each in Reservation.objects.using("other")] == ["stale"]
+
+
+def test_a_step_is_settled_from_its_operations_page(browse):
+    attempt = resumable(
+        lambda op: [
+            op.step("order", lambda: 7, mode="receipt"),
+            op.step("mail", fail, mode="reservation"),
+        ]
+    )
+
+    def steps(page):
+        search(page, "checkout")
+        page.locator("#result_list tbody a").click()
+        expect(page.locator(".idempotency-steps a")).to_have_text(["order", "mail"])
+        expect(page.locator(".needs-a-person a")).to_have_text("mail")
+        page.get_by_role("link", name="It happened").click()
+        page.get_by_label("Result").fill('"msg_9"')
+        page.get_by_label("Note").fill("The mail server's log has it.")
+        page.get_by_role("button", name="Preview").click()
+        page.get_by_role("button", name="Complete").click()
+        expect(page.get_by_text("a retry resumes it")).to_be_visible()
+        expect(page.locator(".needs-a-person")).to_have_count(0)
+
+    with pytest.raises(TimeoutError):
+        attempt()
+    browse(steps, viewport=PHONE)
+    assert attempt() == [7, "msg_9"]
 
 
 @pytest.mark.any_database

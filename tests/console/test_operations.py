@@ -209,3 +209,13 @@ def test_a_step_is_erased_only_with_its_completed_operation(operator):
     assert "finished steps go too" in text(operator.get(url(operation(), "erase")))
     operator.post(url(operation(), "erase"), {"note": "x"})
     assert (step("mail").response_body, step("mail").notes) == (None, {})
+
+
+def test_the_entry_of_an_erased_user_is_about_no_operation(operator, alice):
+    reconciliation.erase_user(alice.user, note="Ticket 9")
+    page = text(operator.get(f"{AUDIT}{Reconciliation.objects.get().pk}/change/"))
+    assert [word in page for word in ("Ticket 9", "The call", "was released")] == [
+        True,
+        False,
+        False,
+    ]
