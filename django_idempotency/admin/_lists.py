@@ -44,7 +44,7 @@ class OperationList(ChangeList):
             return self._explained(request, rows)
         if self.model is Reconciliation or _filters.shows_few(self):
             return rows
-        return _ordering.cut_short(rows, rows.query.order_by[0], MAX_LISTED)
+        return _ordering.cut_short(rows, str(rows.query.order_by[0]), MAX_LISTED)
 
     def _explained(self, request: HttpRequest, shown: Any) -> Any:
         """No filter hides a match in silence, and none hides the only match of an id."""
