@@ -7,12 +7,12 @@ from functools import partial, wraps
 from inspect import getmembers_static
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest
 from django.views import View
 
-from .._http.atomic_requests import take_request_blocks, with_request_blocks
+from .._http.atomic_requests import has_taken_over, take_request_blocks, with_request_blocks
 from .._http.policy import WRITE_METHODS, Policy
 from .drf.views import is_drf_view
 from .guard import Guard
@@ -31,7 +31,9 @@ def protect_class(cls: Any) -> None:
     as_view, init_subclass = _inherited(cls, "as_view"), _inherited(cls, "__init_subclass__")
 
     def protected_as_view(view_class: type, /, *args: Any, **initkwargs: Any) -> Any:
-        return with_request_blocks(as_view(view_class)(*args, **initkwargs))
+        view = as_view(view_class)(*args, **initkwargs)
+        # A class may have several protected bases.
+        return view if has_taken_over(view) else with_request_blocks(view)
 
     def guard_subclass(subclass: type, /, **kwargs: Any) -> None:
         init_subclass(subclass)(**kwargs)
@@ -40,7 +42,8 @@ def protect_class(cls: Any) -> None:
             _guard_dispatch(subclass)
 
     cls.as_view, cls.__init_subclass__ = classmethod(protected_as_view), classmethod(guard_subclass)
-    cls.idempotency_policy = getattr(cls, "idempotency_policy", None)
+    if not hasattr(cls, "idempotency_policy"):
+        cls.idempotency_policy = None  # `as_view()` takes only keywords that the class has.
     setattr(cls, MARKS, ())
     if issubclass(cls, View):
         _guard_dispatch(cls)
@@ -93,6 +96,8 @@ def _guard_dispatch(cls: Any) -> None:
         begin_dispatch(view, request)
         return inherited(view)(request, *args, **kwargs)
 
+    if iscoroutinefunction(cls.dispatch):
+        markcoroutinefunction(dispatch)  # Decorators on `dispatch` go by this.
     cls.dispatch = dispatch
 
 

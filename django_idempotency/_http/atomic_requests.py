@@ -114,5 +114,9 @@ class _EveryAlias(set[str]):
         return True
 
 
+def has_taken_over(view: Any) -> bool:
+    return isinstance(getattr(view, "_non_atomic_requests", None), _EveryAlias)
+
+
 def take_over_atomic_requests(view: Any) -> None:
     view._non_atomic_requests = _EveryAlias(getattr(view, "_non_atomic_requests", ()))
