@@ -13,7 +13,15 @@ from .._http.policy import WRITE_METHODS, Policy
 from .drf.callers import admits_anonymous
 from .marks import MARKS, FunctionView, is_under_route_policy, policy_for
 from .ninja import routes as ninja
-from .routes import EXCLUDED, Route, is_protected, routes_in, serves, stand_in
+from .routes import (
+    EXCLUDED,
+    Route,
+    is_protected,
+    routes_in,
+    runs_outside_protection,
+    serves,
+    stand_in,
+)
 from .wrappers import layers
 
 
@@ -63,8 +71,9 @@ def project_writes() -> Iterator[tuple[Route, Write]]:
 
 def status(route: Route, write: Write) -> str:
     if write.policy:
-        has_gap = write.by_route and admits_anonymous(stand_in(route.view), write.method)
-        return "unprotected" if has_gap else "protected"
+        view = stand_in(route.view)
+        has_gap = admits_anonymous if write.by_route else runs_outside_protection
+        return "unprotected" if has_gap(view, write.method) else "protected"
     return "exempt" if write.is_decided or hasattr(route.callback, EXCLUDED) else "unprotected"
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from django.urls import URLResolver, get_resolver
 
 from .classes import is_protected_class
-from .marks import ROUTE_POLICY, FunctionView, handler_marks, handler_names
+from .marks import MARKS, ROUTE_POLICY, FunctionView, handler_marks, handler_names, is_users_own
+from .wrappers import written_handler
 
 # What `protect` leaves on a route's callback: that it was excluded, or the DRF view inside it.
 EXCLUDED = "_idempotency_excluded"
@@ -65,7 +67,21 @@ def is_protected(view: Any, method: str) -> bool:
     if isinstance(view, FunctionView):
         return bool(handler_marks(view, method))
     is_whole = is_protected_class(type(view)) or hasattr(view, ROUTE_POLICY)
-    return serves(view, method) and (is_whole or bool(handler_marks(view, method)))
+    return (is_whole or bool(handler_marks(view, method))) and serves(view, method)
+
+
+def lone_handlers(view: Any, method: str) -> list[Any]:
+    """The methods that a request passes through, if only a decorator on one of them protects it."""
+    cls = type(view)
+    if isinstance(view, FunctionView) or is_protected_class(cls) or not handler_marks(view, method):
+        return []
+    return [written_handler(cls, getattr(cls, name, None)) for name in handler_names(view, method)]
+
+
+def runs_outside_protection(view: Any, method: str) -> bool:
+    """Whether a method of the project's comes before the decorated one, which it may never call."""
+    unmarked = takewhile(lambda handler: not hasattr(handler, MARKS), lone_handlers(view, method))
+    return any(map(is_users_own, unmarked))
 
 
 def serves(view: Any, method: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import reduce
-from inspect import isfunction
+from types import FunctionType
 from typing import Any
 
 from django.core.checks import CheckMessage
@@ -44,7 +44,9 @@ def check_access_outside(view: Any, method: str) -> Iterator[CheckMessage]:
 def _decorated_methods(view: Any) -> list[tuple[str, Any]]:
     """With their names. Overridden ones too, which `super()` reaches."""
     members = (each for base in type(view).__mro__ for each in vars(base).items())
-    return [(name, each) for name, each in members if isfunction(each) and hasattr(each, MARKS)]
+    # Not isinstance, which would evaluate a lazy attribute.
+    functions = ((name, each) for name, each in members if type(each) is FunctionType)
+    return [(name, each) for name, each in functions if hasattr(each, MARKS)]
 
 
 def _as_called(function: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from itertools import takewhile
 from typing import Any
 
 from django.conf import settings
@@ -16,18 +15,17 @@ from django.views.generic.detail import SingleObjectMixin
 
 from .. import _settings
 from .._adapters.classes import is_protected_class
-from .._adapters.marks import (
-    MARKS,
-    FunctionView,
-    handler_marks,
-    handler_names,
-    is_under_route_policy,
-    is_users_own,
-    policy_for,
-)
+from .._adapters.marks import MARKS, handler_marks, is_under_route_policy, policy_for
 from .._adapters.ninja.routes import operations
-from .._adapters.routes import is_protected, routed_views, stand_in, view_class
-from .._adapters.wrappers import is_atomic_wrapper, layers, written_handler
+from .._adapters.routes import (
+    is_protected,
+    lone_handlers,
+    routed_views,
+    runs_outside_protection,
+    stand_in,
+    view_class,
+)
+from .._adapters.wrappers import is_atomic_wrapper, layers
 from .._http.atomic_requests import atomic_request_aliases
 from .._http.policy import WRITE_METHODS, Policy
 from .identity import check_identity
@@ -77,27 +75,20 @@ def _check_route(callback: Any, served: Collection[str]) -> Iterator[CheckMessag
             yield error("E009", str(cause), "Use one of the presets, or Policy(...).")
             return
         if policy is not None:
-            by_route = is_under_route_policy(view, method)
-            handlers = [
-                written_handler(type(view), getattr(type(view), name, None))
-                for name in handler_names(view, method)
-            ]
-            unmarked = takewhile(lambda handler: not hasattr(handler, MARKS), handlers)
-            is_lone = not (whole_class or by_route or isinstance(view, FunctionView))
-            if is_lone and any(map(is_users_own, unmarked)):
+            if runs_outside_protection(view, method):
                 yield warning(
                     "W001",
                     "A method overrides or calls an idempotent one, and runs again on a retry.",
                     "Decorate that method too, or put @idempotent on the class.",
                 )
+            by_route = is_under_route_policy(view, method)
             yield from check_identity(view, policy, anonymous_pass=by_route)
             yield from check_access_outside(view, method)
             yield from _check_database(view, policy)
             yield from _check_refusal_page(policy)
             yield from check_asgiref(callback)
             if policy.mode != "receipt":
-                lone_handlers = handlers if is_lone else []
-                yield from _check_commits_first(callback, policy, lone_handlers)
+                yield from _check_commits_first(callback, policy, lone_handlers(view, method))
     yield from _check_marks_apply(view, methods)
 
 
@@ -160,10 +151,8 @@ def _check_refusal_page(policy: Policy) -> Iterator[CheckMessage]:
         )
 
 
-def _check_commits_first(
-    callback: Any, policy: Policy, lone_handlers: list[Any]
-) -> Iterator[CheckMessage]:
-    if lone_handlers and atomic_request_aliases(callback):
+def _check_commits_first(callback: Any, policy: Policy, lone: list[Any]) -> Iterator[CheckMessage]:
+    if lone and atomic_request_aliases(callback):
         yield error(
             "E015",
             "Under ATOMIC_REQUESTS the key of a lone method cannot commit first.",
@@ -171,7 +160,7 @@ def _check_commits_first(
         )
     cls: Any = view_class(callback)
     around = [*layers(callback), *layers(cls.dispatch)] if cls else []
-    for handler in lone_handlers if cls else [callback]:
+    for handler in lone if cls else [callback]:
         wrappers = list(layers(handler))
         # `wraps` copies the marks outwards, so the last layer that has them is ours.
         around += [layer for layer in wrappers if hasattr(layer, MARKS)]
