@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from inspect import unwrap
+from inspect import iscoroutine, unwrap
 from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import sync_to_async
@@ -109,6 +109,7 @@ class Guard:
     ) -> Any:
         from .._http.work import CoveredWork  # It imports the models.
 
+        handler = partial(_to_its_end, handler)
         if outer := self.attempt.rules:
             return CoveredWork(handler).respond(request, policy, self.attempt, outer)
         if self.attempt.claim:
@@ -141,6 +142,17 @@ class Guard:
     ) -> ViewWork:
         cls = work_class(self.view, request)
         return cls(self.view, request, handler, policy, self.attempt, blocks)
+
+
+def _to_its_end(handler: Callable[[], Any]) -> Any:
+    """Ninja would render a coroutine that never ran as a 204, and that would be stored."""
+    if iscoroutine(result := handler()):
+        result.close()
+        raise ImproperlyConfigured(
+            "An idempotent handler returned a coroutine, so its work has not run. Write each "
+            "decorator between @idempotent and an async handler with async def, and await in it."
+        )
+    return result
 
 
 def _log_ignored_key(request: Any, policy: Policy, request_id: str) -> None:
