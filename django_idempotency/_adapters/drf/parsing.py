@@ -9,8 +9,6 @@ from functools import partial
 from typing import Any
 
 import rest_framework
-from django.conf import settings
-from django.core.exceptions import RequestDataTooBig
 from django.http import QueryDict
 from django.http.request import RawPostDataException
 from django.utils.datastructures import MultiValueDict
@@ -87,10 +85,9 @@ class _Fingerprinter(fingerprints.Fingerprinter):
         return request.negotiator.select_parser(request, request.parsers)
 
     def refuse_unread(self) -> None:
-        length, limit = streams.announced_length(self.request), settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-        is_too_large = _PARSERS_OBEY_SIZE_LIMIT and limit is not None and length > limit
-        if is_too_large and isinstance(self._parser(), JSONParser | FormParser):
-            raise RequestDataTooBig("Request body exceeded settings.DATA_UPLOAD_MAX_MEMORY_SIZE.")
+        if _PARSERS_OBEY_SIZE_LIMIT and isinstance(self._parser(), JSONParser | FormParser):
+            streams.require_within_limit(self.request)
+        length = streams.announced_length(self.request)
         if length and self._handler_is_generic() and self._parser() is None:
             self.drf_request.data  # noqa: B018 (it raises DRF's own 415)
 

@@ -1,5 +1,6 @@
 """An operation's handler as work, with the validation and rendering of its response."""
 
+from collections.abc import Callable
 from typing import Any
 
 from django.conf import settings
@@ -8,8 +9,9 @@ from django.http import HttpResponseBase
 from ninja.errors import HttpError, ValidationError
 
 from ... import scopes
-from ..._http import errors
+from ..._http import errors, streams
 from ..._http.work import CoveredWork, ViewWork
+from ..._text import is_json
 from ..django.placement import require_checks_outside
 from .hooks import PLACEMENT
 from .views import OperationView
@@ -31,6 +33,8 @@ class NinjaWork(ViewWork):
     def respond(self) -> HttpResponseBase:
         try:
             return super().respond()
+        except streams.UnusableBody as error:
+            raise HttpError(400, str(error)) from None
         finally:
             self.view.headers.update(self.id_headers())
 
@@ -39,6 +43,12 @@ class NinjaWork(ViewWork):
             return super().caller()
         auth = self.request.auth
         return (auth, None) if scopes._is_user(auth) else (None, auth)
+
+    def fingerprint(self, key_is_taken: Callable[[], bool]) -> str:
+        sources = {model.__ninja_param_source__ for model in self.view.operation.models}
+        if "body" in sources and is_json(self.request.META.get("CONTENT_TYPE", "")):
+            streams.require_within_limit(self.request)
+        return super().fingerprint(key_is_taken)
 
     def is_client_error(self, error: Exception) -> bool:
         if isinstance(error, HttpError) and 400 <= error.status_code < 500:
