@@ -6,9 +6,11 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 from uuid import uuid4
 
+from django.conf import settings
 from django.http import QueryDict
 from django.urls import Resolver404, resolve
 from django.utils import translation
+from django.utils.crypto import get_random_string
 from django.utils.encoding import force_bytes
 
 from .. import _settings
@@ -39,6 +41,8 @@ def adding_keys(client: Any) -> Callable[..., Any]:
             if policy.key_from is forms.key_from_field:
                 content_type = content_type if data else _URLENCODED
                 data = _with_field(force_bytes(data), content_type)
+                if settings.CSRF_COOKIE_NAME not in client.cookies:  # It names a guest.
+                    client.cookies[settings.CSRF_COOKIE_NAME] = get_random_string(32)
             elif (name := policy.dialect.key_header) and _header_name(name) not in given:
                 headers = {**(headers or {}), name: str(uuid4())}
         return send(method, path, data, content_type, *args, headers=headers, **extra)
