@@ -31,5 +31,6 @@ def test_each_private_part_is_still_used_where_the_architecture_says():
     rows = re.findall(r"^\| `(.*?)` \| (.*?) \|", section, re.M)
     assert rows
     for path, parts in rows:
-        source = (PACKAGE / path).read_text()
+        files = PACKAGE.glob(path + "*.py" if path.endswith("/") else path)
+        source = "".join(file.read_text() for file in files)
         assert [name for name in re.findall("`(.*?)`", parts) if name not in source] == [], path
