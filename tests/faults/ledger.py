@@ -63,6 +63,11 @@ def payout(server, key, source=1, target=None, amount=1, **headers):
     return send(server, "/payouts/", body, key, **headers)
 
 
+def checkout(server, key, **headers):
+    body = {"amount": 1, "card": key, "email": f"{key}@example.com"}
+    return send(server, "/checkout/", body, key, **headers)
+
+
 def retried(request, *, while_=lambda answer: answer.status in (0, 500, 503), seconds=90):
     deadline = time.monotonic() + seconds
     while while_(answer := request()) and time.monotonic() < deadline:
@@ -103,6 +108,7 @@ class Ledger(ExitStack):
         return {
             "DJANGO_SETTINGS_MODULE": "tests.faults.settings",
             "EXAMPLE_DATA_DIR": str(self.folder),
+            "EXAMPLE_ABANDON_AFTER": "2",
             "FAULT_DATABASES": json.dumps(self.databases),
         }
 
@@ -124,12 +130,15 @@ class Ledger(ExitStack):
             with subprocess.Popen(command, cwd=ROOT, env=environment, **streams):
                 yield self.folder / "housekeeping"
 
-    def payments(self):
-        """The keys that the provider has paid, each as often as it did."""
+    def provider(self, sql, *params):
         if not (self.folder / "provider.sqlite3").exists():
             return []
         with closing(sqlite3.connect(self.folder / "provider.sqlite3", timeout=20)) as store:
-            return [row[0] for row in store.execute("SELECT destination FROM payment")]
+            return store.execute(sql, params).fetchall()
+
+    def payments(self):
+        """The keys that the provider has paid, each as often as it did."""
+        return [key for (key,) in self.provider("SELECT destination FROM payment")]
 
     def transfers(self):
         return [row[0] for row in self.postgres.query("SELECT reference FROM ledger_transfer")]

@@ -1,10 +1,11 @@
 import os
 from datetime import timedelta
 
+from django.urls import path
 from rest_framework.routers import SimpleRouter
 
 from django_idempotency import idempotency_exempt, idempotent
-from example_project.ledger import views
+from example_project.ledger import checkout, views
 from tests.support.api import Entries
 
 from . import shards
@@ -25,4 +26,4 @@ router.register("payouts", variant(views.PayoutViewSet, protection))
 for mode in ("receipt", "reservation"):
     sharded = idempotent(mode=mode, using=lambda request: shards.current.get())
     router.register(mode, variant(Entries, sharded), basename=mode)
-urlpatterns = router.urls
+urlpatterns = [*router.urls, path("checkout/", checkout.Checkout.as_view(), name="checkout")]
