@@ -10,7 +10,7 @@ from django.core.management import call_command
 
 from tests.support.servers import IN_CI
 
-from . import release
+from . import history, release
 from .project import VIEWS, Project
 
 
@@ -18,8 +18,8 @@ from .project import VIEWS, Project
 def release_process(django_db_setup, tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     try:
-        release.extract(folder)
-    except release.NoHistory as missing:
+        history.extract(folder)
+    except history.NoHistory as missing:
         (pytest.fail if IN_CI else pytest.skip)(str(missing))
     with closing(release.ReleaseProcess(folder)) as process:
         yield process

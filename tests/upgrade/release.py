@@ -1,9 +1,8 @@
-"""The release, taken from git history and run beside today's code on the tests' database."""
+"""The release, run beside today's code on the tests' database."""
 
 import multiprocessing
 import subprocess
 import sys
-import zipfile
 from functools import partial
 
 from django.db import connection
@@ -11,26 +10,9 @@ from django.db import connection
 from tests.support.concurrency import PATIENCE
 from tests.support.servers import ROOT
 
-COMMIT = "e4e6ffa8c7be5bbb129e60d72247224ef722500c"
-
-
-class NoHistory(Exception):
-    pass
-
 
 class RaisedByRelease(Exception):
     """Its message is the traceback in the release's process."""
-
-
-def extract(folder):
-    archive = folder / "release.zip"
-    command = ["git", "archive", f"--output={archive}", COMMIT, "django_idempotency"]
-    try:
-        subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
-    except (FileNotFoundError, subprocess.CalledProcessError) as error:
-        raise NoHistory(f"needs git, and a clone whose history has {COMMIT[:7]}") from error
-    with zipfile.ZipFile(archive) as files:
-        files.extractall(folder)
 
 
 class ReleaseProcess:
