@@ -23,23 +23,30 @@ _ROWS = (
 )
 
 
-def violations(ledger, answers):
-    """How often each rule is broken, given every final answer as (key, answer)."""
+def imbalances(ledger):
+    """How often each rule is broken that holds whatever the clients were told."""
     query = ledger.postgres.query
-    effects = Counter(ledger.transfers() + ledger.payments())
-    rows = set(query(_ROWS))
-    held = Counter(key for (key,) in query("SELECT reference FROM ledger_payout"))
+    held = Counter(key for (key,) in query("SELECT destination FROM ledger_payout"))
     paid = Counter(ledger.payments())
-    successes = [(key, answer.data["id"]) for key, answer in answers if answer.status == 201]
     return {
         "cents created or destroyed": abs(query(_MONEY)[0][0] - ACCOUNTS * OPENING_BALANCE),
         "balances that their movements do not explain": query(_WRONG_BALANCES)[0][0],
+        "receipts without their effect": query(_RECEIPTS_WITHOUT_EFFECT)[0][0],
+        "payouts on which ledger and provider disagree": len((held - paid) + (paid - held)),
+    }
+
+
+def violations(ledger, answers):
+    """How often each rule is broken, given every final answer as (key, answer)."""
+    effects = Counter(ledger.transfers() + ledger.payments())
+    rows = set(ledger.postgres.query(_ROWS))
+    successes = [(key, answer.data["id"]) for key, answer in answers if answer.status == 201]
+    return {
+        **imbalances(ledger),
         "keys with more than one effect": sum(count > 1 for count in effects.values()),
         "acknowledged successes that do not exist": sum(
             success not in rows or success[0] not in effects for success in successes
         ),
-        "receipts without their effect": query(_RECEIPTS_WITHOUT_EFFECT)[0][0],
-        "payouts on which ledger and provider disagree": len((held - paid) + (paid - held)),
         "requests that never succeeded": len(answers) - len(successes),
     }
 
