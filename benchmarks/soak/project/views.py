@@ -1,0 +1,103 @@
+"""The routes that the release lacks: the checkout, and a transfer through each other adapter.
+
+No body names its caller, so only the scope tells apart two callers who send the same key.
+"""
+
+from datetime import timedelta
+
+from asgiref.sync import sync_to_async
+from django import forms
+from django.contrib.auth.decorators import login_required
+from django.contrib.auth.mixins import LoginRequiredMixin
+from django.db import connection
+from django.http import HttpResponseRedirect, JsonResponse
+from django.urls import path
+from django.views.generic import FormView
+from ninja import Form, NinjaAPI
+from ninja.security import django_auth
+
+from django_idempotency import current, exceptions, once, presets
+from example_project.ledger.checkout import Checkout
+
+from ..operations import accounts_of
+from .protection import protected, variant
+
+_ADD = "UPDATE ledger_account SET balance = balance + %s WHERE id = %s"
+_RECORD = """
+INSERT INTO ledger_transfer (source_id, target_id, amount, reference, command_id)
+VALUES (%s, %s, %s, %s, %s) RETURNING id
+"""
+
+api = NinjaAPI(auth=django_auth)
+
+
+def move(user, command_id, target, amount, reference):
+    """A transfer in plain SQL, at a fraction of the ORM's cost. Only a receipt makes it atomic."""
+    source, target, amount = accounts_of(user.pk)[0], int(target), int(amount)
+    with connection.cursor() as cursor:
+        for account, change in sorted([(source, -amount), (target, amount)]):
+            cursor.execute(_ADD, [change, account])
+        cursor.execute(_RECORD, [source, target, amount, reference, command_id])
+        return {"id": cursor.fetchone()[0], "reference": reference}
+
+
+def transfer(request, **details):
+    return move(request.user, request.idempotency.command_id, **details)
+
+
+@login_required
+@protected(presets.RECEIPT)
+def django_view(request):
+    return JsonResponse(transfer(request, **request.POST.dict()), status=201)
+
+
+@login_required
+@protected(presets.RECEIPT)
+async def async_view(request):
+    return JsonResponse(await sync_to_async(transfer)(request, **request.POST.dict()), status=201)
+
+
+@api.post("/", response={201: dict})
+@protected(presets.RECEIPT)
+def ninja_operation(request, target: Form[int], amount: Form[int], reference: Form[str]):
+    return transfer(request, target=target, amount=amount, reference=reference)
+
+
+class TransferForm(forms.Form):
+    target = forms.IntegerField()
+    amount = forms.IntegerField()
+    reference = forms.CharField()
+
+
+@protected(presets.FORM)
+class TransferPage(LoginRequiredMixin, FormView):
+    form_class = TransferForm
+
+    def form_valid(self, form):
+        return HttpResponseRedirect(f"/sent/{transfer(self.request, **form.cleaned_data)['id']}")
+
+
+@once("transfer", key=lambda user, reference, **_: (user.pk, reference), mode="receipt")
+def transfer_task(user, reference, target, amount):
+    return move(user, current().command_id, target, amount, reference)
+
+
+@login_required
+def deliver_task(request):
+    """Unprotected: it stands for a queue that pushes a message until it is acknowledged."""
+    try:
+        return JsonResponse(transfer_task(request.user, **request.POST.dict()), status=201)
+    except exceptions.Retryable as refusal:
+        return JsonResponse({"code": refusal.code}, status=503)
+
+
+# With a retention, so that the purge meets steps.
+checkout = variant(Checkout, presets.RESUMABLE, retention=timedelta(days=1))
+urlpatterns = [
+    path("checkout/", checkout.as_view(), name="checkout"),
+    path("view/", django_view),
+    path("async/", async_view),
+    path("ninja/", api.urls),
+    path("form/", TransferPage.as_view()),
+    path("task/", deliver_task),
+]
