@@ -1,19 +1,38 @@
 import pytest
 
-from benchmarks.soak import soak
+from benchmarks.soak.operations import ALL_ROUTES
+from benchmarks.soak.run import soak
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_short_soak_leaves_the_ledger_sound(program):
+@pytest.fixture(autouse=True)
+def postgresql(program):
     program("initdb")
-    happened, broken = soak(1000, seconds=240)
+
+
+def test_a_short_soak_leaves_the_ledger_sound():
+    happened, broken = soak(2000, seconds=300)
     assert not any(broken.values()), broken
-    for fault in ("workers killed", "database restarts", "records purged", "answered 201 replayed"):
-        assert happened[fault], happened
+    for event in (
+        *(f"operations on /{route}/" for route in ALL_ROUTES),
+        *(f"requests served by {code}" for code in ("release", "today", "encrypting")),
+        "late retries, release then encrypting",
+        "answered 201 replayed",
+        "workers killed",
+        "records purged",
+    ):
+        assert happened[event], happened
 
 
-def test_without_protection_the_soak_reports_duplicates(program):
-    program("initdb")
-    _, broken = soak(100, protected=False, seconds=120)
-    assert broken["keys with more than one effect"] > 10
+@pytest.mark.parametrize(
+    ("planted", "finding"),
+    [
+        ("unprotected", "operations with more than one effect"),
+        ("shared-scope", "results shown to the wrong caller"),
+        ("lost-commits", "acknowledged successes that do not exist"),
+    ],
+)
+def test_the_audit_finds_a_planted_fault(planted, finding):
+    _, broken = soak(200, seconds=300, planted=planted)
+    assert broken[finding] >= 5, broken
