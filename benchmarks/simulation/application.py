@@ -1,0 +1,129 @@
+"""A function in each mode, and a provider that forgives as little as the guarantee allows."""
+
+from contextlib import suppress
+
+from django.db import Error, connection
+
+from django_idempotency import current, exceptions, once
+
+from .model import Failure
+from .world import ABANDON_AFTER, RESUME_WITHIN, RETENTION
+
+
+def _protected(mode):
+    return once(
+        mode,
+        mode=mode,
+        key=lambda call: call.key.name,
+        fingerprint=lambda call: call.amount,
+        abandon_after=ABANDON_AFTER,
+        resume_within=RESUME_WITHIN,
+        retention=RETENTION,
+    )
+
+
+@_protected("receipt")
+def transfer(call):
+    with call.running():
+        return {"transfer": _write(call, "transfer")}
+
+
+@_protected("reservation")
+def payout(call):
+    with call.running():
+        if call.world.chance(0.1):
+            with suppress(Error):
+                current().note(call=call.id)
+        return {"payout": _send(call, "payout")}
+
+
+@_protected("resumable")
+def checkout(call):
+    with call.running():
+        is_renamed = call.key.has_order and call.world.chance(0.05)  # As by a careless deploy.
+        name = "renamed" if is_renamed else "order"
+        order = _step(call, name, "receipt", lambda: _write(call, "order"))
+        call.key.has_order = True
+        return fulfil(call, order)
+
+
+FUNCTIONS = {"receipt": transfer, "reservation": payout, "resumable": checkout}
+
+
+def fulfil(call, order):
+    charge = _step(call, "charge", "resumable", lambda: _charge(call))
+    mail = _step(call, "mail", "reservation", lambda: _send(call, "mail"))
+    _may_fail(call)
+    return {"order": order, "charge": charge, "mail": mail, "finished by": call.id}
+
+
+def _step(call, name, mode, function):
+    was_superseded = call.is_superseded
+
+    def run():
+        call.require(not was_superseded, f"it began the step {name} after it was taken over")
+        call.world.record("steps that ran", name)
+        return function()
+
+    call.world.record(f"operations: {mode} steps", name)
+    try:
+        return current().step(name, run, mode=mode)
+    except (Failure, exceptions.Unavailable):
+        if not call.world.chance(0.4):
+            raise
+    return _step(call, name, mode, function)
+
+
+def _write(call, effect):
+    with connection.cursor() as cursor:
+        cursor.execute("INSERT INTO ledger VALUES (%s, %s, %s)", [call.key.name, effect, call.id])
+    _may_fail(call)
+    return call.id
+
+
+def _send(call, effect):
+    """The provider does it as often as it is asked."""
+
+    def send():
+        call.key.effects[effect].append(call.id)
+        return call.id
+
+    return _ask_provider(call, effect, send)
+
+
+def _charge(call):
+    """The provider knows a downstream key for `resume_within`, and not a moment longer."""
+
+    def charge():
+        charges, key = call.world.charges, current().downstream_key("charge")
+        if key not in charges or call.began >= charges[key][1] + RESUME_WITHIN:
+            charges[key] = call.id, call.world.now
+            call.key.effects["charge"].append(call.id)
+        return charges[key][0]
+
+    try:
+        return _ask_provider(call, "charge", charge)
+    except Failure:
+        if call.world.chance(0.4):  # Its outage lasts.
+            call.world.let_time_pass(RESUME_WITHIN)
+        raise
+
+
+def _ask_provider(call, effect, act):
+    call.world.moment("before the provider acts")
+    is_struggling = call.key.effects[effect]  # It did not answer the last time, either.
+    if call.is_revoked or call.world.chance(0.5 if is_struggling else 0.05):
+        call.world.record("fault: the provider declines")
+        current().mark_no_effect()
+        raise Failure
+    _may_fail(call)
+    reference = act()
+    call.world.moment("after the provider acts")
+    _may_fail(call)
+    return reference
+
+
+def _may_fail(call):
+    if call.world.chance(0.04):
+        call.world.record("fault: the application raises")
+        raise Failure

@@ -1,0 +1,68 @@
+"""An honest operator, who sees only what the package lists, and may stall or die like anyone."""
+
+from django.db import OperationalError
+
+from django_idempotency import exceptions, reconciliation
+from django_idempotency.models import Reservation
+
+from .application import fulfil
+from .model import Call, Failure
+
+_NOTE = "By the simulation."
+_SETBACKS = (
+    reconciliation.StateChanged,
+    reconciliation.WorkerMayBeRunning,
+    exceptions.Retryable,
+    exceptions.Indeterminate,
+    Failure,
+    OperationalError,
+)
+
+
+def settle_indeterminate(world, keys):
+    _each(world, keys, Reservation.objects.indeterminate(), _settle)
+
+
+def resume_interrupted(world, keys):
+    _each(world, keys, Reservation.objects.interrupted(), _resume)
+
+
+def _each(world, keys, records, reconcile):
+    for record in records.order_by("-created_at")[: None if world.is_calm else 3]:
+        call = Call(world, keys[record.key.partition("/")[0]])
+        world.record("reconciler: records read", record.key)
+        try:
+            with call.in_flight():
+                world.record(f"reconciler: {reconcile(call, record)}", record.key)
+        except _SETBACKS as setback:
+            world.record(f"reconciler: {type(setback).__name__}", record.key)
+
+
+def _settle(call, record):
+    if record.resume_within:
+        reconciliation.release(record, note=_NOTE)
+        return "operations released"
+    effect = record.step_name or "payout"
+    if happened := call.key.effects[effect]:
+        result = happened[0] if record.step_name else {effect: happened[0]}
+        reconciliation.complete(record, result=result, note=_NOTE)
+        return "completed"
+    # Unless the workers are made harmless, it is for the package to notice one that is not.
+    if worker_stopped := effect == "charge" or not call.world.chance(0.5):
+        for other in call.key.calls:
+            other.is_revoked = True
+    reconciliation.release(record, worker_stopped=worker_stopped, note=_NOTE)
+    return "released"
+
+
+def _resume(call, record):
+    results = []
+
+    def finish(finished):
+        with call.running():
+            results.append(fulfil(call, finished["order"]))
+            return results[0]
+
+    reconciliation.resume(record, finish, reached=(record.step_names or [])[:1], note=_NOTE)
+    call.succeeded(*results)
+    return "resumed"

@@ -1,0 +1,115 @@
+"""One seeded round: years in which clients retry the same keys, which expire between them."""
+
+from contextlib import suppress
+from functools import partial
+
+from django.db import OperationalError, connection
+
+from django_idempotency import maintenance
+from django_idempotency.models import Reconciliation, Record
+
+from . import model, reconciler
+from .application import FUNCTIONS
+from .model import Call, Key
+from .world import ABANDON_AFTER, RETENTION, World
+
+YEARS, KEYS = 4, 60
+MIX = {"receipt": 50, "reservation": 40, "resumable": 10}
+# Few, so that calls meet.
+_KEYS_IN_USE = 3
+
+
+def play(seed, worker_connections):
+    world = World(seed, worker_connections)
+    _execute(f"TRUNCATE ledger, {Record._meta.db_table}, {Reconciliation._meta.db_table}")
+    for years_left in reversed(range(YEARS)):
+        _Year(world).play()
+        if world.violation:
+            break
+        world.now += RETENTION
+        # Otherwise next year's claims meet expired records, and race the purge for them.
+        if not years_left or world.dice.random() < 0.3:
+            _purge(world)
+            world.require(not Record.objects.exists(), "The purge left records behind.")
+    return world
+
+
+class _Year:
+    def __init__(self, world):
+        modes = world.dice.choices(list(MIX), list(MIX.values()), k=KEYS)
+        self._world = world
+        self._keys = {f"key-{n}": Key(f"key-{n}", mode) for n, mode in enumerate(modes)}
+        self._wanted = list(self._keys.values())
+        world.charges.clear()
+
+    def play(self):
+        self._world.take_turns(self._act, until=lambda: not self._wanted)
+        if not self._world.violation:
+            self._recover()
+            self._audit()
+
+    def _act(self):
+        world, keys = self._world, self._keys
+        chances = {
+            self._send: 90,
+            world.let_time_pass: 5,
+            partial(reconciler.settle_indeterminate, world, keys): 3,
+            partial(reconciler.resume_interrupted, world, keys): 1,
+            partial(_purge, world): 1,
+        }
+        with suppress(OperationalError):  # A job that lost its connection. `_call` lets none out.
+            world.dice.choices(list(chances), list(chances.values()))[0]()
+
+    def _send(self):
+        world = self._world
+        held = [worker.call.key for worker in world.stalled() if worker.call]
+        key = world.dice.choice(held if held and world.chance(0.6) else self._wanted[:_KEYS_IN_USE])
+        is_taken = key.is_stored or (key.mode == "resumable" and key.has_run)
+        self._call(key, amount=99 if is_taken and world.chance(0.1) else 10)
+        # A client may send a duplicate after its success, or give up before it.
+        if key in self._wanted and world.chance(0.65 if key.is_stored else 0.1):
+            self._wanted.remove(key)
+
+    def _call(self, key, amount=10):
+        world, call = self._world, Call(self._world, key, amount)
+        world.record(f"operations: {key.mode} calls", f"{key.name}, call {call.id}")
+        try:
+            with call.in_flight():
+                result = FUNCTIONS[key.mode](call)
+        except Exception as error:
+            world.record(f"answered: {type(error).__name__}", key.name)
+            call.ended_with(error)
+        else:
+            world.record("answered: ran" if call.has_run else "answered: replayed", result)
+            call.succeeded(result)
+
+    def _recover(self):
+        """With no more faults, reconciling what is listed must let every key finish."""
+        self._world.now += ABANDON_AFTER
+        for _ in range(3):  # A step, then its operation, then the retry.
+            if unfinished := [key for key in self._keys.values() if not key.is_stored]:
+                reconciler.settle_indeterminate(self._world, self._keys)
+            for key in unfinished:
+                self._call(key)
+
+    def _audit(self):
+        world = self._world
+        for name, effect, call in sorted(_execute("DELETE FROM ledger RETURNING *")):
+            self._keys[name].effects[effect].append(call)
+        for key in self._keys.values():
+            world.record("keys audited", key.name)
+            model.audit(world, key)
+        kept = Record.objects.filter(expires_at__gt=world.now).count()
+        world.require(kept == KEYS, f"{KEYS} keys have {kept} records to replay.")
+        world.require(not Record.objects.filter(completed_at=None), "A record is unresolved.")
+
+
+def _purge(world):
+    world.record("purges")
+    world.counts["records purged"] += maintenance.purge_expired(batch_size=25).deleted
+
+
+def _execute(sql):
+    with connection.cursor() as cursor:
+        cursor.execute(sql)
+        return cursor.description and cursor.fetchall()

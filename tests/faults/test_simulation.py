@@ -1,0 +1,64 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.simulation.bugs import BUGS
+from tests.support.servers import ROOT
+
+pytestmark = pytest.mark.slow
+
+CAUGHT_AS = {
+    "no-fence-on-steps": "after it was taken over",
+    "no-fence-on-records": "and another|taken over|twice",
+    "no-retracing": "order happened twice",
+    "resuming-too-late": "charge happened twice",
+    "vouching-for-others": "charge happened twice",
+    "lost-commit-as-success": "reported, but lost|though a result was stored",
+    "abandoned-not-listed": "no reconciler is shown it",
+    "steps-not-purged": "left records behind",
+}
+
+
+@pytest.fixture
+def simulate(program):
+    program("initdb")
+
+    def run(arguments, *, fails=False):
+        command = [sys.executable, "-m", "benchmarks.simulation", *arguments.split()]
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert (result.returncode, result.stderr) == (fails, ""), result.stdout
+        return result.stdout
+
+    return run
+
+
+def without_timings(output):
+    return re.sub(r".* operations in .*\n", "", output)
+
+
+def test_a_short_simulation_meets_every_fault_and_the_model_holds(simulate):
+    output = simulate("--operations 10000 --processes 2")
+    moments = ["before a statement", "before a commit", "after a commit"]
+    for event in [
+        *(f"{fault} {when}" for fault in ("crash", "connection lost", "stall") for when in moments),
+        *(f"reconciler: {outcome}" for outcome in ("completed", "released", "resumed")),
+        "takeovers from a worker that then woke",
+        "records purged",
+    ]:
+        assert re.search(rf"[1-9][\d,]*  (fault: )?{event}\n", output), event
+
+
+def test_a_seed_fixes_the_history_however_many_processes_play_it(simulate):
+    one, two = (simulate(f"--seed 100 --operations 2000 --trace --processes {n}") for n in (1, 2))
+    assert without_timings(one) == without_timings(two)
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught_and_its_seed_replays(simulate, bug):
+    output = simulate(f"--plant {bug} --operations 50000", fails=True)
+    verdict = output[output.index("FAILED") :]
+    assert re.search(CAUGHT_AS[bug], verdict)
+    replay = verdict.partition("Replay it with ")[2]
+    assert simulate(f"--plant {bug} {replay}", fails=True).endswith(verdict)
