@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.db import connections, transaction
+from django.db.models import BooleanField, Q
+from django.db.models.expressions import RawSQL
 
 from . import _settings
 from ._columns import SPELLINGS
@@ -73,14 +75,21 @@ def _delete_in_batches(
 ) -> Iterator[int]:
     # Skipping locked rows keeps a purge from waiting for a request or for another purge.
     # SQLite has no row locks, and fails a transaction that reads before it writes.
-    can_lock = connections[expired.db].features.has_select_for_update_skip_locked
-    ordered = expired.order_by(time).values_list(time, "pk")
+    connection = connections[expired.db]
+    can_lock = connection.features.has_select_for_update_skip_locked
+    # Primary keys are random, so each costs more to find as their index outgrows the cache.
+    # PostgreSQL can name a row by its place instead, which holds for as long as it is locked.
+    by_place = connection.vendor == "postgresql"
+    ordered = expired.order_by(time).values_list(
+        time, RawSQL("ctid::text", []) if by_place else "pk"
+    )
     remaining = ordered = ordered.select_for_update(skip_locked=True) if can_lock else ordered
     while True:
         with transaction.atomic(expired.db) if can_lock else nullcontext():
             if not (batch := list(remaining[:size])):
                 return
-            rows = expired.filter(pk__in=[pk for _, pk in batch])
+            names = [name for _, name in batch]
+            rows = expired.filter(_at_places(names) if by_place else Q(pk__in=names))
             # First, so that a purge which stops in between leaves no step without its operation.
             for steps in finished_steps(rows) if with_steps else ():
                 delete_rows(steps)
@@ -90,3 +99,7 @@ def _delete_in_batches(
             return
         # Starting over instead would walk the index entries of all that was deleted before.
         remaining = ordered.filter(**{f"{time}__gte": batch[-1][0]})
+
+
+def _at_places(places: list[str]) -> RawSQL:
+    return RawSQL("ctid = ANY(%s::tid[])", [places], output_field=BooleanField())
