@@ -1,22 +1,17 @@
 """The same work against tables of different sizes, each in a database of its own."""
 
-import os
-import time
-import tracemalloc
 from functools import partial
 from io import StringIO
 from itertools import cycle
-from statistics import median
 
 from django.core.management import call_command
 from django.db import connection, connections
 from django.test import RequestFactory
 from django.urls import resolve
 
-from django_idempotency.maintenance import purge_expired
-from tests.support.concurrency import fork
 from tests.support.seed import seed
 
+from . import upkeep
 from .harness import InProcessClient, interleaved_medians, new_key, print_table
 
 ADMIN = "/console/admin/django_idempotency"
@@ -74,34 +69,6 @@ class Table:
         self.use()
         return partial(call_command, "idempotency_status", stdout=StringIO())
 
-    def purge(self):
-        """In another process, while this one goes on serving."""
-
-        def run():
-            connections["default"] = self.connection.copy()
-            tracemalloc.start()
-            start = time.perf_counter()
-            deleted = purge_expired().deleted
-            results.put((deleted, time.perf_counter() - start, tracemalloc.get_traced_memory()[1]))
-            os._exit(0)  # Without closing the connections that belong to the parent.
-
-        results, times = fork.SimpleQueue(), []
-        process = fork.Process(target=run)
-        process.start()
-        while process.is_alive():
-            request, start = self.request("receipt"), time.perf_counter()
-            request()
-            times.append(time.perf_counter() - start)
-        assert process.exitcode == 0
-        deleted, seconds, peak = results.get()
-        return {
-            "Purge, µs a record": f"{seconds / deleted * 1e6:.0f}",
-            "Purge, peak Python memory, MB": f"{peak / 1e6:.1f}",
-            "Requests during the purge: count": len(times),
-            "Requests during the purge: median, ms": f"{median(times) * 1000:.2f}",
-            "Requests during the purge: slowest, ms": f"{max(times) * 1000:.0f}",
-        }
-
 
 def measure(postgres, sizes, rounds):
     original = connections["default"]
@@ -131,7 +98,9 @@ def measure(postgres, sizes, rounds):
     page_rows = timed(pages, max(rounds // 10, 3), batch=1)
     rows = timed(requests, rounds, batch=5) + page_rows
     rows.append(["Bytes a record, with indexes", *(t.bytes_per_record for t in tables.values())])
-    purges = [table.purge() for table in tables.values()]
-    rows += [[label, *(purge[label] for purge in purges)] for label in purges[0]]
+    heading = ["Stored records", *(f"{size:,}" for size in sizes)]
+    print_table("As the table grows.", heading, rows)
+    columns = [upkeep.measure(table) for table in tables.values()]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    print_table("Upkeep beside traffic.", heading, rows)
     connections["default"] = original
-    print_table("As the table grows.", ["Stored records", *(f"{size:,}" for size in sizes)], rows)
