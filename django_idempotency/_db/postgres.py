@@ -20,9 +20,7 @@ CLAIM_COLUMNS = ", ".join(Claim._fields)
 CLAIM_VALUES = ", ".join("%s" for _ in Claim._fields)
 ROW_COLUMNS = """state, mode, fingerprint, method, path, command_id::text, request_id,
     response_status, response_headers, response_body, object_hidden,
-    abandon_at <= statement_timestamp(), expires_at <= statement_timestamp(),
-    state = 'running' AND abandon_at <= statement_timestamp()
-        AND resume_until > statement_timestamp()"""
+    abandon_at <= statement_timestamp(), expires_at <= statement_timestamp()"""
 
 # The lock only spares a duplicate the wait for an uncommitted row: the primary key is what
 # guarantees one owner. It ends with the transaction, as PgBouncer needs.
@@ -35,7 +33,12 @@ SELECT {CLAIM_VALUES}, {LATER}, {LATER}, statement_timestamp(), 'running', '', '
 WHERE pg_try_advisory_xact_lock(%s)
 ON CONFLICT DO NOTHING
 """
-_FIND = f"SELECT {ROW_COLUMNS} FROM {TABLE} WHERE digest = %s"
+_FIND = f"""
+SELECT {ROW_COLUMNS},
+    state = 'running' AND abandon_at <= statement_timestamp()
+        AND resume_until > statement_timestamp()
+FROM {TABLE} WHERE digest = %s
+"""
 _DELETE_EXPIRED = f"""
 DELETE FROM {TABLE}
 WHERE digest = %s AND expires_at <= statement_timestamp() AND pg_try_advisory_xact_lock(%s)

@@ -34,7 +34,7 @@ INSERT INTO {TABLE} (
     notes, object_hidden, created_at, abandon_at, expires_at, completed_at, failure
 )
 SELECT {CLAIM_VALUES}, %s, %s, %s, %s,
-    %s, %s, %s, %s::timestamptz + %s::interval, {LATER}, statement_timestamp(), ''
+    %s, %s, %s, %s, {LATER}, statement_timestamp(), ''
 WHERE {_INTACT}
 ON CONFLICT DO NOTHING
 """
@@ -60,7 +60,7 @@ class PostgresReceiptStore(PostgresStore):
         if not _suits(self.connection):
             return super().take_key()
         isolation, transaction_id, table, now, *columns = self._lock_and_read()
-        row = Row._make(columns) if columns[0] else None
+        row = Row(*columns) if columns[0] else None
         if row and not row.is_expired:
             return row.opened(self.claim.digest)
         if row or isolation != "read committed":
@@ -93,7 +93,7 @@ class PostgresReceiptStore(PostgresStore):
             _INSERT_FINISHED,
             *claim._replace(mode=stored_mode(claim, claim.mode), fingerprint=result.fingerprint),
             *(completed_state(claim), *response, json.dumps(notes) if notes else "{}", hidden),
-            *(hold.since, hold.since, claim.abandon_after, claim.retention, *fence),
+            *(hold.since, hold.since, claim.retention, *fence),
         )
         if not self._is_written and self._is_true(_INTACT, *fence):
             raise KeyTaken
