@@ -41,7 +41,7 @@ def main():
         from . import adapters, fingerprints, growth, latency, privacy, responses, steps, throughput
 
         quick = options.quick
-        sizes = (1000, 2000) if quick else (10_000, 100_000, 1_000_000)
+        sizes = (200, 400) if quick else (10_000, 100_000, 1_000_000)
         parts = {
             "latency": lambda: latency.measure(postgres, rounds=2 if quick else 300),
             "adapters": lambda: adapters.measure(rounds=2 if quick else 100),
