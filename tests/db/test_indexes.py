@@ -34,7 +34,8 @@ def explained(action, statements):
             action()
         transaction.set_rollback(True)
     found = []
-    ours = [query["sql"] for query in queries if "idempotency_record" in query["sql"]]
+    sent = [sql for query in queries for sql in query["sql"].split(";\n")]
+    ours = [sql for sql in sent if "idempotency_record" in sql]
     for sql in ours[:statements]:
         with transaction.atomic(), connection.cursor() as cursor:
             cursor.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}")
