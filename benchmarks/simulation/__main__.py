@@ -46,6 +46,7 @@ def _set_up_process(postgres, bug):
     connections["default"] = _connections[0]
     mock.patch("django_idempotency._db.transactions._PAUSES_BETWEEN_TRIES", (0, 0)).start()
     gc.freeze()
+    gc.set_threshold(50_000)
     if bug:
         target, replacement = BUGS[bug]
         mock.patch(f"django_idempotency.{target}", replacement).start()

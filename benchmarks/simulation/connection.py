@@ -7,6 +7,7 @@ from functools import lru_cache
 from django.db import OperationalError
 from django.db.backends.postgresql.base import DatabaseWrapper
 
+_CLOCK = r"(?i:statement_timestamp\(\))"
 _TICK = timedelta(microseconds=1)
 
 
@@ -43,10 +44,11 @@ class Connection(DatabaseWrapper):
         self.end_session()
 
     def _execute(self, execute, sql, params, many, context):
-        world, (summary, around_clock) = self.world, _parsed(sql)
+        world, (summary, sql, reads_clock) = self.world, _with_our_clock(sql)
         self._pass("before a statement", summary)
         world.now += _TICK
-        sql = f"'{world.now}'::timestamptz".join(around_clock)
+        now, given = str(world.now), iter(params or ())
+        params = [now if is_clock else next(given) for is_clock in reads_clock]
         try:
             result = execute(sql, params, many, context)
         except OperationalError as error:
@@ -95,5 +97,7 @@ class Connection(DatabaseWrapper):
 
 
 @lru_cache(maxsize=1024)
-def _parsed(sql):
-    return sql.split(None, 1)[0], re.split(r"(?i)statement_timestamp\(\)", sql)
+def _with_our_clock(sql):
+    """Its verb, its text with a parameter for each reading of the clock, and which those are."""
+    reads_clock = [found != "%s" for found in re.findall(f"%s|{_CLOCK}", sql)]
+    return sql.split()[0], re.sub(_CLOCK, "%s::timestamptz", sql), reads_clock
