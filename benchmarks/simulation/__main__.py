@@ -52,11 +52,11 @@ def _set_up_process(postgres, bug):
         mock.patch(f"django_idempotency.{target}", replacement).start()
 
 
-def _play(seed):
+def _play(seed, checkouts):
     from .rounds import play
 
-    world = play(seed, _connections)
-    replay = f"Replay it with --seed {seed} --operations 1 --trace"
+    world = play(seed, checkouts, _connections)
+    replay = f"Replay it with --seed {seed} --checkouts {checkouts} --operations 1 --trace"
     failure = world.violation and f"FAILED: {world.violation}\n{replay}"
     return world.counts, "\n".join(world.trace), failure
 
@@ -67,7 +67,7 @@ def _rounds(postgres, options):
     with fork.Pool(options.processes, _set_up_process, (postgres, options.plant)) as pool:
         ahead = []
         for seed in range(options.seed, sys.maxsize):
-            ahead.append(pool.apply_async(_play, [seed]))
+            ahead.append(pool.apply_async(_play, [seed, options.checkouts]))
             if len(ahead) >= 2 * options.processes:
                 yield ahead.pop(0).get(_SECONDS_FOR_A_ROUND)
 
@@ -103,6 +103,14 @@ def main():
     parser.add_argument("--operations", type=int, default=1_000_000, help="in whole rounds")
     parser.add_argument("--seed", type=int, default=0, help="of the first round")
     parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument(
+        "--checkouts",
+        type=int,
+        default=5,
+        choices=range(101),
+        metavar="PERCENT",
+        help="of the keys. They are the slow ones",
+    )
     parser.add_argument("--trace", action="store_true", help="print every event")
     parser.add_argument("--plant", choices=BUGS, help="a bug, to see the simulation fail")
     options = parser.parse_args()

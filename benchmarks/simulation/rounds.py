@@ -14,16 +14,18 @@ from .model import Call, Key
 from .world import ABANDON_AFTER, RETENTION, World
 
 YEARS, KEYS = 4, 60
-MIX = {"receipt": 50, "reservation": 40, "resumable": 10}
 # Few, so that calls meet.
 _KEYS_IN_USE = 3
 
 
-def play(seed, worker_connections):
+def play(seed, checkouts, worker_connections):
+    """`checkouts` is the percentage of keys that are resumable."""
+    half = (100 - checkouts) / 2
+    mix = {"receipt": half, "reservation": half, "resumable": checkouts}
     world = World(seed, worker_connections)
     _execute(f"TRUNCATE ledger, {Record._meta.db_table}, {Reconciliation._meta.db_table}")
     for years_left in reversed(range(YEARS)):
-        _Year(world).play()
+        _Year(world, mix).play()
         if world.violation:
             break
         world.now += RETENTION
@@ -35,8 +37,8 @@ def play(seed, worker_connections):
 
 
 class _Year:
-    def __init__(self, world):
-        modes = world.dice.choices(list(MIX), list(MIX.values()), k=KEYS)
+    def __init__(self, world, mix):
+        modes = world.dice.choices(list(mix), list(mix.values()), k=KEYS)
         self._world = world
         self._keys = {f"key-{n}": Key(f"key-{n}", mode) for n, mode in enumerate(modes)}
         self._wanted = list(self._keys.values())

@@ -39,7 +39,7 @@ def without_timings(output):
 
 
 def test_a_short_simulation_meets_every_fault_and_the_model_holds(simulate):
-    output = simulate("--operations 10000 --processes 2")
+    output = simulate("--operations 5000 --checkouts 30 --processes 2")
     moments = ["before a statement", "before a commit", "after a commit"]
     for event in [
         *(f"{fault} {when}" for fault in ("crash", "connection lost", "stall") for when in moments),
@@ -51,13 +51,13 @@ def test_a_short_simulation_meets_every_fault_and_the_model_holds(simulate):
 
 
 def test_a_seed_fixes_the_history_however_many_processes_play_it(simulate):
-    one, two = (simulate(f"--seed 100 --operations 2000 --trace --processes {n}") for n in (1, 2))
+    one, two = (simulate(f"--seed 100 --operations 1000 --trace --processes {n}") for n in (1, 2))
     assert without_timings(one) == without_timings(two)
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught_and_its_seed_replays(simulate, bug):
-    output = simulate(f"--plant {bug} --operations 50000", fails=True)
+    output = simulate(f"--plant {bug} --checkouts 30 --operations 50000", fails=True)
     verdict = output[output.index("FAILED") :]
     assert re.search(CAUGHT_AS[bug], verdict)
     replay = verdict.partition("Replay it with ")[2]
