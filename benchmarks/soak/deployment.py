@@ -96,10 +96,11 @@ class Deployment(Ledger):
         return [int(pid) for children in lists for pid in children.split()]
 
     def expire(self, keys):
-        """Gives the purge work."""
+        """Gives the purge work. It waits for no lock, so that it deadlocks with nothing."""
         self.postgres.query(
-            "UPDATE django_idempotency_record SET expires_at = now() "
-            "WHERE key = ANY(%s) AND expires_at IS NOT NULL",
+            "UPDATE django_idempotency_record SET expires_at = now() WHERE digest IN ("
+            "SELECT digest FROM django_idempotency_record "
+            "WHERE key = ANY(%s) AND expires_at IS NOT NULL FOR UPDATE SKIP LOCKED)",
             [keys],
         )
 

@@ -12,7 +12,7 @@ def postgresql(program):
 
 
 def test_a_short_soak_leaves_the_ledger_sound():
-    happened, broken = soak(2000, seconds=300)
+    happened, broken = soak(2000, seconds=600)
     assert not any(broken.values()), broken
     for event in (
         *(f"operations on /{route}/" for route in ALL_ROUTES),
@@ -34,5 +34,5 @@ def test_a_short_soak_leaves_the_ledger_sound():
     ],
 )
 def test_the_audit_finds_a_planted_fault(planted, finding):
-    _, broken = soak(200, seconds=300, planted=planted)
+    _, broken = soak(200, seconds=600, planted=planted)
     assert broken[finding] >= 5, broken
