@@ -105,7 +105,8 @@ def _write_receipt(attempt: Attempt, work: Work, store: Store, result: Result) -
     if not store.complete(result, attempt.notes, hidden=work.object_is_hidden()):
         raise TransactionManagementError(
             "The receipt cannot be stored with the handler's writes. Its transaction was rolled "
-            "back while the handler ran, or the connection was left on another schema."
+            "back or ended by raw SQL while the handler ran, or the connection was left on "
+            "another schema."
         )
     wrap_commit_hooks(store.connection, partial(_saving_its_failure, work, store))
     completed = partial(

@@ -28,6 +28,7 @@ FROM (SELECT) AS always LEFT JOIN {TABLE} ON digest = %s
 """
 # With no row of ours to miss, these notice a ROLLBACK in raw SQL, or another tenant's schema.
 _INTACT = f"pg_xact_status(%s::xid8) <> 'aborted' AND '{TABLE}'::regclass = %s::oid"
+_COMMITTED = "pg_xact_status(%s::xid8) = 'committed'"
 _INSERT_FINISHED = f"""
 INSERT INTO {TABLE} (
     {CLAIM_COLUMNS}, state, response_status, response_headers, response_body,
@@ -54,7 +55,6 @@ class PostgresReceiptStore(PostgresStore):
     """Where a read would prove nothing, it claims and then completes, as other stores do."""
 
     _hold: _Hold | None = None
-    _is_written = False
 
     def take_key(self) -> Row | None:
         if not _suits(self.connection):
@@ -74,9 +74,10 @@ class PostgresReceiptStore(PostgresStore):
     def outlived_rollback(self) -> bool:
         """After a COMMIT in raw SQL, the key is claimed after all, as a reservation."""
         # After a crash, the server may have given our transaction's id to another.
-        if not self._hold or self._is_written or self.connection.connection is not self._session:
+        if not self._hold or self.connection.connection is not self._session:
             return False
-        if not self._is_true("pg_xact_status(%s::xid8) = 'committed'", self._hold.transaction_id):
+        # With a record, the commit was our own or the key is another's.
+        if not self._is_true(_COMMITTED, self._hold.transaction_id) or self._find():
             return False
         return Store(self.alias, self.claim._replace(mode=Mode.RESERVATION)).take_key() is None
 
@@ -89,15 +90,16 @@ class PostgresReceiptStore(PostgresStore):
             return super()._complete(result, notes, hidden=hidden)
         claim, fence = self.claim, (hold.transaction_id, hold.table)
         response = result.response_status, result.response_headers, result.response_body
-        self._is_written = self._write(
+        is_written = self._write(
             _INSERT_FINISHED,
             *claim._replace(mode=stored_mode(claim, claim.mode), fingerprint=result.fingerprint),
             *(completed_state(claim), *response, json.dumps(notes) if notes else "{}", hidden),
             *(hold.since, hold.since, claim.retention, *fence),
         )
-        if not self._is_written and self._is_true(_INTACT, *fence):
+        # Only work that can still be undone may pass for a duplicate that never ran.
+        if not is_written and self._is_true(f"NOT {_COMMITTED} AND {_INTACT}", fence[0], *fence):
             raise KeyTaken
-        return self._is_written
+        return is_written
 
     def _place(self, table: str) -> tuple[Any, str, str]:
         return self.connection, table, self.claim.digest

@@ -6,7 +6,7 @@ from datetime import timedelta
 from unittest.mock import patch
 
 import pytest
-from django.db import connection, transaction
+from django.db import IntegrityError, connection, transaction
 from django.db.backends.postgresql.psycopg_any import IsolationLevel, is_psycopg3
 from django.db.transaction import TransactionManagementError
 
@@ -223,6 +223,29 @@ def test_a_failure_after_a_raw_commit_blocks_the_key():
     with pytest.raises(exceptions.Indeterminate):
         receipt(add_entry)()
     assert (Reservation.objects.indeterminate().count(), Entry.objects.count()) == (1, 1)
+
+
+def test_a_failed_commit_after_a_raw_commit_blocks_the_key():
+    def break_a_deferred_constraint():
+        add_entry()
+        sql("COMMIT")
+        sql("CREATE TEMPORARY TABLE pair (n int UNIQUE INITIALLY DEFERRED)")
+        sql("INSERT INTO pair VALUES (1), (1)")
+
+    with pytest.raises(IntegrityError):
+        receipt(break_a_deferred_constraint)()
+    with pytest.raises(exceptions.Indeterminate):
+        receipt(add_entry)()
+
+
+def test_a_duplicate_that_a_raw_commit_let_in_is_not_hushed_up():
+    def overtaken():
+        add_entry()
+        sql("COMMIT")
+        in_thread(receipt(add_entry)).result(PATIENCE)
+
+    with pytest.raises(TransactionManagementError, match="raw SQL"):
+        receipt(overtaken)()
 
 
 def test_the_record_is_never_written_to_another_tenants_table():
