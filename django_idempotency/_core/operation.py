@@ -31,6 +31,8 @@ class Rules:
     commit_client_errors: bool = False
     # Replay a completed operation even if its result is gone.
     status_suffices: bool = False
+    # If not, its steps' results last only until the operation completes.
+    keeps_result: bool = True
 
 
 class TurnedAway(Exception):

@@ -22,6 +22,7 @@ def run(
     reservation.require_own_commits(work, store)
     for block in work.blocks.values():
         block.commit()  # For good: each step commits by itself.
+    store.keeps_step_results = rules.keeps_result
     steps = Steps(attempt, rules, store)
     stepped = _Stepped(work, attempt, steps)
     take_key = partial(_take_key, attempt, work, store, steps, reached)

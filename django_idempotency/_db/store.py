@@ -39,6 +39,7 @@ class Store:
         self.claim = claim
         self.connection = connections[alias]
         self.took_over = False
+        self.keeps_step_results = True
 
     def running(self) -> Any:
         """Its record, for as long as that is still this attempt's to write."""
@@ -76,7 +77,14 @@ class Store:
         return bool(taken)
 
     def complete(self, result: Result, notes: dict[str, Any], *, hidden: bool) -> bool:
-        return self._complete(sealed(self.claim, result), notes, hidden=hidden)
+        stored = sealed(self.claim, result)
+        if self.keeps_step_results:
+            return self._complete(stored, notes, hidden=hidden)
+        with transaction.atomic(self.alias):
+            if completed := self._complete(stored, notes, hidden=hidden):
+                for steps in finished_steps(self._with_key()):
+                    steps.update(response_headers="", response_body=None)
+        return completed
 
     def mark_interrupted(self, failure: str, notes: dict[str, Any]) -> bool:
         return self._end_lease(failure=failure, notes=notes)

@@ -245,4 +245,5 @@ def _rules(request: Any, policy: Policy) -> Rules:
         resume_within=policy.resume_within,
         commit_client_errors=policy.commit_client_errors,
         status_suffices=policy._status_suffices,
+        keeps_result=policy.store_response,
     )

@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
 from django.http import HttpResponse
 
-from django_idempotency import exceptions, once, reconciliation
+from django_idempotency import current, exceptions, once, reconciliation
 from django_idempotency._keyring import CannotDecrypt
 from django_idempotency._sealing import Seal
 from django_idempotency.models import Reconciliation, Record, Reservation
@@ -268,3 +268,19 @@ def test_a_policy_can_keep_only_the_status(serve, alice, mode):
     assert (refusal(retry), handler.runs) == ((410, "response_gone"), 1)
     assert "201" in retry.json()["detail"]
     assert SECRET not in stored()
+
+
+def test_steps_keep_their_results_only_until_an_unstored_response(serve, alice):
+    def issue(request, ending):
+        for mode in ("receipt", "reservation", "resumable"):
+            assert current().step(mode, lambda: issued.append(1) or SECRET, mode=mode) == SECRET
+        return ending(request)
+
+    issued = []
+    options = {"mode": "resumable", "required": True, "store_response": False}
+    handler = serve(lambda request: issue(request, lambda _: 1 / 0), **options)
+    assert alice.post().status_code == 500
+    handler.act = lambda request: issue(request, tell_secret)
+    assert (alice.post().json()["token"], len(issued)) == (SECRET, 3)
+    assert SECRET not in stored()
+    assert refusal(alice.post()) == (410, "response_gone")
