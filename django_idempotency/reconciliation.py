@@ -175,8 +175,7 @@ def erase_response(record: Record | Reconciliation, *, note: str, by: object = N
             raise StateChanged(f"{record.command_id} is not a completed record.")
         # The first is written even if it found nothing: it keeps a late result from being stored.
         if erased or not trail.filter(action=_Action.ERASED, command_id=record.command_id).exists():
-            # As it is now: its caller may have been erased since it was read.
-            account_for(finished.first() or record, _Action.ERASED, note, by)
+            account_for(erasing.as_it_stands(finished, record), _Action.ERASED, note, by)
 
 
 def erase_user(

@@ -5,6 +5,7 @@ The blanks are the marks of an erasure: no other record or entry has an empty ke
 
 import re
 from collections.abc import Collection
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,16 @@ def erase_responses(finished: Any, subject: Record | Reconciliation) -> int:
         _lock(rows)
         erased += rows.exclude(**_NO_RESPONSE).update(**_NO_RESPONSE)
     return erased
+
+
+def as_it_stands(finished: Any, subject: Record | Reconciliation) -> Record | Reconciliation:
+    """The record, or else the entry, read again: its caller may have been erased meanwhile."""
+    entry = Reconciliation.objects.using(finished.db).filter(pk=subject.pk)
+    if row := finished.first() or entry.first():
+        return row
+    nameless = copy(subject)  # A purge may have taken the marks of an erasure.
+    vars(nameless).update(_NO_CALLER, failure="")
+    return nameless
 
 
 def erase_caller(alias: str, caller_id: str, names: Collection[str]) -> tuple[int, int]:

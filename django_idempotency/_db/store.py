@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from django.db import Error, IntegrityError, connections, transaction
-from django.db.models import Q
+from django.db.models import Case, Q, Value, When
 
 from .._keyring import keyring
 from ..models import RESUMABLE, Mode, Reconciliation, Record, State, UtcNow
@@ -93,7 +93,8 @@ class Store:
         return bool(self.running().update(state=State.INDETERMINATE, failure=failure, notes=notes))
 
     def mark_hook_failed(self, failure: str) -> None:
-        self._own().update(state=State.HOOK_FAILED, failure=failure)
+        unless_erased = Case(When(key="", then=Value("")), default=Value(failure))
+        self._own().update(state=State.HOOK_FAILED, failure=unless_erased)
 
     def save_notes(self, notes: dict[str, Any]) -> None:
         self.running().update(notes=notes)

@@ -7,6 +7,7 @@ from threading import Barrier
 import pytest
 from django.contrib.auth.models import AnonymousUser, User
 from django.core.management import CommandError, call_command
+from django.db import transaction
 from django.db.models import F
 
 from django_idempotency import current, reconciliation
@@ -71,6 +72,31 @@ def test_unresolved_records_wait_until_they_are_reconciled(make_stuck, alice):
     reconciliation.erase_response(stuck, note="From a page that was still open.")
     assert what_remains() == []
     assert Reconciliation.objects.get(action="completed").operator == "olga"
+
+
+def test_an_entry_that_was_read_earlier_brings_nothing_back(make_stuck, alice, settings):
+    reconciliation.release(make_stuck(), note="Phoned alice.")
+    entry = Reconciliation.objects.get()
+    erase(alice)
+    reconciliation.erase_response(entry, note="From a page that was still open.")
+    assert what_remains() == []
+    purge_the_trail(settings)
+    reconciliation.erase_response(entry, note="From a page that was still open.")
+    assert what_remains() == []
+
+
+def test_a_hook_that_fails_afterwards_leaves_no_failure(serve, alice):
+    def erase_then_fail():
+        erase(alice)
+        raise TimeoutError
+
+    def act(request):
+        transaction.on_commit(erase_then_fail)
+        return tell_secret(request)
+
+    serve(act, mode="receipt")
+    alice.post()
+    assert (Record.objects.get().state, what_remains()) == ("hook_failed", [])
 
 
 def test_steps_go_only_with_their_completed_operation(serve, alice):
