@@ -46,7 +46,8 @@ def erase_responses(finished: Any, subject: Record | Reconciliation) -> int:
 def as_it_stands(finished: Any, subject: Record | Reconciliation) -> Record | Reconciliation:
     """The record, or else the entry, read again: its caller may have been erased meanwhile."""
     entry = Reconciliation.objects.using(finished.db).filter(pk=subject.pk)
-    if row := finished.first() or entry.first():
+    # On InnoDB, only a locking read sees past the transaction's snapshot.
+    if row := finished.select_for_update().first() or entry.select_for_update().first():
         return row
     nameless = copy(subject)  # A purge may have taken the marks of an erasure.
     vars(nameless).update(_NO_CALLER, failure="")
@@ -82,9 +83,11 @@ def audit_late_result(
     trail = entries.filter(digest=claim.digest).exclude(action=_Action.LATE_RESULT)
     erasures = entries.filter(digest__in=(claim.digest, operation_digest), action=_Action.ERASED)
     with transaction.atomic(alias):
+        # Both before any read: under REPEATABLE READ, InnoDB's first read fixes what the rest see.
+        _lock(record)
+        _lock(trail)
         keys = []
         for rows in (record, trail):
-            _lock(rows)
             keys += rows.filter(command_id=claim.command_id).values_list("key", flat=True)
         # With no trace left, a purge may have taken the marks of an erasure.
         if caller_is_erased := not keys or "" in keys:

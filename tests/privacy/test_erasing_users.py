@@ -1,5 +1,6 @@
 """`erase_user`, late results after an erasure, and the audit trail's retention."""
 
+from contextlib import closing
 from datetime import timedelta
 from io import StringIO
 from threading import Barrier
@@ -7,7 +8,7 @@ from threading import Barrier
 import pytest
 from django.contrib.auth.models import AnonymousUser, User
 from django.core.management import CommandError, call_command
-from django.db import transaction
+from django.db import connection, transaction
 from django.db.models import F
 
 from django_idempotency import current, reconciliation
@@ -17,7 +18,7 @@ from django_idempotency.models import Reconciliation, Record, Reservation
 from django_idempotency.reconciliation import ErasureResult, erase_user
 from tests.support.api import KEY, Caller, let_time_pass, refusal, replayed
 from tests.support.checkout import fail, stalled
-from tests.support.concurrency import PATIENCE, at_once, held_in_handler
+from tests.support.concurrency import PATIENCE, at_once, held_in_handler, in_thread
 from tests.support.encryption import SECRET, stored, tell_secret
 
 PERSONAL = ("alice", SECRET, "pay_77", KEY, "/x/", "v1:", "TimeoutError", "Phoned", "user:")
@@ -246,6 +247,30 @@ def test_an_erasure_races_a_late_result(serve, alice, how, turn):
     at_once(alice.post, lambda: (barrier.wait(), erase(alice)))
     assert Reconciliation.objects.filter(action="late_result").exists()
     assert what_remains() == []
+
+
+@pytest.mark.parametrize("writer", ["worker", "operator"])
+def test_an_old_snapshot_does_not_hide_an_erasure(serve, alice, writer):
+    def erasing_first(execute, sql, *args):
+        if not erasures and sql.startswith("UPDATE") and Reconciliation._meta.db_table in sql:
+            erasures.append(in_thread(erase, alice).result(PATIENCE))
+        return execute(sql, *args)
+
+    def release_meanwhile(request):
+        settle("released")
+        with connection.cursor() as cursor:
+            cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        if writer == "operator":
+            reconciliation.erase_response(Reconciliation.objects.get(), note="Asked.")
+        return tell_secret(request)
+
+    if connection.vendor != "mysql":
+        pytest.skip("only InnoDB lets a transaction lock a row that is newer than its snapshot")
+    erasures = []
+    serve(release_meanwhile)
+    with closing(connection), connection.execute_wrapper(erasing_first):
+        assert alice.post().status_code == 201
+    assert (len(erasures), what_remains()) == (1, [])
 
 
 def test_the_purge_deletes_entries_past_their_retention(make_stuck, settings):
