@@ -105,10 +105,11 @@ class PostgresReceiptStore(PostgresStore):
         return self.connection, table, self.claim.digest
 
     def _lock_and_read(self) -> tuple[Any, ...]:
-        with self.connection.cursor() as cursor:
+        connection: Any = self.connection
+        with connection.cursor() as cursor:
             cursor.execute(_LOCK_AND_READ, [self._lock_id(), self.claim.digest])
             # psycopg 3 starts at the first result, and psycopg2 keeps only the last.
-            while self.connection.Database.__name__ == "psycopg" and cursor.nextset():
+            while connection.Database.__name__ == "psycopg" and cursor.nextset():
                 pass
             return cursor.fetchone()
 
