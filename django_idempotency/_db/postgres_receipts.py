@@ -20,7 +20,8 @@ from .writes import completed_state, stored_mode
 # its answer on in a setting that ends with the transaction.
 _LOCK_AND_READ = f"""
 SELECT set_config('django_idempotency.locked', pg_try_advisory_xact_lock(%s)::text, true);
-SELECT current_setting('transaction_isolation'),
+SELECT current_setting('transaction_isolation') = 'read committed'
+        AND current_setting('transaction_read_only') = 'off',
     CASE WHEN digest IS NULL AND current_setting('django_idempotency.locked') = 'true'
         THEN pg_current_xact_id()::text END,
     '{TABLE}'::regclass::oid::text, statement_timestamp()::text, {ROW_COLUMNS}
@@ -59,11 +60,11 @@ class PostgresReceiptStore(PostgresStore):
     def take_key(self) -> Row | None:
         if not _suits(self.connection):
             return super().take_key()
-        isolation, transaction_id, table, now, *columns = self._lock_and_read()
+        read_suffices, transaction_id, table, now, *columns = self._lock_and_read()
         row = Row(*columns) if columns[0] else None
         if row and not row.is_expired:
             return row.opened(self.claim.digest)
-        if row or isolation != "read committed":
+        if row or not read_suffices:
             return super().take_key()
         if transaction_id is None or self._place(table) in _held:
             return UNCOMMITTED
