@@ -148,10 +148,11 @@ def test_the_store_fails_after_the_handler_succeeded(mode, serve, alice, assert_
     handler = serve()
     with connection.execute_wrapper(fail_completion):
         response = alice.post()
-    if mode == "receipt":
-        assert refusal(response) == (503, "unavailable")
-    else:
+    if mode == "reservation":
         assert response.json() == {"id": Entry.objects.get().pk}
+    else:
+        assert refusal(response) == (503, "unavailable")
+    if mode != "receipt":
         assert Reservation.objects.get().failure == "HTTP 201, django.db.utils.OperationalError"
     assert_failed(handler)
 
