@@ -1,3 +1,4 @@
+import gc
 from datetime import timedelta
 
 import pytest
@@ -38,6 +39,7 @@ def django_db_setup(django_test_environment, django_db_blocker):
     with django_db_blocker.unblock():
         created = setup_databases(verbosity=0, interactive=False, serialized_aliases=())
         tables = set(connection.introspection.table_names()) - _FILLED_BY_MIGRATE
+    gc.freeze()  # Or each full collection walks every test that pytest has collected.
     yield tables
     with django_db_blocker.unblock():
         connections.close_all()

@@ -25,6 +25,8 @@ INSTALLED_APPS = [
     "rest_framework_api_key",
     "tests.app",
 ]
+# Django would write out a report for each 500, to mail to nobody.
+LOGGING = {"version": 1, "disable_existing_loggers": False, "loggers": {"django": {"handlers": []}}}
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 
 

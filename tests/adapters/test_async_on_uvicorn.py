@@ -15,7 +15,7 @@ from tests.support.concurrency import PATIENCE
 from tests.support.servers import Uvicorn, wait_until
 
 HEADERS = {"Idempotency-Key": KEY, "Content-Type": "application/json"}
-pytestmark = pytest.mark.parametrize("framework", ["django", "ninja", "adrf"])
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("framework", ["django", "ninja", "adrf"])]
 
 
 @pytest.fixture(scope="module")

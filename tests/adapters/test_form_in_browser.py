@@ -13,6 +13,8 @@ from example_project.ledger.models import Account, Transfer
 from tests.support.concurrency import PATIENCE, in_thread
 from tests.support.live import live_server
 
+pytestmark = pytest.mark.slow
+
 KEY_FIELD = "[name=idempotency_key]"
 
 

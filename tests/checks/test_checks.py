@@ -15,6 +15,8 @@ from tests.adapters.test_placements import LONE, WHOLE, generic_create
 from tests.support.api import Entries, create
 from tests.support.servers import ROOT
 
+pytestmark = pytest.mark.any_database
+
 
 def found():
     messages = checks.run_checks(tags=["django_idempotency"])

@@ -22,6 +22,8 @@ from tests.support.console import (
     url,
 )
 
+pytestmark = pytest.mark.any_database
+
 
 def snapshot():
     return [list(model.objects.order_by("pk").values()) for model in (Record, Reconciliation)]

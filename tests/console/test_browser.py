@@ -18,6 +18,8 @@ from tests.support.concurrency import PATIENCE, in_thread
 from tests.support.console import AUDIT, RECEIPTS, RELEASE, RESERVATIONS, url
 from tests.support.live import live_server
 
+pytestmark = pytest.mark.slow
+
 PHONE, DESKTOP = {"width": 375, "height": 740}, {"width": 1280, "height": 800}
 
 

@@ -8,6 +8,9 @@ from tests.support.api import Handler, create
 
 from .adapters import ADAPTERS
 
+# They differ from the function views only in where the guard stands.
+CLASS_TWINS = ("django_class", "async_class")
+
 
 def is_left_out(item, *, whole):
     case = item.callspec.params if hasattr(item, "callspec") else {}
@@ -17,7 +20,7 @@ def is_left_out(item, *, whole):
     if whole or name == "drf" or "side_by_side" in item.fixturenames:
         return False
     # The databases share out the other adapters' cases, to keep a run short.
-    return is_atomic == (connection.vendor == "sqlite")
+    return name in CLASS_TWINS or is_atomic == (connection.vendor == "sqlite")
 
 
 def pytest_collection_modifyitems(config, items):

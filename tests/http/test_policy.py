@@ -7,6 +7,8 @@ import pytest
 from django_idempotency import Dialect, KeyFormat, Policy, presets, scopes
 from django_idempotency._http.policy import PolicyFields
 
+pytestmark = pytest.mark.any_database
+
 
 def test_the_default_policy_is_the_reservation_preset():
     assert Policy() == presets.RESERVATION

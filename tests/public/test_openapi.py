@@ -14,6 +14,8 @@ from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
 from django_idempotency import IdempotentMixin, idempotent, presets, scopes
 from tests.support.api import KEY, Entries, EntrySerializer, create
 
+pytestmark = pytest.mark.any_database
+
 
 def generate():
     schema = SchemaGenerator().get_schema(public=True)
