@@ -49,7 +49,10 @@ def _take_key(
     work.authorise(row)
     unheld = store.claim
     if not store.take_over(row):
-        raise TurnedAway(_codes.IN_PROGRESS)
+        # Another attempt was quicker, or `resume_within` has just run out.
+        if (row := store.take_key()) and row.is_resumable:
+            raise TurnedAway(_codes.IN_PROGRESS)
+        return row
     try:
         steps.resume(reached)
     except BaseException:

@@ -464,6 +464,18 @@ def test_past_resume_within_the_step_is_settled_and_then_the_operation(charged):
     assert (attempt(steps("charge", mode="resumable")) == ["ch_1"]) == charged
 
 
+def test_resume_within_runs_out_between_the_read_and_the_takeover():
+    def delay(execute, sql, *args):
+        if sql.startswith("UPDATE") and not delayed:
+            delayed.append(sql)
+            let_time_pass(hours=13)
+        return execute(sql, *args)
+
+    attempt, delayed = interrupted(steps("a", then=fail)), []
+    with connection.execute_wrapper(delay), pytest.raises(exceptions.Indeterminate):
+        attempt()
+
+
 # Rule 7: undone work is not success.
 
 
