@@ -41,7 +41,7 @@ FINISHED = (*COMPLETED, State.HOOK_FAILED)
 _STOPPED = Q(state=State.RUNNING, abandon_at__lte=UtcNow())
 ABANDONED = _STOPPED & Q(resume_until=None)
 FAILED = Q(state=State.INDETERMINATE) | _STOPPED & Q(resume_until__lte=UtcNow())
-RESUMABLE = _STOPPED & Q(resume_until__gt=UtcNow())
+INTERRUPTED = _STOPPED & Q(resume_until__gt=UtcNow())
 
 
 class RecordQuerySet(models.QuerySet[_Model]):
@@ -65,7 +65,7 @@ class RecordQuerySet(models.QuerySet[_Model]):
     def interrupted(self) -> Self:
         """The operations that a retry would resume. An indeterminate step blocks its own."""
         blocking = Record.objects.using(self.db).indeterminate().exclude(operation_id=None)
-        operations = self.filter(RESUMABLE, operation_id=None)
+        operations = self.filter(INTERRUPTED, operation_id=None)
         return operations.exclude(command_id__in=blocking.values("operation_id"))
 
     def expired(self) -> Self:

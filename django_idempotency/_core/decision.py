@@ -6,7 +6,10 @@
                                                                   '--complete--> completed
 
 A receipt is running only inside its own transaction, so it is never indeterminate. If its handler
-commits that transaction halfway, as MySQL allows, the record goes on as a reservation.
+commits that transaction halfway, the record goes on as a reservation.
+
+A resumable record that fails or is abandoned stays running, as "interrupted", and the next attempt
+takes it over. It is indeterminate once `resume_within` has passed.
 """
 
 import random

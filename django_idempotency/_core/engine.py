@@ -61,7 +61,7 @@ def run_covered(outer: Rules, rules: Rules, work: Work, attempt: Attempt) -> Non
     """Protected work that is called by work which holds the key, and so answers for both."""
     attempt = attempt.innermost
     outer = attempt.rules or outer
-    if outer.mode == "resumable" != rules.mode:
+    if outer.mode == "resumable" and rules.mode != "resumable":
         raise ImproperlyConfigured(
             f"Resumable code calls a handler with a {rules.mode}, which would run again when it "
             "resumes. Call it in a step of that mode."

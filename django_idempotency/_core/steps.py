@@ -124,7 +124,7 @@ class Steps:
             self.require_retraced()
         store = self._store_for(name, mode, limit)
         if row is None or row.state in UNRESOLVED:
-            if row and row.mode == Mode.RESUMABLE != mode:
+            if row and row.mode == Mode.RESUMABLE and mode != Mode.RESUMABLE:
                 raise self._stop_for_good(f"the unfinished step {name!r} is no longer resumable")
             call = Call(function)
             if (row := self._run_call(name, call, store)) is None:

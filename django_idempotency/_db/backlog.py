@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from django.db.models import Count, Max, Min, Q
 
-from ..models import ABANDONED, FAILED, RESUMABLE, UNRESOLVED, Record, State, UtcNow
+from ..models import ABANDONED, FAILED, INTERRUPTED, UNRESOLVED, Record, State, UtcNow
 
 
 @dataclass
@@ -29,7 +29,7 @@ def backlog(aliases: Sequence[str]) -> Backlog:
             running=Count("digest", filter=running),
             indeterminate=Count("digest", filter=FAILED),
             abandoned=Count("digest", filter=ABANDONED),
-            resumable=Count("digest", filter=RESUMABLE),
+            resumable=Count("digest", filter=INTERRUPTED),
             first=Min("created_at", filter=FAILED | ABANDONED),
             now=Max(UtcNow()),
         )

@@ -4,12 +4,12 @@ from typing import Any
 
 from django.db.models import Case, Q, Value, When
 
-from ..models import ABANDONED, FAILED, FINISHED, RESUMABLE, Mode, Record, State, UtcNow
+from ..models import ABANDONED, FAILED, FINISHED, INTERRUPTED, Mode, Record, State, UtcNow
 
 _STATE = Case(
     When(state__in=FINISHED, then=Value("completed")),
     When(FAILED | ABANDONED, then=Value("indeterminate")),
-    When(RESUMABLE, then=Value("interrupted")),
+    When(INTERRUPTED, then=Value("interrupted")),
     default=Value("running"),
 )
 # A running receipt may yet roll back, and an expired key is free.

@@ -9,7 +9,7 @@ from django.db import Error, IntegrityError, connections, transaction
 from django.db.models import Case, Q, Value, When
 
 from .._keyring import keyring
-from ..models import RESUMABLE, Mode, Reconciliation, Record, State, UtcNow
+from ..models import INTERRUPTED, Mode, Reconciliation, Record, State, UtcNow
 from .erasing import audit_late_result
 from .rows import Claim, Result, Row, Sealed
 from .transactions import with_retries
@@ -154,7 +154,7 @@ class Store:
         return self._with_key().filter(command_id=self.claim.command_id)
 
     def _takeable(self) -> Any:
-        return self._with_key().filter(RESUMABLE)
+        return self._with_key().filter(INTERRUPTED)
 
     def _end_lease(self, **columns: Any) -> bool:
         return bool(self.running().update(abandon_at=UtcNow(), **columns))
@@ -197,5 +197,5 @@ def as_rows(records: Any, *more_columns: str) -> Any:
     return records.annotate(
         is_abandoned=Q(abandon_at__lte=UtcNow()),
         is_expired=Q(expires_at__lte=UtcNow()),
-        is_resumable=RESUMABLE,
+        is_resumable=INTERRUPTED,
     ).values_list(*Row._fields, *more_columns)

@@ -14,7 +14,7 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import pgettext_lazy
 
 from .. import _settings
-from ..models import RESUMABLE, Mode, Record, State, UtcNow
+from ..models import INTERRUPTED, Mode, Record, State, UtcNow
 from . import _stored
 
 WAITING = ("indeterminate", "abandoned")
@@ -49,7 +49,7 @@ def for_display(rows: Any) -> Any:
     if not issubclass(rows.model, Record):
         return rows
     waiting = Record.objects.using(rows.db).indeterminate().values("operation_id")
-    is_blocked = When(RESUMABLE & Q(command_id__in=waiting), then=True)
+    is_blocked = When(INTERRUPTED & Q(command_id__in=waiting), then=True)
     return rows.annotate(is_blocked=Case(is_blocked, default=False))
 
 

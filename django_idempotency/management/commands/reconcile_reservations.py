@@ -32,7 +32,8 @@ class Command(BaseCommand):
         if options["dry_run"]:
             count = 0
             for reservation in reservations:
-                self._report(reservation, reservation.failure or "abandoned")
+                stopped = "interrupted" if reservation.attempt else "abandoned"
+                self._report(reservation, reservation.failure or stopped)
                 count += 1
             self.stdout.write(f"{count} indeterminate reservation(s).")
             return
