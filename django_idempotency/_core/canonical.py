@@ -92,18 +92,24 @@ def _value_by_value(text: str) -> str:
     return canonical(json.JSONDecoder(object_pairs_hook=_Members, **hooks).decode(text))
 
 
-# A float would lose its spelling, so it travels as a string between NULs, and is then unquoted.
-# `replace` builds that string in half the time of `format`.
-_decoder = json.JSONDecoder(parse_float=partial("\0 _ \0".replace, "_"))
+# A float would lose its spelling, so it travels as a string between backspaces, and is then
+# unquoted. `replace` builds that string in half the time of `format`, and finds marks of under
+# six characters several times faster than longer ones.
+_decoder = json.JSONDecoder(parse_float=partial("\b _ \b".replace, "_"))
 _encoder = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
-_BEFORE_FLOAT, _AFTER_FLOAT = r'"\u0000 ', r' \u0000"'
-_ESCAPED_NUL_OR_COLON = re.compile(r"\\u00(?:00|3[aA])")
+_BEFORE_FLOAT, _AFTER_FLOAT = r'"\b ', r' \b"'
+_ESCAPED_BACKSPACE_OR_COLON = re.compile(r"\\(?:b|u0008|u003[aA])")
 _MINUS_ZERO = re.compile(r"-0(?![^\s,\]}])")
 
 
 def _by_json_module(text: str) -> str | None:
     """The same result from the C decoder and encoder, or None where theirs might differ."""
-    if _ESCAPED_NUL_OR_COLON.search(text) or _MINUS_ZERO.search(text):
+    plain = text  # In it, every quote begins or ends a string.
+    if "\\" in text:  # Each `in` here is far quicker than the search that it spares.
+        plain = text.replace("\\\\", "").replace('\\"', "")
+        if _ESCAPED_BACKSPACE_OR_COLON.search(plain):
+            return None
+    if "-" in text and _MINUS_ZERO.search(text):
         return None
     try:
         value = _decoder.decode(text)
@@ -111,25 +117,25 @@ def _by_json_module(text: str) -> str | None:
         raise
     except ValueError:  # An integer with more digits than Python converts.
         return None
-    if _is_too_deep(text):
+    punctuation = plain.encode().translate(None, _ALL_BUT_PUNCTUATION)
+    if _is_too_deep(punctuation):
         raise TooDeep
     result = _encoder.encode(value)
     del value  # Several times the size of the text.
-    if result.count(":") != text.count(":"):  # A repeated name has lost a member.
+    if result.count(":") != punctuation.count(b":"):  # A repeated name has lost a member.
         return None
-    return result.replace(_BEFORE_FLOAT, "").replace(_AFTER_FLOAT, "")
+    return result.replace(_BEFORE_FLOAT, "").replace(_AFTER_FLOAT, "") if "\\" in result else result
 
 
+_ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b'[{]}":'))
 _BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # Signed: +1 and -1.
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
 
-def _is_too_deep(valid_json: str) -> bool:
-    if valid_json.count("[") + valid_json.count("{") <= MAX_DEPTH:
+def _is_too_deep(punctuation: bytes) -> bool:
+    if len(punctuation) <= MAX_DEPTH:
         return False
-    unescaped = valid_json.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
-    structure = unescaped.translate(_BRACKETS_AS_STEPS, _ALL_BUT_STRUCTURE)
-    outside_strings = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
+    steps = punctuation.translate(_BRACKETS_AS_STEPS, b":")
+    outside_strings = b"".join(steps.replace(b'""', b"").split(b'"')[::2])
     return max(accumulate(memoryview(outside_strings).cast("b"), initial=0)) > MAX_DEPTH
 
 

@@ -21,7 +21,7 @@ ODDITIES = ["true", "null", "NaN", "-Infinity", "9" * 5000, "0.10000000000000001
 STRING_PIECES = [
     *("a", "b", " ", ":", ",", "[", "]", "{", "}", "-0", "1.5", "é", "🧾", "\uffff", "\x7f"),
     *(r"\\", r"\"", r"\/", r"\n", r"\u0061", r"\u0022", r"\u005c", r"\u005b", r"\ud83e"),
-    *(r"\uddfe", r"\u003a", r"\u003A", r"\u0000", r"\u0000 ", r" \u0000", r"\u005c\u00750000"),
+    *(r"\uddfe", r"\u003a", r"\u003A", r"\u0000", r"\b", r"\b ", r" \b", r"\u0008 ", r" \u0008"),
 ]
 spaces = st.sampled_from(["", "", " ", "\r\n\t"])
 strings = st.lists(st.sampled_from(STRING_PIECES), max_size=3).map(lambda s: f'"{"".join(s)}"')
@@ -71,8 +71,10 @@ def test_both_ways_agree_on_damaged_json(text, data):
         ("-0", "-0"),
         ('{"b": 1, "a": 3, "a": 2}', '{"a":3,"a":2,"b":1}'),
         (r'{"a": 1, "a": "\u003a"}', '{"a":1,"a":":"}'),
-        (r'["\u0000 1.5 \u0000", 1.5]', r'["\u0000 1.5 \u0000",1.5]'),
-        (r'" \u005c\u00750000"', r'" \\u0000"'),
+        (r'["\b 1.5 \b", 1.5]', r'["\b 1.5 \b",1.5]'),
+        (r'["\u0008 1.5 \u0008", 1.5]', r'["\b 1.5 \b",1.5]'),
+        (r'[" \\b", "\\\b ", 1.5]', r'[" \\b","\\\b ",1.5]'),
+        (r'[" \u005c\u0062", "\"\\b ", 1.5]', r'[" \\b","\"\\b ",1.5]'),
         ("9" * 5000, "9" * 5000),
     ],
     ids=lambda text: text[:30],
@@ -82,7 +84,9 @@ def test_what_the_json_module_would_spell_otherwise(text, expected):
 
 
 def test_ordinary_json_goes_the_quick_way():
-    text = '{"total": 10.50, "at": "2026-01-02T03:04:05-03:00", "sku": "A-0", "note": "\\"[é"}'
+    text = (
+        '{"total": 10.50, "at": "2026-01-02T03:04:05-03:00", "sku": "A-0", "note": "\\"[é\\\\bin"}'
+    )
     assert _by_json_module(text) == _value_by_value(text)
 
 
