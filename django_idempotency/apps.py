@@ -15,13 +15,11 @@ class IdempotencyConfig(AppConfig):
         from django.test.signals import setting_changed
 
         from ._checks import settings, views
-        from ._core import events
         from ._db import routing
         from ._http.attempts import notice_change_of_caller
 
         checks.register(settings.check_settings, self.label)
         checks.register(views.check_views, self.label, checks.Tags.urls)
-        events.connect()
         routing.install_router()
         setting_changed.connect(routing.install_router)
         for signal in (user_logged_in, user_logged_out):

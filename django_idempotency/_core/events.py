@@ -6,7 +6,7 @@ ids and the names of types.
 
 import logging
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
@@ -19,19 +19,13 @@ from .attempt import Attempt
 
 logger = logging.getLogger("django_idempotency")
 
-_LEVELS = {
-    "completed": logging.DEBUG,
-    "replayed": logging.INFO,
-    "refused": logging.INFO,
-    "reconciled": logging.INFO,
-    "became_indeterminate": logging.ERROR,
+_NAMES_AND_LEVELS = {
+    signals.completed: ("completed", logging.DEBUG),
+    signals.replayed: ("replayed", logging.INFO),
+    signals.refused: ("refused", logging.INFO),
+    signals.reconciled: ("reconciled", logging.INFO),
+    signals.became_indeterminate: ("became_indeterminate", logging.ERROR),
 }
-
-
-def connect() -> None:
-    for name, level in _LEVELS.items():
-        receiver = partial(_log_event, name, level)
-        getattr(signals, name).connect(receiver, weak=False, dispatch_uid=__name__)
 
 
 def announce(
@@ -43,7 +37,10 @@ def announce(
     *,
     attempt: Attempt | None = None,
 ) -> None:
-    """`subject` is a claim, a record or an audit entry."""
+    """`subject` is a claim, a record or an audit entry. Free if nobody listens or logs."""
+    _, level = _NAMES_AND_LEVELS[signal]
+    if not (signal.has_listeners(signals.Event) or logger.isEnabledFor(level)):
+        return
     event = signals.Event(
         mode=subject.mode,
         key=subject.key,
@@ -55,7 +52,7 @@ def announce(
         reason=reason,
         duration=attempt.elapsed() if attempt else None,
     )
-    signal.send_robust(signals.Event, event=event)
+    _log_and_send(signal, event)
 
 
 def announce_refusal(
@@ -72,7 +69,7 @@ def announce_refusal(
         reason=code,
         duration=attempt.elapsed(),
     )
-    signals.refused.send_robust(signals.Event, event=event)
+    _log_and_send(signals.refused, event)
 
 
 def announce_missing_key(
@@ -96,17 +93,15 @@ def announce_missing_key(
     signals.key_missing.send_robust(signals.Event, event=event)
 
 
-def _log_event(name: str, level: int, /, *, event: signals.Event, **kwargs: Any) -> None:
-    logger.log(
-        level,
-        "%s: view=%s request_id=%s command_id=%s status=%s reason=%r",
-        name,
-        event.view_name,
-        event.request_id,
-        event.command_id,
-        event.status,
-        event.reason,
-    )
+def _log_and_send(signal: Signal, event: signals.Event) -> None:
+    name, level = _NAMES_AND_LEVELS[signal]
+    facts = event.view_name, event.request_id, event.command_id, event.status, event.reason
+    # A project's log filter may raise, and must no more fail a committed request than a receiver.
+    with suppress(Exception):
+        logger.log(
+            level, "%s: view=%s request_id=%s command_id=%s status=%s reason=%r", name, *facts
+        )
+    signal.send_robust(signals.Event, event=event)
 
 
 def log_store_failure(claim: Claim, error: Exception) -> None:

@@ -71,6 +71,17 @@ def test_a_broken_receiver_fails_no_request(mode, serve, alice):
     assert (response.status_code, Record.objects.get().state) == (201, "completed")
 
 
+def test_a_broken_log_filter_fails_no_request(mode, serve, alice, caplog, events, monkeypatch):
+    def broken(record):
+        raise KeyError
+
+    caplog.set_level(logging.DEBUG, "django_idempotency")
+    monkeypatch.setattr(logging.getLogger("django_idempotency"), "filters", [broken])
+    serve()
+    assert [alice.post().status_code, alice.post().status_code] == [201, 201]
+    assert [name for name, _ in events] == ["completed", "replayed"]
+
+
 def test_the_log_holds_no_body_key_or_credential(serve, alice, caplog):
     caplog.set_level(logging.DEBUG, "django_idempotency")
     handler = serve(lambda request: Response({"card": "secret"}))
