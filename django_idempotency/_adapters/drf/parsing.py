@@ -34,15 +34,14 @@ def fingerprint(
     custom: Callable[[Request], object] | None,
     key_is_taken: Callable[[], bool] = lambda: False,
 ) -> str:
-    request.parsers = [*map(_refusing_too_deep, request.parsers or ())]
     with _as_parse_errors():
-        fingerprinter = _Fingerprinter(request, key_is_taken)
+        fingerprinter = _Fingerprinter(request, _guarded_parser(request), key_is_taken)
         return fingerprinter.fingerprint(partial(custom, request) if custom else None)
 
 
 def call_key_from(key_from: Callable[[Request], object], request: Request) -> object:
     """A body that was cut before its key must not pass for one without a key."""
-    request.parsers = [*map(_refusing_too_deep, request.parsers or ())]
+    _guarded_parser(request)
     with _as_parse_errors(), streams.whole_if_read(request._request):
         return key_from(request)
 
@@ -53,6 +52,14 @@ def _as_parse_errors() -> Iterator[None]:
         yield
     except streams.UnusableBody as error:
         raise ParseError(str(error)) from None
+
+
+def _guarded_parser(request: Any) -> object:
+    """The parser that DRF will pick for this request, if any, made to refuse deep nesting."""
+    if (picked := request.negotiator.select_parser(request, request.parsers)) is not None:
+        guarded = _refusing_too_deep(picked)
+        request.parsers = [guarded if each is picked else each for each in request.parsers]
+    return picked
 
 
 def _refusing_too_deep(parser: Any) -> Any:
@@ -74,21 +81,18 @@ def _refusing_too_deep(parser: Any) -> Any:
 
 
 class _Fingerprinter(fingerprints.Fingerprinter):
-    def __init__(self, request: Request, key_is_taken: Callable[[], bool]) -> None:
+    def __init__(self, request: Request, parser: object, key_is_taken: Callable[[], bool]) -> None:
         super().__init__(request._request)
         self.drf_request: Any = request
+        self.parser = parser
         self.key_is_taken = key_is_taken
         self.method, self.content_type = request.method, request.content_type
 
-    def _parser(self) -> object:
-        request = self.drf_request
-        return request.negotiator.select_parser(request, request.parsers)
-
     def refuse_unread(self) -> None:
-        if _PARSERS_OBEY_SIZE_LIMIT and isinstance(self._parser(), JSONParser | FormParser):
+        if _PARSERS_OBEY_SIZE_LIMIT and isinstance(self.parser, JSONParser | FormParser):
             streams.require_within_limit(self.request)
-        length = streams.announced_length(self.request)
-        if length and self._handler_is_generic() and self._parser() is None:
+        is_unparsable = self.parser is None and streams.announced_length(self.request)
+        if is_unparsable and self._handler_is_generic():
             self.drf_request.data  # noqa: B018 (it raises DRF's own 415)
 
     def _handler_is_generic(self) -> bool:
@@ -103,7 +107,7 @@ class _Fingerprinter(fingerprints.Fingerprinter):
 
     def refuses_unreadable_json(self) -> bool:
         # Version 1.0 let such a body reach a handler that ignored it, and that key must replay.
-        return isinstance(self._parser(), JSONParser) and not self.key_is_taken()
+        return isinstance(self.parser, JSONParser) and not self.key_is_taken()
 
     def describe_consumed_body(self) -> str:
         request = self.drf_request
@@ -117,6 +121,6 @@ class _Fingerprinter(fingerprints.Fingerprinter):
             return fingerprints.describe_data([request.POST, files])  # As a project shaped it.
         if list(data if files else ()) == ["file"]:  # FileUploadParser: the file is the body.
             return fingerprints.describe_file(files["file"])
-        if isinstance(data, QueryDict) and data and isinstance(self._parser(), FormParser):
+        if isinstance(data, QueryDict) and data and isinstance(self.parser, FormParser):
             return fingerprints.describe_form(data.urlencode().encode())
         return fingerprints.describe_data(data)
