@@ -82,19 +82,11 @@ class Guard:
         """The policy for this call, if it needs one, and the transactions that it may end."""
         applied = _applied.get({})
         outer = applied.get(self)
-        marks: Sequence[Mark]
-        if outer is None:
-            found = handler_marks(self.view, request.method)
-            marks = found if set(own_marks) <= set(found) else own_marks
-        elif set(own_marks) <= set(outer) or (outer and outer[-1].exempt):
+        if outer is not None and _covers(outer, own_marks):
             yield None, {}
             return
-        else:
-            marks = own_marks
-        policy = policy_for(self.view, request.method, marks)
-        if policy and not marks and hasattr(self.view, ROUTE_POLICY) and is_anonymous(request):
-            _log_ignored_key(request, policy, self.attempt.request_id)
-            policy = None
+        marks = self._outermost_marks(request, own_marks) if outer is None else own_marks
+        policy = self._policy(request, marks)
         # Only the outermost call may end the request's transactions: it has all that is in them.
         blocks, self.blocks = self.blocks, {}
         token = _applied.set({**applied, self: [*(outer or ()), *marks]})
@@ -104,13 +96,25 @@ class Guard:
         finally:
             _applied.reset(token)
 
+    def _outermost_marks(self, request: Any, own_marks: Sequence[Mark]) -> Sequence[Mark]:
+        """Those on the way to the request's handler, unless this method is off that way."""
+        found = handler_marks(self.view, request.method)
+        return found if set(own_marks) <= set(found) else own_marks
+
+    def _policy(self, request: Any, marks: Sequence[Mark]) -> Policy | None:
+        policy = policy_for(self.view, request.method, marks)
+        if policy and not marks and hasattr(self.view, ROUTE_POLICY) and is_anonymous(request):
+            _log_ignored_key(request, policy, self.attempt.request_id)
+            return None
+        return policy
+
     def _call_under(
         self, policy: Policy, request: Any, handler: Callable[[], Any], blocks: dict[str, Block]
     ) -> Any:
-        from .._http.work import CoveredWork  # It imports the models.
-
         handler = partial(_to_its_end, handler)
         if outer := self.attempt.rules:
+            from .._http.work import CoveredWork  # It imports the models.
+
             return CoveredWork(handler).respond(request, policy, self.attempt, outer)
         if self.attempt.claim:
             raise ImproperlyConfigured(
@@ -142,6 +146,11 @@ class Guard:
     ) -> ViewWork:
         cls = work_class(self.view, request)
         return cls(self.view, request, handler, policy, self.attempt, blocks)
+
+
+def _covers(outer: Sequence[Mark], own: Sequence[Mark]) -> bool:
+    """Whether the calling handler has applied these marks already, or is exempt from any."""
+    return set(own) <= set(outer) or (bool(outer) and outer[-1].exempt)
 
 
 def _to_its_end(handler: Callable[[], Any]) -> Any:
