@@ -56,6 +56,8 @@ def _as_parse_errors() -> Iterator[None]:
 
 def _guarded_parser(request: Any) -> object:
     """The parser that DRF will pick for this request, if any, made to refuse deep nesting."""
+    if not streams.announced_length(request._request):
+        return None  # DRF would not ask, so a project's negotiator need not have an answer.
     if (picked := request.negotiator.select_parser(request, request.parsers)) is not None:
         guarded = _refusing_too_deep(picked)
         request.parsers = [guarded if each is picked else each for each in request.parsers]
@@ -91,8 +93,8 @@ class _Fingerprinter(fingerprints.Fingerprinter):
     def refuse_unread(self) -> None:
         if _PARSERS_OBEY_SIZE_LIMIT and isinstance(self.parser, JSONParser | FormParser):
             streams.require_within_limit(self.request)
-        is_unparsable = self.parser is None and streams.announced_length(self.request)
-        if is_unparsable and self._handler_is_generic():
+        has_body = streams.announced_length(self.request)
+        if has_body and self.parser is None and self._handler_is_generic():
             self.drf_request.data  # noqa: B018 (it raises DRF's own 415)
 
     def _handler_is_generic(self) -> bool:
