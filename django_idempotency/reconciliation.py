@@ -118,6 +118,7 @@ def complete(
     with transaction.atomic(stored.db):
         if not stored.stopped().update(**columns, attempt=reservation.attempt and new_id()):
             raise _changed(reservation)
+        _require_no_new_step(reservation)
         _account_for_completion(reservation, note, by, given, reservation.notes)
 
 
@@ -207,6 +208,13 @@ def _require_steps(operation: Record, reached: Collection[str]) -> None:
     names = operation.step_names or []
     if isinstance(reached, str) or not set(reached) <= set(names):
         raise ValueError(f"reached= takes a list of this operation's steps: {names}.")
+
+
+def _require_no_new_step(record: Record) -> None:
+    """A stalled attempt may have gone on, and stopped again, since its record was read."""
+    names = stored_record(record).values_list("step_names", flat=True)
+    if record.attempt and names.get() != record.step_names:
+        raise StateChanged(f"{record.command_id} has begun another step since it was read.")
 
 
 def _allow_resuming(operation: Reservation, reached: Collection[str]) -> None:

@@ -118,6 +118,18 @@ def test_an_attempt_since_the_record_was_read(forsaken, alice, settle):
     assert Reconciliation.objects.count() == 1
 
 
+def test_an_operation_is_not_closed_in_ignorance_of_a_later_step():
+    def slow(stall):
+        resumable(lambda op: [stall(), op.step("pay", write, mode="reservation"), fail()])()
+
+    with stalled(slow):
+        let_time_pass(minutes=6)
+        unpaid = operation()
+    with pytest.raises(StateChanged, match="another step"):
+        reconciliation.complete(unpaid, result=None, note="Nothing was paid.")
+    assert (Reservation.objects.interrupted().count(), Reconciliation.objects.count()) == (1, 0)
+
+
 def test_a_retry_that_takes_over_from_resume(forsaken, alice):
     with stalled(lambda stall: resume(forsaken, lambda results: stall())) as stale:
         let_time_pass(minutes=2)
