@@ -114,6 +114,8 @@ def complete(
     columns = completion(
         reservation, sealed(reservation, given), hidden=_is_hidden(reservation, object_hidden)
     )
+    if reservation.operation_id and reservation.operation is None:
+        columns["expires_at"] = UtcNow()  # A step is purged with its operation, but that is gone.
     stored = _as_read(reservation)
     with transaction.atomic(stored.db):
         if not stored.stopped().update(**columns, attempt=reservation.attempt and new_id()):

@@ -7,11 +7,12 @@ import pytest
 from django.core.management import call_command
 
 from django_idempotency import current, exceptions, once, presets, reconciliation
+from django_idempotency.maintenance import PurgeResult, purge_expired
 from django_idempotency.models import Reconciliation, Reservation
 from django_idempotency.reconciliation import StateChanged
 from tests.app.models import Entry
 from tests.support.api import let_time_pass, refusal, replayed
-from tests.support.checkout import fail, operation, resumable, stalled, step, write
+from tests.support.checkout import A_WHILE, fail, operation, resumable, stalled, step, write
 
 
 @pytest.fixture
@@ -128,6 +129,18 @@ def test_an_operation_is_not_closed_in_ignorance_of_a_later_step():
     with pytest.raises(StateChanged, match="another step"):
         reconciliation.complete(unpaid, result=None, note="Nothing was paid.")
     assert (Reservation.objects.interrupted().count(), Reconciliation.objects.count()) == (1, 0)
+
+
+def test_a_step_that_outlives_its_operation_is_purged_once_it_is_settled():
+    attempt = resumable(lambda op: op.step("mail", fail, mode="reservation"), retention=A_WHILE)
+    with pytest.raises(TimeoutError):
+        attempt()
+    reconciliation.complete(operation(), result=None, note="Cancelled.")
+    let_time_pass(days=1)
+    assert purge_expired() == PurgeResult(deleted=1, indeterminate=1)
+    reconciliation.complete(step("mail"), result=None, note="It was sent.")
+    let_time_pass(seconds=1)
+    assert (purge_expired().deleted, Reservation.objects.count()) == (1, 0)
 
 
 def test_a_retry_that_takes_over_from_resume(forsaken, alice):
