@@ -194,4 +194,6 @@ def test_the_reconciler_gets_it_once_the_client_has_had_its_chance(forsaken, set
         "interrupted": 1,
         "oldest_age_seconds": None,
     }
+    listed = run("reconcile_reservations", "--dry-run").splitlines()
+    assert listed[1:] == ["0 indeterminate reservation(s).", "1 interrupted operation(s)."]
     assert "1 completed" in run("reconcile_reservations")

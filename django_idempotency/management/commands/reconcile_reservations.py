@@ -30,24 +30,29 @@ class Command(BaseCommand):
         except ValueError as error:
             raise CommandError(error) from error
         if options["dry_run"]:
-            count = 0
-            for reservation in reservations:
-                stopped = "interrupted" if reservation.attempt else "abandoned"
-                self._report(reservation, reservation.failure or stopped)
-                count += 1
-            self.stdout.write(f"{count} indeterminate reservation(s).")
+            self._list(reservations)
             return
 
         if (reconciler := _settings.reconciler()) is None:
             raise CommandError("Set IDEMPOTENCY_RECONCILER to a callable(reservation).")
         totals: Counter[str] = Counter()
-        for reservation in reservations:
+        for _kind, reservation in reservations:
             outcome = self._reconcile(reconciler, reservation)
             self._report(reservation, outcome)
             totals[outcome] += 1
         self.stdout.write(", ".join(f"{totals[outcome]} {outcome}" for outcome in _OUTCOMES) + ".")
         if totals["failed"]:
             raise CommandError(f"The reconciler raised for {totals['failed']} reservation(s).")
+
+    def _list(self, reservations: Iterator[tuple[str, Reservation]]) -> None:
+        totals: Counter[str] = Counter()
+        for kind, reservation in reservations:
+            stopped = "interrupted" if reservation.attempt else "abandoned"
+            self._report(reservation, reservation.failure or stopped)
+            totals[kind] += 1
+        self.stdout.write(f"{totals['indeterminate']} indeterminate reservation(s).")
+        if totals["interrupted"]:
+            self.stdout.write(f"{totals['interrupted']} interrupted operation(s).")
 
     def _reconcile(self, reconciler: Callable[[Any], object], reservation: Reservation) -> str:
         alias = str(reservation._state.db)
@@ -74,12 +79,12 @@ class Command(BaseCommand):
         self.stdout.write(f"{reservation.command_id}  {endpoint}  {outcome}")
 
 
-def _waiting(aliases: Sequence[str]) -> Iterator[Reservation]:
+def _waiting(aliases: Sequence[str]) -> Iterator[tuple[str, Reservation]]:
     for alias in aliases:
         records = Reservation.objects.using(alias)
         # The client's own retry gets the first chance at an interrupted operation.
         forsaken = records.interrupted().filter(abandon_at__lte=UtcNow() - F("abandon_after"))
-        for waiting in (records.indeterminate(), forsaken):
+        for kind, waiting in ("indeterminate", records.indeterminate()), ("interrupted", forsaken):
             # Each is read when its turn comes, since an operator may have settled it by then.
             for digest in list(waiting.order_by("created_at").values_list("digest", flat=True)):
-                yield from waiting.filter(digest=digest)
+                yield from ((kind, each) for each in waiting.filter(digest=digest))
