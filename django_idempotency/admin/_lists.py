@@ -99,7 +99,9 @@ def _before(place: str) -> Q:
     try:
         moment, last_id = datetime.fromisoformat(time), UUID(entry_id)
         moment = moment.astimezone(UTC) if settings.USE_TZ else moment.replace(tzinfo=None)
+        # SQLite compares times as text, in which its own spelling of a time never equals Django's.
+        just_before, just_after = moment - moment.resolution, moment + moment.resolution
     except (ValueError, OverflowError) as error:
         raise IncorrectLookupParameters(error) from error
     # Entries can share a time, and a page can end among them.
-    return Q(created_at__lte=moment) & (Q(created_at__lt=moment) | Q(id__lt=last_id))
+    return Q(created_at__lt=just_after) & (Q(created_at__lte=just_before) | Q(id__lt=last_id))

@@ -7,6 +7,7 @@ from urllib.parse import urljoin
 import pytest
 from django.contrib import admin
 from django.db import OperationalError, connection
+from django.db.models.expressions import RawSQL
 from model_bakery import baker
 
 from django_idempotency import once, reconciliation
@@ -165,6 +166,17 @@ def test_the_audit_trail_pages_back_to_its_first_entry(operator, monkeypatch):
     assert (len(seen), set(seen), seen[-1]) == (8, set(made), made[-1])
     assert "2 audit entries" in text(page)
     assert link(page, "Newest entries") == "?operator=sam"
+
+
+@pytest.mark.parametrize("stored", ["2026-03-07 01:00:00.000", "2026-03-07 01:00:00.123"])
+def test_paging_by_times_as_sqlite_writes_them(operator, monkeypatch, stored):
+    monkeypatch.setattr(admin.site.get_model_admin(Reconciliation), "list_per_page", 2)
+    made = entries(7, 3)
+    Reconciliation.objects.update(created_at=RawSQL(f"'{stored}'", []))
+    first = operator.get(AUDIT)
+    second = operator.get(urljoin(AUDIT, link(first, "Older entries")))
+    seen = [*first.context["cl"].result_list, *second.context["cl"].result_list]
+    assert (len(seen), set(seen)) == (3, set(made))
 
 
 def test_the_audit_trail_by_days_operator_and_notes(operator, settings):
