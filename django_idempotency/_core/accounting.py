@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from django.db import connections
+
 from .. import _settings, signals
 from .._db.hooks import when_committed
 from .._db.rows import Result
@@ -60,7 +62,8 @@ def account_for(
         **evidence,
     )
     status = result.status if result else None
-    when_committed(alias, partial(announce, signals.reconciled, record, alias, status, str(action)))
+    reconciled = partial(announce, signals.reconciled, record, alias, status, str(action))
+    when_committed(connections[alias], reconciled)
 
 
 def account_for_erased_user(note: str, by: object) -> None:

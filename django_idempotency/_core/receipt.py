@@ -60,7 +60,7 @@ def _block(work: Work, alias: str) -> Block:
 
 
 def _take_key(store: Store, block: Block, *, keep_open: bool) -> Row | None:
-    can_start_over = commits_at_once(store.alias)
+    can_start_over = commits_at_once(store.connection)
     try:
         block.begin()
         row = store.take_key()
@@ -112,7 +112,7 @@ def _write_receipt(attempt: Attempt, work: Work, store: Store, result: Result) -
     completed = partial(
         events.announce, signals.completed, store.claim, store.alias, result.status, attempt=attempt
     )
-    when_committed(store.alias, completed)
+    when_committed(store.connection, completed)
 
 
 def _roll_back(block: Block, attempt: Attempt, store: Store, ending: str) -> None:

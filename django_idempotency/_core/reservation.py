@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error
+from django.db import Error, connections
 
 from .. import _codes
 from .._db.errors import is_contention
@@ -47,7 +47,7 @@ def require_own_commits(work: Work, store: Store) -> None:
     # stored, and fail, a lost write would replay as a success.
     claim = store.claim
     for alias in (store.alias, *aliases_in_transaction()):
-        if not commits_at_once(alias, after_ending=work.blocks.get(alias)):
+        if not commits_at_once(connections[alias], after_ending=work.blocks.get(alias)):
             fix = (
                 "Put @idempotent on the class or above @api_view, and any atomic() inside the "
                 "handler."
@@ -107,5 +107,5 @@ def _roll_back(work: Work) -> None:
 
 
 def _save_notes(attempt: Attempt, store: Store) -> None:
-    if commits_at_once(store.alias):
+    if commits_at_once(connections[store.alias]):  # The note may come from another thread.
         with_retries(store.alias, partial(store.save_notes, attempt.notes))

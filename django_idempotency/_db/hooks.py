@@ -4,7 +4,6 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 _HOOK_RUNNERS = (
@@ -13,9 +12,8 @@ _HOOK_RUNNERS = (
 )
 
 
-def when_committed(alias: str, callback: Callable[[], object]) -> None:
+def when_committed(connection: Any, callback: Callable[[], object]) -> None:
     """Like `on_commit`, but ahead of hooks that may raise, and at once inside a TestCase."""
-    connection: Any = connections[alias]
     if not connection.atomic_blocks or connection.atomic_blocks[0]._from_testcase:
         callback()
     else:

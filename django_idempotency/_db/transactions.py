@@ -64,9 +64,8 @@ class Block:
             self.rollback()
 
 
-def commits_at_once(alias: str, after_ending: Block | None = None) -> bool:
+def commits_at_once(connection: Any, after_ending: Block | None = None) -> bool:
     """Whether a write would be durable at once. A TestCase's transaction does not count."""
-    connection = connections[alias]
     if not connection.in_atomic_block:
         # Asking a closed connection would open it.
         if connection.connection is None:
@@ -83,7 +82,7 @@ def with_retries(alias: str, write: Callable[[], _Result]) -> _Result:
             reconnect_if_lost(alias)
             return write()
         except Error as error:
-            if not (is_transient(error) and commits_at_once(alias)):
+            if not (is_transient(error) and commits_at_once(connections[alias])):
                 raise
         time.sleep(pause)
     reconnect_if_lost(alias)
@@ -105,6 +104,4 @@ def open_blocks(connection: Any) -> list[transaction.Atomic]:
 def aliases_in_transaction() -> list[str]:
     """Where this thread's writes would not be durable at once."""
     in_use = connections.all(initialized_only=True)
-    return [
-        each.alias for each in in_use if each.in_atomic_block and not commits_at_once(each.alias)
-    ]
+    return [each.alias for each in in_use if each.in_atomic_block and not commits_at_once(each)]
