@@ -9,10 +9,12 @@ from django.db import connection, connections
 from django.test import RequestFactory
 from django.urls import resolve
 
+from django_idempotency.maintenance import purge_expired
+from django_idempotency.models import Record
 from tests.support.seed import seed
 
-from . import upkeep
 from .harness import InProcessClient, interleaved_medians, new_key, print_table
+from .upkeep import beside_requests
 
 ADMIN = "/console/admin/django_idempotency"
 PAGES = {
@@ -70,6 +72,14 @@ class Table:
         return partial(call_command, "idempotency_status", stdout=StringIO())
 
 
+def measure_purge(table):
+    table.use()
+    expired = Record.objects.expired()
+    figures = beside_requests(table, "Purge", purge_expired, expired.count())
+    assert not expired.exists()
+    return figures
+
+
 def measure(postgres, sizes, rounds):
     original = connections["default"]
     tables = {size: Table(postgres, size) for size in sizes}
@@ -100,7 +110,7 @@ def measure(postgres, sizes, rounds):
     rows.append(["Bytes a record, with indexes", *(t.bytes_per_record for t in tables.values())])
     heading = ["Stored records", *(f"{size:,}" for size in sizes)]
     print_table("As the table grows.", heading, rows)
-    columns = [upkeep.measure(table) for table in tables.values()]
+    columns = [measure_purge(table) for table in tables.values()]
     rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
-    print_table("Upkeep beside traffic.", heading, rows)
+    print_table("The purge.", heading, rows)
     connections["default"] = original
