@@ -197,3 +197,10 @@ def test_the_reconciler_gets_it_once_the_client_has_had_its_chance(forsaken, set
     listed = run("reconcile_reservations", "--dry-run").splitlines()
     assert listed[1:] == ["0 indeterminate reservation(s).", "1 interrupted operation(s)."]
     assert "1 completed" in run("reconcile_reservations")
+
+
+def test_a_dry_run_does_not_call_it_interrupted_once_it_may_not_resume():
+    with stalled(lambda stall: resumable(lambda op: stall())()):
+        let_time_pass(hours=13)
+        call_command("reconcile_reservations", "--dry-run", stdout=(output := StringIO()))
+    assert output.getvalue().endswith("abandoned\n1 indeterminate reservation(s).\n")

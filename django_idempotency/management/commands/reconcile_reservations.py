@@ -47,7 +47,7 @@ class Command(BaseCommand):
     def _list(self, reservations: Iterator[tuple[str, Reservation]]) -> None:
         totals: Counter[str] = Counter()
         for kind, reservation in reservations:
-            stopped = "interrupted" if reservation.attempt else "abandoned"
+            stopped = kind if kind == "interrupted" else "abandoned"
             self._report(reservation, reservation.failure or stopped)
             totals[kind] += 1
         self.stdout.write(f"{totals['indeterminate']} indeterminate reservation(s).")
