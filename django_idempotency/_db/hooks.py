@@ -1,7 +1,7 @@
 """`on_commit` hooks, which Django offers no public way to reach or to recognise."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -18,6 +18,10 @@ def when_committed(connection: Any, callback: Callable[[], object]) -> None:
         callback()
     else:
         connection.run_on_commit.insert(0, (set(connection.savepoint_ids), callback, False))
+
+
+def commit_hooks(connection: Any) -> Iterator[Any]:
+    return (hook for _, hook, _ in connection.run_on_commit)
 
 
 def wrap_commit_hooks(connection: Any, wrap: Callable[[Any, bool], Callable[[], None]]) -> None:
