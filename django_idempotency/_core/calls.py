@@ -26,11 +26,8 @@ class Call(Work):
     def run(self) -> Ending:
         try:
             returned = self._function()
-        except exceptions.Retryable:
-            raise
         except exceptions.Refused as refusal:
-            # Our caller would take it for this operation's, which has run.
-            raise RuntimeError(f"An operation inside this one was refused: {refusal}") from refusal
+            raise self.as_failure(refusal)  # noqa: B904 (it is the error itself, or chained to it)
         self.keep(returned)
         return Ending.SUCCESS
 
@@ -42,6 +39,14 @@ class Call(Work):
 
     def result(self) -> Result:
         return self._result
+
+    def as_failure(self, error: Exception) -> Exception:
+        if not isinstance(error, exceptions.Refused) or isinstance(error, exceptions.Retryable):
+            return error
+        # Our caller would take it for this operation's, which has run.
+        failure = RuntimeError(f"An operation inside this one was refused: {error}")
+        failure.__cause__ = error
+        return failure
 
 
 def as_exception(refusal: TurnedAway, name: str) -> exceptions.Refused:
