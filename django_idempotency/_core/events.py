@@ -90,18 +90,27 @@ def announce_missing_key(
         reason=reason,
         actor=actor(),
     )
-    signals.key_missing.send_robust(signals.Event, event=event)
+    _send(signals.key_missing, event)
 
 
 def _log_and_send(signal: Signal, event: signals.Event) -> None:
     name, level = _NAMES_AND_LEVELS[signal]
     facts = event.view_name, event.request_id, event.command_id, event.status, event.reason
+    _emit(level, "%s: view=%s request_id=%s command_id=%s status=%s reason=%r", name, *facts)
+    _send(signal, event)
+
+
+def _send(signal: Signal, event: signals.Event) -> None:
+    try:
+        signal.send_robust(signals.Event, event=event)
+    except Exception as error:  # Django fails to log a receiver without a name, such as a partial.
+        _emit(logging.ERROR, "a receiver raised %s", dotted_name(error.__context__ or error))
+
+
+def _emit(level: int, message: str, *facts: object) -> None:
     # A project's log filter may raise, and must no more fail a committed request than a receiver.
     with suppress(Exception):
-        logger.log(
-            level, "%s: view=%s request_id=%s command_id=%s status=%s reason=%r", name, *facts
-        )
-    signal.send_robust(signals.Event, event=event)
+        logger.log(level, message, *facts)
 
 
 def log_store_failure(claim: Claim, error: Exception) -> None:
@@ -124,7 +133,7 @@ def log_late_result(claim: Claim) -> None:
 
 def log_undecryptable(claim: Claim, error: Exception) -> None:
     message = "could not open the record: view=%s request_id=%s digest=%s. %s"
-    logger.error(message, claim.view_name, claim.request_id, claim.digest, error)
+    _emit(logging.ERROR, message, claim.view_name, claim.request_id, claim.digest, error)
 
 
 def log_interruption(claim: Claim, failure: str) -> None:
@@ -133,4 +142,4 @@ def log_interruption(claim: Claim, failure: str) -> None:
 
 def _log(level: int, what: str, claim: Claim) -> None:
     message = "%s: view=%s request_id=%s command_id=%s"
-    logger.log(level, message, what, claim.view_name, claim.request_id, claim.command_id)
+    _emit(level, message, what, claim.view_name, claim.request_id, claim.command_id)
