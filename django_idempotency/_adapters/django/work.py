@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpResponseBase
 from django.views.generic.detail import SingleObjectMixin
 from django.views.generic.edit import BaseCreateView
 
+from ... import _settings, scopes
 from ..authorisation import AuthorisingWork
+from ..drf.views import has_authenticated
 from .placement import require_class_checks_outside
 
 
@@ -16,13 +19,24 @@ class DjangoWork(AuthorisingWork):
         require_class_checks_outside(self.view, self.request.method)
 
     def call_handler(self) -> HttpResponseBase:
+        for_guest = self._has_claimed_for_guest()
         response: object = super().call_handler()
+        if for_guest and has_authenticated(response):
+            raise ImproperlyConfigured(
+                f"{self.view_name} calls a DRF view that authenticates inside the protection, so "
+                "all its callers would share their keys. Decorate the DRF view instead."
+            )
         if not isinstance(response, HttpResponseBase):
             raise ValueError(
                 f"The view {self.view_name} returned {type(response).__name__}, not an "
                 "HttpResponse. A decorator that makes the response belongs below @idempotent."
             )
         return response
+
+    def _has_claimed_for_guest(self) -> bool:
+        scope = self.policy.scope or _settings.scope()
+        is_by_user = scope in (scopes.per_credential, scopes.per_user)
+        return is_by_user and self.attempt.key is not None and scope(self.request) == "anonymous"
 
     def rendered(self) -> HttpResponseBase:
         try:

@@ -1,0 +1,41 @@
+"""A protected Django function, inside which a DRF view does the authenticating."""
+
+import pytest
+from rest_framework.permissions import AllowAny, IsAuthenticated
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from django_idempotency import idempotent, scopes
+from tests.support.api import Caller, replayed
+
+pytestmark = pytest.mark.any_database
+
+
+class Pay(APIView):
+    permission_classes = [IsAuthenticated]
+
+    def post(self, request):
+        return Response({"payer": request.user.username}, status=201)
+
+
+def without_wraps(view):
+    return lambda request: view(request)
+
+
+def test_its_callers_do_not_pass_for_guests(mode, mount, alice, new_caller):
+    mount(idempotent(mode=mode)(without_wraps(Pay.as_view())))
+    first = alice.post()
+    assert not replayed(new_caller("bob").post())
+    assert not replayed(Caller().post())
+    assert "Decorate the DRF view" in str(first.exc_info[1])
+
+
+def test_a_scope_of_the_policys_own_may_tell_them_apart(mode, mount, alice):
+    protected = idempotent(mode=mode, scope=scopes.per_header("Authorization"))
+    mount(protected(without_wraps(Pay.as_view())))
+    assert (alice.post().status_code, replayed(alice.post())) == (201, True)
+
+
+def test_a_real_guest_is_served(mode, mount):
+    mount(idempotent(mode=mode)(without_wraps(Pay.as_view(permission_classes=[AllowAny]))))
+    assert (Caller().post().status_code, replayed(Caller().post())) == (201, True)
