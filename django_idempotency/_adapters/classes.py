@@ -122,9 +122,23 @@ def _wrap_handlers(view: Any) -> None:
 
         return wraps(handler)(async_protected if iscoroutinefunction(handler) else protected)
 
-    for name in _WRITE_HANDLERS:
-        if handler := getattr(view, name, None):
-            setattr(view, name, wrap(handler))
+    wrapped: dict[str, Any] = {}
+
+    def wrap_new() -> None:
+        for name in _WRITE_HANDLERS:
+            if (handler := getattr(view, name, None)) and handler is not wrapped.get(name):
+                wrapped[name] = wrap(handler)
+                setattr(view, name, wrapped[name])
+
+    wrap_new()
+    if is_drf_view(type(view)) and not iscoroutinefunction(inherited := view.initial):
+        # The last step before DRF looks the handler up. By then the view may have bound another.
+        def initial(*args: Any, **kwargs: Any) -> Any:
+            result = inherited(*args, **kwargs)
+            wrap_new()
+            return result
+
+        view.initial = initial
 
 
 class IdempotentMixin:

@@ -1,0 +1,37 @@
+"""A DRF view that picks its handler for each request, as by the API's version."""
+
+import pytest
+from rest_framework.views import APIView
+
+from django_idempotency import idempotent
+from tests.app.models import Entry
+from tests.support.api import create, replayed
+
+pytestmark = pytest.mark.any_database
+
+
+class Versioned(APIView):
+    def post(self, request):
+        raise NotImplementedError
+
+    def post_v2(self, request):
+        return create(request)
+
+
+class InInitial(Versioned):
+    def initial(self, request, *args, **kwargs):
+        super().initial(request, *args, **kwargs)
+        self.post = self.post_v2
+
+
+class InDispatch(Versioned):
+    def dispatch(self, request, *args, **kwargs):
+        self.post = self.post_v2
+        return super().dispatch(request, *args, **kwargs)
+
+
+@pytest.mark.parametrize("base", [InInitial, InDispatch])
+def test_the_handler_that_it_picks_is_protected(mode, atomic_requests, mount, alice, base):
+    mount(idempotent(mode=mode)(type("V", (base,), {})))
+    first, retry = alice.post(), alice.post()
+    assert (first.status_code, replayed(retry), Entry.objects.count()) == (201, True, 1)
