@@ -11,7 +11,15 @@ def is_drf_view(cls: type) -> bool:
 
 def is_anonymous(request: Any) -> bool:
     """A client with a token of its own is authenticated, though it is no user."""
-    return request.auth is None and not getattr(request.user, "is_authenticated", False)
+    from rest_framework.exceptions import AuthenticationFailed
+
+    try:
+        return request.auth is None and not getattr(request.user, "is_authenticated", False)
+    except AuthenticationFailed:
+        # The view put authentication off. If its handler asks, it must fail again.
+        for name in ("_authenticator", "_user", "_auth"):
+            vars(request).pop(name, None)
+        return True
 
 
 def has_authenticated(response: object) -> bool:

@@ -1,0 +1,44 @@
+"""A view that puts authentication off, as DRF allows, to admit a caller whose token is stale."""
+
+import pytest
+from django.urls import path
+from rest_framework.permissions import AllowAny
+from rest_framework.views import APIView
+
+from django_idempotency import presets, protect
+from tests.support.api import KEY, Caller, create, replayed
+
+pytestmark = pytest.mark.any_database
+
+
+@pytest.fixture
+def serve_lazily(mount):
+    def add(act):
+        class Lazy(APIView):
+            permission_classes = [AllowAny]
+
+            def perform_authentication(self, request):
+                pass
+
+            def post(self, request):
+                return act(request)
+
+        mount(protect([path("x/", Lazy.as_view())], presets.RESERVATION)[0].callback)
+
+    return add
+
+
+@pytest.mark.parametrize("key", [None, KEY])
+def test_a_stale_token_still_reaches_the_handler(serve_lazily, key):
+    serve_lazily(create)
+    assert Caller("Token stale").post(key=key).status_code == 201
+
+
+def test_a_handler_that_asks_for_the_user_still_refuses_it(serve_lazily):
+    serve_lazily(lambda request: request.user and create(request))
+    assert Caller("Token stale").post(key=None).status_code == 401
+
+
+def test_a_good_token_is_protected(serve_lazily, alice):
+    serve_lazily(create)
+    assert (alice.post().status_code, replayed(alice.post())) == (201, True)
