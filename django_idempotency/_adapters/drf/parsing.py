@@ -58,7 +58,11 @@ def _guarded_parser(request: Any) -> object:
     """The parser that DRF will pick for this request, if any, made to refuse deep nesting."""
     if not streams.announced_length(request._request):
         return None  # DRF would not ask, so a project's negotiator need not have an answer.
-    if (picked := request.negotiator.select_parser(request, request.parsers)) is not None:
+    try:
+        picked = request.negotiator.select_parser(request, request.parsers)
+    except Exception:
+        return None  # A handler that parses meets the same error. One that does not is spared it.
+    if picked is not None:
         guarded = _refusing_too_deep(picked)
         request.parsers = [guarded if each is picked else each for each in request.parsers]
     return picked
