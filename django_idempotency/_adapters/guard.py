@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from inspect import iscoroutine, unwrap
@@ -17,7 +17,7 @@ from .. import signals
 from .._core.context import as_current
 from .._core.events import logger
 from .._db.transactions import Block
-from .._http.atomic_requests import atomic_request_aliases, take_request_blocks
+from .._http.atomic_requests import atomic_request_aliases, request_blocks, take_request_blocks
 from .._http.attempts import attempt_of
 from .._http.headers import header
 from .._http.policy import Policy
@@ -25,7 +25,7 @@ from .._http.threads import in_own_thread, run_handler
 from .django.users import load_user
 from .drf.views import is_anonymous
 from .frameworks import function_blocks, opens_own_blocks, work_class
-from .marks import ROUTE_POLICY, FunctionView, Mark, handler_marks, policy_for
+from .marks import MARKS, ROUTE_POLICY, FunctionView, Mark, handler_marks, policy_for
 
 if TYPE_CHECKING:
     from .._http.work import ViewWork
@@ -182,7 +182,8 @@ def guarding(view: Any, request: Any) -> Iterator[Guard]:
     request's transactions, and makes the guard that any further decorators share.
     """
     if not isinstance(view, FunctionView):
-        yield Guard.of(view, request)
+        with _forgone_blocks(view, request):
+            yield Guard.of(view, request)
         return
     running, function = vars(request).setdefault(_RUNNING, {}), unwrap(view.function)
     if function in running:
@@ -195,6 +196,15 @@ def guarding(view: Any, request: Any) -> Iterator[Guard]:
             yield guard
     finally:
         del running[function]
+
+
+def _forgone_blocks(view: Any, request: Any) -> AbstractContextManager[None]:
+    """`wraps` can copy a function's takeover of ATOMIC_REQUESTS to a view that opens nothing."""
+    routed = getattr(request.resolver_match, "func", None)
+    is_copy = hasattr(routed, MARKS) and getattr(routed, "cls", None) is type(view)
+    if is_copy and not Guard.has_begun(view):
+        return request_blocks(routed, request)
+    return nullcontext()
 
 
 async def acall_guarded(
