@@ -2,27 +2,25 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial, wraps
-from typing import Any
+from functools import partial
 
 from django.db import Error
 from django.db.transaction import TransactionManagementError
 
 from .. import _codes, signals
 from .._db.errors import is_contention
-from .._db.hooks import commit_hooks, when_committed, wrap_commit_hooks
+from .._db.hooks import when_committed
 from .._db.rows import Result, Row
 from .._db.store import KeyTaken, Store
-from .._db.transactions import Block, commits_at_once, with_retries
+from .._db.transactions import Block, commits_at_once
 from .._db.watch import Watch
 from .._text import dotted_name
 from . import events, outcome
 from .attempt import Attempt
+from .commit_hooks import watch_hooks
 from .decision import claim_or_wait
 from .operation import Rules, TurnedAway
 from .work import Work
-
-_RECEIPTS = "_idempotency_receipts"
 
 
 def run(attempt: Attempt, rules: Rules, work: Work, store: Store) -> Row | None:
@@ -110,7 +108,7 @@ def _write_receipt(attempt: Attempt, work: Work, store: Store, result: Result) -
             "back or ended by raw SQL while the handler ran, or the connection was left on "
             "another schema."
         )
-    _watch_hooks(work, store)
+    watch_hooks(work, store)
     completed = partial(
         events.announce, signals.completed, store.claim, store.alias, result.status, attempt=attempt
     )
@@ -131,53 +129,3 @@ def _roll_back(block: Block, attempt: Attempt, store: Store, ending: str) -> Non
                 reason=failure,
                 attempt=attempt,
             )
-
-
-def _watch_hooks(work: Work, store: Store) -> None:
-    """A transaction's receipts share one wrapper for each hook, or thousands would nest."""
-    watched = (hook for hook in commit_hooks(store.connection) if _is_watched(hook))
-    receipts = getattr(next(watched, None), _RECEIPTS, [])
-    wrap_commit_hooks(store.connection, partial(_saving_its_failure, receipts))
-    receipts.append((work, store))
-
-
-def _is_watched(hook: Any) -> bool:
-    return _RECEIPTS in getattr(hook, "__dict__", ())  # A mock or a proxy has any attribute.
-
-
-def _saving_its_failure(
-    receipts: list[tuple[Work, Store]], hook: Any, robust: bool
-) -> Callable[[], None]:
-    if _is_watched(hook):
-        return hook
-    earlier = len(receipts)  # These had ended before the hook was added.
-
-    @wraps(hook)
-    def run_hook() -> None:
-        try:
-            hook()
-        except Exception as error:
-            if robust:
-                raise  # Django logs it and goes on to the next hook.
-            failure = error
-            for work, store in receipts[earlier:]:
-                _save_hook_failure(store, hook, error)
-                # The commit may be that of an outer transaction, long after the core has returned.
-                failure = work.as_failure(failure)
-            raise failure  # noqa: B904 (it is the error itself, or chained to it)
-        except BaseException as error:  # Such as CancelledError, when an ASGI client hangs up.
-            for _, store in receipts[earlier:]:
-                _save_hook_failure(store, hook, error)
-            raise
-
-    setattr(run_hook, _RECEIPTS, receipts)
-    return run_hook
-
-
-def _save_hook_failure(store: Store, hook: Any, error: BaseException) -> None:
-    failure = f"{dotted_name(error)} ({dotted_name(getattr(hook, 'func', hook))})"
-    try:
-        with_retries(store.alias, partial(store.mark_hook_failed, failure))
-    except Error as store_error:
-        events.log_store_failure(store.claim, store_error)
-    events.log_hook_failure(store.claim, failure)
