@@ -1,6 +1,7 @@
 """A protected Django function, inside which a DRF view does the authenticating."""
 
 import pytest
+from django.http import JsonResponse
 from rest_framework.permissions import AllowAny, IsAuthenticated
 from rest_framework.response import Response
 from rest_framework.views import APIView
@@ -28,6 +29,16 @@ def test_its_callers_do_not_pass_for_guests(mode, mount, alice, new_caller):
     assert not replayed(new_caller("bob").post())
     assert not replayed(Caller().post())
     assert "Decorate the DRF view" in str(first.exc_info[1])
+
+
+def test_nor_if_the_response_is_made_anew_or_the_scope_has_more_parts(mode, mount, alice):
+    def proxy(request):
+        return JsonResponse(Pay.as_view()(request).data)
+
+    scope = scopes.combine(scopes.per_user, scopes.shared("shop"))
+    mount(idempotent(mode=mode, scope=scope)(proxy))
+    assert "Decorate the DRF view" in str(alice.post().exc_info[1])
+    assert not replayed(Caller().post())
 
 
 def test_a_scope_of_the_policys_own_may_tell_them_apart(mode, mount, alice):

@@ -9,7 +9,8 @@ from django.views.generic.edit import BaseCreateView
 
 from ... import _settings, scopes
 from ..authorisation import AuthorisingWork
-from ..drf.views import has_authenticated
+from ..drf.callers import scope_parts
+from ..drf.views import is_anonymous
 from .placement import require_class_checks_outside
 
 
@@ -21,7 +22,8 @@ class DjangoWork(AuthorisingWork):
     def call_handler(self) -> HttpResponseBase:
         for_guest = self._has_claimed_for_guest()
         response: object = super().call_handler()
-        if for_guest and has_authenticated(response):
+        # DRF leaves its user and its `auth` on Django's request too.
+        if for_guest and hasattr(self.request, "auth") and not is_anonymous(self.request):
             raise ImproperlyConfigured(
                 f"{self.view_name} calls a DRF view that authenticates inside the protection, so "
                 "all its callers would share their keys. Decorate the DRF view instead."
@@ -34,9 +36,12 @@ class DjangoWork(AuthorisingWork):
         return response
 
     def _has_claimed_for_guest(self) -> bool:
-        scope = self.policy.scope or _settings.scope()
-        is_by_user = scope in (scopes.per_credential, scopes.per_user)
-        return is_by_user and self.attempt.key is not None and scope(self.request) == "anonymous"
+        parts = scope_parts(self.policy.scope or _settings.scope())
+        is_by_user = any(part in (scopes.per_credential, scopes.per_user) for part in parts)
+        if not (is_by_user and self.attempt.key):
+            return False
+        user, credential = self.caller()
+        return credential is None and not getattr(user, "is_authenticated", False)
 
     def rendered(self) -> HttpResponseBase:
         try:

@@ -22,12 +22,6 @@ def is_anonymous(request: Any) -> bool:
         return True
 
 
-def has_authenticated(response: object) -> bool:
-    """Whether this comes from a DRF view that found out who is calling."""
-    request = (getattr(response, "renderer_context", None) or {}).get("request")
-    return getattr(request, "_authenticator", None) is not None  # The public one authenticates.
-
-
 def view_and_request(*candidates: object) -> tuple[Any, Any] | None:
     from rest_framework.request import Request
 
