@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, wraps
-from inspect import getmembers_static
+from inspect import getmembers_static, ismethod
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
@@ -111,34 +111,33 @@ def begin_dispatch(view: Any, request: HttpRequest) -> None:
 
 
 def _wrap_handlers(view: Any) -> None:
-    def wrap(handler: Callable[..., Any]) -> Callable[..., Any]:
-        def protected(request: Any, *args: Any, **kwargs: Any) -> Any:
-            guard = Guard.of(view, request)
-            return guard.call(request, partial(handler, request, *args, **kwargs))
+    for name in _WRITE_HANDLERS:
+        if handler := getattr(view, name, None):
+            setattr(view, name, _guarded(view, handler))
+    if is_drf_view(type(view)) and not iscoroutinefunction(view.initial):
+        view.initial = partial(_initial, view, view.initial)
 
-        async def async_protected(request: Any, *args: Any, **kwargs: Any) -> Any:
-            guard = Guard.of(view, request)
-            return await guard.acall(request, partial(handler, request, *args, **kwargs))
 
-        return wraps(handler)(async_protected if iscoroutinefunction(handler) else protected)
+def _initial(view: Any, inherited: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """DRF looks up the handler next. By now the view may have put another method in its place."""
+    result = inherited(*args, **kwargs)
+    for name in _WRITE_HANDLERS:
+        # Not a wrapper around ours: it may check access, which a replay must not skip.
+        if ismethod(handler := vars(view).get(name)) and not hasattr(handler, MARKS):
+            setattr(view, name, _guarded(view, handler))
+    return result
 
-    wrapped: dict[str, Any] = {}
 
-    def wrap_new() -> None:
-        for name in _WRITE_HANDLERS:
-            if (handler := getattr(view, name, None)) and handler is not wrapped.get(name):
-                wrapped[name] = wrap(handler)
-                setattr(view, name, wrapped[name])
+def _guarded(view: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
+    def protected(request: Any, *args: Any, **kwargs: Any) -> Any:
+        guard = Guard.of(view, request)
+        return guard.call(request, partial(handler, request, *args, **kwargs))
 
-    wrap_new()
-    if is_drf_view(type(view)) and not iscoroutinefunction(inherited := view.initial):
-        # The last step before DRF looks the handler up. By then the view may have bound another.
-        def initial(*args: Any, **kwargs: Any) -> Any:
-            result = inherited(*args, **kwargs)
-            wrap_new()
-            return result
+    async def async_protected(request: Any, *args: Any, **kwargs: Any) -> Any:
+        guard = Guard.of(view, request)
+        return await guard.acall(request, partial(handler, request, *args, **kwargs))
 
-        view.initial = initial
+    return wraps(handler)(async_protected if iscoroutinefunction(handler) else protected)
 
 
 class IdempotentMixin:

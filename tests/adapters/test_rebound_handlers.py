@@ -1,6 +1,7 @@
 """A DRF view that picks its handler for each request, as by the API's version."""
 
 import pytest
+from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from django_idempotency import idempotent
@@ -35,3 +36,23 @@ def test_the_handler_that_it_picks_is_protected(mode, atomic_requests, mount, al
     mount(idempotent(mode=mode)(type("V", (base,), {})))
     first, retry = alice.post(), alice.post()
     assert (first.status_code, replayed(retry), Entry.objects.count()) == (201, True, 1)
+
+
+def test_a_check_that_it_puts_around_the_handler_also_meets_a_retry(mode, mount, alice):
+    def checked(handler):
+        return lambda request: handler(request) if allowed else Response(status=403)
+
+    @mount
+    @idempotent(mode=mode)
+    class Checking(APIView):
+        def initial(self, request):
+            super().initial(request)
+            self.post = checked(self.post)
+
+        def post(self, request):
+            return create(request)
+
+    allowed = True
+    assert alice.post().status_code == 201
+    allowed = False
+    assert alice.post().status_code == 403
