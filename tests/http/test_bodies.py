@@ -16,7 +16,6 @@ from django.test import Client
 from django.urls import clear_url_caches
 from rest_framework.authentication import SessionAuthentication
 from rest_framework.generics import ListCreateAPIView
-from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.permissions import BasePermission
 from rest_framework.response import Response
 
@@ -303,13 +302,3 @@ def test_a_form_is_the_same_request_whether_or_not_it_was_parsed_first(serve, al
     parsed = {"content_type": FORM, "headers": {"X-Parse": "1"}}
     assert replayed(alice.post("to=Jos%C3%A9&csrfmiddlewaretoken=y", **parsed))
     assert refusal(alice.post("to=Jose", **parsed)) == (409, "conflict")
-
-
-def test_a_request_without_a_body_needs_no_parser(mode, serve, alice):
-    class RenderersOnly(BaseContentNegotiation):
-        def select_renderer(self, request, renderers, format_suffix=None):
-            return renderers[0], renderers[0].media_type
-
-    handler = serve(view={"content_negotiation_class": RenderersOnly})
-    first, retry = alice.post(b""), alice.post(b"")
-    assert (first.status_code, replayed(retry), handler.runs) == (201, True, 1)

@@ -18,8 +18,9 @@ class FirstParser(RenderersOnly):
         return parsers[0]
 
 
+@pytest.mark.parametrize("body", [b"", b"{}"])
 @pytest.mark.parametrize("negotiator", [RenderersOnly, FirstParser])
-def test_a_body_that_is_never_parsed_needs_no_parser(mode, serve, alice, negotiator):
+def test_a_body_that_is_never_parsed_needs_no_parser(mode, serve, alice, negotiator, body):
     handler = serve(view={"content_negotiation_class": negotiator, "parser_classes": []})
-    first, retry = alice.post(), alice.post()
+    first, retry = alice.post(body), alice.post(body)
     assert (first.status_code, replayed(retry), handler.runs) == (201, True, 1)

@@ -35,13 +35,13 @@ def fingerprint(
     key_is_taken: Callable[[], bool] = lambda: False,
 ) -> str:
     with _as_parse_errors():
-        fingerprinter = _Fingerprinter(request, _guarded_parser(request), key_is_taken)
+        fingerprinter = _Fingerprinter(request, _pick_and_guard_parser(request), key_is_taken)
         return fingerprinter.fingerprint(partial(custom, request) if custom else None)
 
 
 def call_key_from(key_from: Callable[[Request], object], request: Request) -> object:
     """A body that was cut before its key must not pass for one without a key."""
-    _guarded_parser(request)
+    _pick_and_guard_parser(request)
     with _as_parse_errors(), streams.whole_if_read(request._request):
         return key_from(request)
 
@@ -54,10 +54,8 @@ def _as_parse_errors() -> Iterator[None]:
         raise ParseError(str(error)) from None
 
 
-def _guarded_parser(request: Any) -> object:
-    """The parser that DRF will pick for this request, if any, made to refuse deep nesting."""
-    if not streams.announced_length(request._request):
-        return None  # DRF would not ask, so a project's negotiator need not have an answer.
+def _pick_and_guard_parser(request: Any) -> object:
+    """The parser that DRF will pick, if any. The request gets a copy that refuses deep nesting."""
     try:
         picked = request.negotiator.select_parser(request, request.parsers)
     except Exception:
