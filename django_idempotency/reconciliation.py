@@ -77,12 +77,12 @@ def release(
     stored = _as_read(reservation)
     stopped = stored.stopped()
     # A worker that failed since the record was read may have had its effect since then, too.
-    failed = stopped.exclude(ABANDONED).filter(state=reservation.state)
+    surely_ended = stopped.exclude(ABANDONED).filter(state=reservation.state)
     notes = reservation.notes  # If they were deferred, they cannot be read after the DELETE.
     with transaction.atomic(stored.db):
         if reservation.resume_within:
             _allow_resuming(reservation, reached)
-        elif not delete_rows(stopped if worker_stopped else failed):
+        elif not delete_rows(stopped if worker_stopped else surely_ended):
             if stored.abandoned().exists():
                 raise WorkerMayBeRunning(
                     f"The worker of {reservation.command_id} never reported back. "

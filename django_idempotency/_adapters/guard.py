@@ -200,7 +200,7 @@ def guarding(view: Any, request: Any) -> Iterator[Guard]:
 
 def _forgone_blocks(view: Any, request: Any) -> AbstractContextManager[None]:
     """`wraps` can copy a function's takeover of ATOMIC_REQUESTS to a view that opens nothing."""
-    routed = getattr(request.resolver_match, "func", None)
+    routed: Any = getattr(request.resolver_match, "func", None)
     is_copy = hasattr(routed, MARKS) and getattr(routed, "cls", None) is type(view)
     if is_copy and not Guard.has_begun(view):
         return request_blocks(routed, request)
