@@ -63,8 +63,9 @@ def real_transactions(request, django_db_setup, django_db_blocker):
                 transaction.atomic(alias),
                 database.cursor() as cursor,
             ):
-                for table in django_db_setup:
-                    cursor.execute(f"DELETE FROM {table}")
+                deletes = [f"DELETE FROM {table}" for table in django_db_setup]
+                for sql in [";".join(deletes)] if database.vendor == "postgresql" else deletes:
+                    cursor.execute(sql)
 
 
 @pytest.fixture(params=["receipt", "reservation"])

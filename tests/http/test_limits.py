@@ -43,6 +43,7 @@ def capped(function, cpu_seconds, memory=150 * MB):
 
 
 @pytest.mark.parametrize("content_type", ["multipart/form-data; boundary=b", "application/json"])
+@pytest.mark.slow
 def test_a_200_mb_upload_adds_under_20_mb(serve, alice, content_type):
     is_multipart = content_type.startswith("multipart")
     view = {} if is_multipart else {"parser_classes": [FileUploadParser]}
@@ -99,6 +100,7 @@ def test_json_a_million_deep_is_refused_unclaimed(mode, serve, alice):
 
 
 @pytest.mark.parametrize("first", ["0", "-0"], ids=["the quick way", "value by value"])
+@pytest.mark.slow
 def test_10_mb_of_a_type_that_the_handler_refuses_or_ignores(serve, alice, first):
     serve(lambda request: Response(request.data if request.GET else None))
     post = partial(alice.post, f"[{first}{',0' * 5 * MB}]", content_type="application/vnd.x+json")

@@ -56,6 +56,7 @@ def written_in_parts(request):
     ],
     ids=["object", "list", "parts"],
 )
+@pytest.mark.slow
 def test_a_response_too_large_to_store_takes_no_more_memory(mode, serve, alice, settings, act):
     def peak(method):
         tracemalloc.start()

@@ -244,6 +244,7 @@ def test_the_views_survive_a_crash_anywhere(ledger, alice, view):
 
 
 @pytest.mark.any_database
+@pytest.mark.slow
 def test_the_demo_runs_twice_and_serves(tmp_path, program):
     environment = {**os.environ, "EXAMPLE_DATA_DIR": str(tmp_path), "DATABASE_URL": ""}
     del environment["DJANGO_SETTINGS_MODULE"]

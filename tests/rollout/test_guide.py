@@ -84,6 +84,7 @@ def test_under_a_receipt_a_4xx_without_a_key_rolls_back(fields, kept, route, pol
     assert (alice.post(key=None).status_code, Entry.objects.count()) == (402, kept)
 
 
+@pytest.mark.slow
 def test_the_browsable_api_sends_keys(route, settings, tmp_path, program, client, alice):
     class Browsable(Entries):
         authentication_classes = [SessionAuthentication]
