@@ -46,8 +46,14 @@ def test_a_seed_fixes_the_history_however_many_processes_play_it(simulate):
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught_and_its_seed_replays(simulate, bug):
-    output = simulate(f"--plant {bug} --checkouts 30 --operations 50000", fails=True)
-    verdict = output[output.index("FAILED") :]
-    assert "Error" not in verdict  # The model objects, rather than the planted code breaking.
+    def verdict_from(seed):
+        options = f"--plant {bug} --seed {seed} --checkouts 30 --operations 50000"
+        output = simulate(options, fails=True)
+        return output[output.index("FAILED") :]
+
+    # The model must object. In some rounds the planted code runs into a primary key before that.
+    verdicts = map(verdict_from, range(0, 500, 100))
+    verdict = next((each for each in verdicts if "Error" not in each), None)
+    assert verdict
     replay = verdict.partition("Replay it with ")[2]
     assert simulate(f"--plant {bug} {replay}", fails=True).endswith(verdict)
