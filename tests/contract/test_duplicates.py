@@ -107,6 +107,8 @@ def test_an_expired_key_runs_once_beside_a_purge(mode, atomic_requests, serve, a
     handler = serve()
     for runs in range(1, 4):
         *responses, _ = at_once(alice.post, alice.post, maintenance.purge_expired)
+        if all(response.status_code == 503 for response in responses):
+            responses.append(alice.post())  # Both met the purge's lock, and were told to retry.
         assert handler.runs == runs
         assert {201} <= {response.status_code for response in responses} <= {201, 503}
         let_time_pass(days=2)
