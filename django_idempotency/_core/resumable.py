@@ -57,7 +57,7 @@ def _take_key(
         steps.resume(reached)
     except BaseException:
         store.give_back()
-        store.claim = unheld
+        store.claim, store.took_over = unheld, False
         raise
     attempt.command_id = store.claim.command_id
     return None

@@ -40,14 +40,17 @@ class Steps:
 
     def resume(self, reached: Collection[str]) -> None:
         """Take up what the earlier attempts left. Raises `TurnedAway` if a step is in the way."""
-        self._earlier, waived, self._attempt.notes = self._lease.read_back()
-        self._unreached = [name for name in self._earlier if name not in {*waived, *reached}]
-        if self._lease.is_lost:
+        lease = Lease(self._store)
+        earlier, waived, notes = lease.read_back()
+        if lease.is_lost:
             raise TurnedAway(_codes.IN_PROGRESS)
-        for row in self._earlier.values():
+        for row in earlier.values():
             if row.state in UNRESOLVED and row.mode != Mode.RESUMABLE:
                 is_alive = row.state == State.RUNNING and not row.is_abandoned
                 raise TurnedAway(_codes.IN_PROGRESS if is_alive else _codes.INDETERMINATE, row)
+        # Not sooner: an attempt that waits its turn may find the key expired, and begin afresh.
+        self._lease, self._earlier, self._attempt.notes = lease, earlier, notes
+        self._unreached = [name for name in earlier if name not in {*waived, *reached}]
 
     @property
     def have_begun(self) -> bool:
