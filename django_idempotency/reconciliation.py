@@ -14,7 +14,7 @@ from ._core import resuming, values
 from ._core.accounting import account_for, account_for_erased_user, require_note, stored_record
 from ._db import erasing
 from ._db.rows import Result
-from ._db.writes import completion, delete_rows, sealed
+from ._db.writes import completion, delete_rows, expire_if_orphaned, sealed
 from ._http.given_response import given_response
 from ._http.identity import actor, caller_id
 from ._ids import new_id
@@ -114,13 +114,13 @@ def complete(
     columns = completion(
         reservation, sealed(reservation, given), hidden=_is_hidden(reservation, object_hidden)
     )
-    if reservation.operation_id and reservation.operation is None:
-        columns["expires_at"] = UtcNow()  # A step is purged with its operation, but that is gone.
     stored = _as_read(reservation)
     with transaction.atomic(stored.db):
         if not stored.stopped().update(**columns, attempt=reservation.attempt and new_id()):
             raise _changed(reservation)
         _require_no_new_step(reservation)
+        if reservation.operation_id:
+            expire_if_orphaned(stored_record(reservation), reservation.operation_id)
         _account_for_completion(reservation, note, by, given, reservation.notes)
 
 

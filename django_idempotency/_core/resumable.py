@@ -32,6 +32,9 @@ def run(
         if attempt.is_late:
             raise TurnedAway(_codes.IN_PROGRESS) from error
         raise
+    finally:
+        if attempt.is_late:
+            steps.end_late()
     if attempt.is_late:
         raise TurnedAway(_codes.IN_PROGRESS)
     if not (row or attempt.is_stored or attempt.no_effect or stepped.has_failed):

@@ -1,6 +1,7 @@
 """The steps of one attempt: each is an operation of its own, and together they keep to a path."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -8,6 +9,7 @@ from threading import Lock
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
+from django.db import Error
 from django.db.transaction import TransactionManagementError
 
 from .. import _codes, _ids, exceptions, signals
@@ -78,6 +80,11 @@ class Steps:
         if self._unreached:
             name = self._unreached[0]
             raise self._stop_for_good(f"an attempt did not reach the earlier step {name!r}")
+
+    def end_late(self) -> None:
+        if self.have_begun:
+            with suppress(Error):  # Housekeeping must not change what the caller is told.
+                self._lease.expire_orphans()
 
     def _require_allowed(self, name: str) -> None:
         if self.refusal:

@@ -10,7 +10,7 @@ from .. import _ids
 from ..models import Mode, Record, State, UtcNow
 from .rows import Claim, Result, Row, Sealed
 from .store import UNCOMMITTED, Store, as_rows
-from .writes import completion
+from .writes import completion, expire_if_orphaned
 
 
 class Lease:
@@ -49,6 +49,13 @@ class Lease:
         names = {"step_names": self.step_names} if beginning else {}
         self.is_lost = not self.store.running().update(abandon_at=UtcNow() + length, **names)
         return not self.is_lost
+
+    def expire_orphans(self) -> None:
+        """Once it is lost: a reservation step may have finished after its operation had gone."""
+        command_id = self.store.claim.command_id
+        digests = _ids.step_digests(command_id, self.step_names)
+        steps = Record.objects.using(self.store.alias).filter(digest__in=digests)
+        expire_if_orphaned(steps, command_id)
 
 
 class StepStore(Store):

@@ -76,6 +76,14 @@ def delete_rows(queryset: Any) -> int:
     return queryset._raw_delete(queryset.db)
 
 
+def expire_if_orphaned(steps: Any, operation_id: object) -> None:
+    """A step is purged with its operation, so one that finishes after that needs its own expiry."""
+    operation = Record.objects.using(steps.db).filter(command_id=operation_id)
+    # An expired operation counts as gone, since a purge may be deleting it just now.
+    if not operation.exclude(expires_at__lte=UtcNow()).exists():
+        steps.filter(state__in=FINISHED).update(expires_at=UtcNow())
+
+
 def finished_steps(operations: Any) -> Iterator[Any]:
     """Querysets that together hold the finished steps of these operations."""
     with_steps = operations.filter(step_names__isnull=False).values_list("command_id", "step_names")

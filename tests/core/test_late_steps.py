@@ -6,10 +6,11 @@ from datetime import timedelta
 import pytest
 
 from django_idempotency import reconciliation
+from django_idempotency.maintenance import purge_expired
 from django_idempotency.models import Reservation
 from tests.app.models import Entry
 from tests.support.api import let_time_pass
-from tests.support.checkout import A_WHILE, operation, resumable, stalled, write
+from tests.support.checkout import A_WHILE, operation, resumable, stalled, step, write
 
 A_DAY = timedelta(days=1)
 
@@ -25,6 +26,28 @@ def stall_in_the_mail(stall):
 
 def close_the_operation():
     reconciliation.complete(operation(), result=None, note="Cancelled.")
+
+
+@pytest.mark.parametrize("purged_meanwhile", [True, False])
+def test_it_is_purged_like_its_operation(purged_meanwhile):
+    with stalled(stall_in_the_mail):
+        let_time_pass(minutes=6)
+        close_the_operation()
+        let_time_pass(hours=1)
+        if purged_meanwhile:
+            assert purge_expired().deleted == 1
+    let_time_pass(seconds=1)
+    purge_expired()
+    assert not Reservation.objects.exists()
+
+
+def test_it_stays_for_as_long_as_its_operation():
+    with stalled(stall_in_the_mail):
+        let_time_pass(minutes=6)
+        close_the_operation()
+    let_time_pass(seconds=1)
+    assert purge_expired().deleted == 0
+    assert (step("mail").state, step("mail").expires_at) == ("completed", None)
 
 
 @pytest.fixture
