@@ -2,10 +2,13 @@
 
 import pytest
 from django.urls import path
+from rest_framework.authentication import TokenAuthentication
+from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.permissions import AllowAny
 from rest_framework.views import APIView
 
 from django_idempotency import presets, protect
+from tests.app.models import Entry
 from tests.support.api import KEY, Caller, create, replayed
 
 pytestmark = pytest.mark.any_database
@@ -13,7 +16,7 @@ pytestmark = pytest.mark.any_database
 
 @pytest.fixture
 def serve_lazily(mount):
-    def add(act):
+    def add(act, **attributes):
         class Lazy(APIView):
             permission_classes = [AllowAny]
 
@@ -23,7 +26,7 @@ def serve_lazily(mount):
             def post(self, request):
                 return act(request)
 
-        mount(protect([path("x/", Lazy.as_view())], presets.RESERVATION)[0].callback)
+        mount(protect([path("x/", Lazy.as_view(**attributes))], presets.RESERVATION)[0].callback)
 
     return add
 
@@ -42,3 +45,18 @@ def test_a_handler_that_asks_for_the_user_still_refuses_it(serve_lazily):
 def test_a_good_token_is_protected(serve_lazily, alice):
     serve_lazily(create)
     assert (alice.post().status_code, replayed(alice.post())) == (201, True)
+
+
+def test_a_retry_that_is_refused_for_a_moment_does_not_run_unprotected(serve_lazily, alice):
+    outages = []
+
+    class Remote(TokenAuthentication):
+        def authenticate(self, request):
+            if outages:
+                raise outages.pop()
+            return super().authenticate(request)
+
+    serve_lazily(lambda request: request.user and create(request), authentication_classes=[Remote])
+    assert alice.post().status_code == 201
+    outages.append(AuthenticationFailed("The identity provider did not answer."))
+    assert (alice.post().status_code, Entry.objects.count()) == (401, 1)

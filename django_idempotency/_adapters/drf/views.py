@@ -15,11 +15,21 @@ def is_anonymous(request: Any) -> bool:
 
     try:
         return request.auth is None and not getattr(request.user, "is_authenticated", False)
-    except AuthenticationFailed:
-        # The view put authentication off. If its handler asks, it must fail again.
+    except AuthenticationFailed as refusal:
+        # The view put authentication off. If its handler asks, it must fail again: a second try
+        # might succeed, and the user's write would then run unprotected.
+        request.authenticators = [_Refusing(refusal)]
         for name in ("_authenticator", "_user", "_auth"):
             vars(request).pop(name, None)
         return True
+
+
+class _Refusing:
+    def __init__(self, refusal: Exception) -> None:
+        self._refusal = refusal
+
+    def authenticate(self, request: Any) -> None:
+        raise self._refusal
 
 
 def view_and_request(*candidates: object) -> tuple[Any, Any] | None:
