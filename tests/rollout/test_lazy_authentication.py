@@ -1,8 +1,9 @@
 """A view that puts authentication off, as DRF allows, to admit a caller whose token is stale."""
 
 import pytest
+from django.test import Client
 from django.urls import path
-from rest_framework.authentication import TokenAuthentication
+from rest_framework.authentication import SessionAuthentication, TokenAuthentication
 from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.permissions import AllowAny
 from rest_framework.views import APIView
@@ -60,3 +61,13 @@ def test_a_retry_that_is_refused_for_a_moment_does_not_run_unprotected(serve_laz
     assert alice.post().status_code == 201
     outages.append(AuthenticationFailed("The identity provider did not answer."))
     assert (alice.post().status_code, Entry.objects.count()) == (401, 1)
+
+
+@pytest.mark.parametrize(
+    ("act", "status"), [(create, 201), (lambda request: request.user and create(request), 403)]
+)
+def test_a_session_needs_a_csrf_token_only_if_the_handler_asks(serve_lazily, alice, act, status):
+    serve_lazily(act, authentication_classes=[SessionAuthentication])
+    browser = Client(enforce_csrf_checks=True)
+    browser.force_login(alice.user)
+    assert browser.post("/x/").status_code == status

@@ -11,11 +11,11 @@ def is_drf_view(cls: type) -> bool:
 
 def is_anonymous(request: Any) -> bool:
     """A client with a token of its own is authenticated, though it is no user."""
-    from rest_framework.exceptions import AuthenticationFailed
+    from rest_framework.exceptions import AuthenticationFailed, PermissionDenied
 
     try:
         return request.auth is None and not getattr(request.user, "is_authenticated", False)
-    except AuthenticationFailed as refusal:
+    except (AuthenticationFailed, PermissionDenied) as refusal:
         # The view put authentication off. If its handler asks, it must fail again: a second try
         # might succeed, and the user's write would then run unprotected.
         request.authenticators = [_Refusing(refusal)]
