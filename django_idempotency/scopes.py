@@ -32,6 +32,8 @@ __all__ = ["combine", "per_credential", "per_header", "per_user", "shared"]
 _ALLOW_ANY = "rest_framework.permissions.AllowAny"
 # On a request to a protected ninja operation: whether the operation has `auth`.
 _AUTH_NAMES_CALLER = "_idempotency_auth_names_caller"
+# On a request that was given an anonymous caller's scope.
+_TAKEN_FOR_GUEST = "_idempotency_taken_for_guest"
 
 
 def per_credential(request: Request) -> str:
@@ -101,6 +103,7 @@ def _per_visitor(request: Request) -> str:
         return _evaluate(_settings.scope(), request)
     if not (secret := forms.verified_csrf_secret(request)):
         raise refusals.visitor_unknown()
+    setattr(request, _TAKEN_FOR_GUEST, True)
     return f"csrf:{secret}"
 
 
@@ -171,4 +174,5 @@ def _anonymous(request: Any) -> str:
         raise refusals.key_guessable()
     if keys.is_placeholder(request.idempotency.key):
         raise refusals.key_is_placeholder()
+    setattr(request, _TAKEN_FOR_GUEST, True)
     return "anonymous"

@@ -41,6 +41,14 @@ def test_nor_if_the_response_is_made_anew_or_the_scope_has_more_parts(mode, moun
     assert not replayed(Caller().post())
 
 
+def test_nor_if_a_scope_of_the_projects_own_calls_ours(mode, mount, alice, new_caller):
+    protected = idempotent(mode=mode, scope=lambda request: f"shop:{scopes.per_user(request)}")
+    mount(protected(without_wraps(Pay.as_view())))
+    first = alice.post()
+    assert not replayed(new_caller("bob").post())
+    assert "Decorate the DRF view" in str(first.exc_info[1])
+
+
 def test_a_scope_of_the_policys_own_may_tell_them_apart(mode, mount, alice):
     protected = idempotent(mode=mode, scope=scopes.per_header("Authorization"))
     mount(protected(without_wraps(Pay.as_view())))

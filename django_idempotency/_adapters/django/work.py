@@ -7,9 +7,8 @@ from django.http import HttpResponseBase
 from django.views.generic.detail import SingleObjectMixin
 from django.views.generic.edit import BaseCreateView
 
-from ... import _settings, scopes
+from ... import scopes
 from ..authorisation import AuthorisingWork
-from ..drf.callers import scope_parts
 from ..drf.views import is_anonymous
 from .placement import require_class_checks_outside
 
@@ -20,7 +19,7 @@ class DjangoWork(AuthorisingWork):
         require_class_checks_outside(self.view, self.request.method)
 
     def call_handler(self) -> HttpResponseBase:
-        for_guest = self._has_claimed_for_guest()
+        for_guest = self.attempt.key and hasattr(self.request, scopes._TAKEN_FOR_GUEST)
         response: object = super().call_handler()
         # DRF leaves its user and its `auth` on Django's request too.
         if for_guest and hasattr(self.request, "auth") and not is_anonymous(self.request):
@@ -34,14 +33,6 @@ class DjangoWork(AuthorisingWork):
                 "HttpResponse. A decorator that makes the response belongs below @idempotent."
             )
         return response
-
-    def _has_claimed_for_guest(self) -> bool:
-        parts = scope_parts(self.policy.scope or _settings.scope())
-        is_by_user = any(part in (scopes.per_credential, scopes.per_user) for part in parts)
-        if not (is_by_user and self.attempt.key):
-            return False
-        user, credential = self.caller()
-        return credential is None and not getattr(user, "is_authenticated", False)
 
     def rendered(self) -> HttpResponseBase:
         try:
