@@ -21,6 +21,7 @@ from .wrappers import written_handler
 
 _WRITE_HANDLERS = tuple(method.lower() for method in WRITE_METHODS)
 _ENTRY_POINTS = {"create", "update", "partial_update", "destroy", *_WRITE_HANDLERS}
+_GUARDED = "_idempotency_guarded"
 
 
 def protect_class(cls: Any) -> None:
@@ -122,13 +123,23 @@ def _initial(view: Any, inherited: Callable[..., Any], /, *args: Any, **kwargs: 
     """DRF looks up the handler next. By now the view may have put another method in its place."""
     result = inherited(*args, **kwargs)
     for name in _WRITE_HANDLERS:
-        # Not a wrapper around ours: it may check access, which a replay must not skip.
-        if ismethod(handler := vars(view).get(name)) and not hasattr(handler, MARKS):
+        if _is_unguarded_method(handler := vars(view).get(name)):
             setattr(view, name, _guarded(view, handler))
     return result
 
 
-def _guarded(view: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
+def _is_unguarded_method(handler: Any) -> bool:
+    """Not a wrapper around ours: it may check access, which a replay must not skip."""
+    if handler is None or hasattr(handler, _GUARDED) or hasattr(handler, MARKS):
+        return False
+    if isinstance(handler, partial):
+        given = (*handler.args, *handler.keywords.values())
+        holds_ours = any(hasattr(each, _GUARDED) for each in given)
+        return not holds_ours and _is_unguarded_method(handler.func)
+    return ismethod(handler) or _is_unguarded_method(getattr(handler, "__wrapped__", None))
+
+
+def _guarded(view: Any, handler: Any) -> Callable[..., Any]:
     def protected(request: Any, *args: Any, **kwargs: Any) -> Any:
         guard = Guard.of(view, request)
         return guard.call(request, partial(handler, request, *args, **kwargs))
@@ -137,7 +148,9 @@ def _guarded(view: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
         guard = Guard.of(view, request)
         return await guard.acall(request, partial(handler, request, *args, **kwargs))
 
-    return wraps(handler)(async_protected if iscoroutinefunction(handler) else protected)
+    guarded = wraps(handler)(async_protected if iscoroutinefunction(handler) else protected)
+    setattr(guarded, _GUARDED, True)
+    return guarded
 
 
 class IdempotentMixin:

@@ -1,6 +1,9 @@
 """A DRF view that picks its handler for each request, as by the API's version."""
 
+from functools import partial, wraps
+
 import pytest
+from django.db import transaction
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
@@ -31,23 +34,44 @@ class InDispatch(Versioned):
         return super().dispatch(request, *args, **kwargs)
 
 
-@pytest.mark.parametrize("base", [InInitial, InDispatch])
+class AsPartial(Versioned):
+    def initial(self, request):
+        super().initial(request)
+        self.post = partial(self.post_v2)
+
+
+class Decorated(Versioned):
+    def initial(self, request):
+        super().initial(request)
+        self.post = transaction.atomic(self.post_v2)
+
+
+@pytest.mark.parametrize("base", [InInitial, InDispatch, AsPartial, Decorated])
 def test_the_handler_that_it_picks_is_protected(mode, atomic_requests, mount, alice, base):
     mount(idempotent(mode=mode)(type("V", (base,), {})))
     first, retry = alice.post(), alice.post()
     assert (first.status_code, replayed(retry), Entry.objects.count()) == (201, True, 1)
 
 
-def test_a_check_that_it_puts_around_the_handler_also_meets_a_retry(mode, mount, alice):
-    def checked(handler):
-        return lambda request: handler(request) if allowed else Response(status=403)
-
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda check, handler: lambda request: check(handler, request),
+        lambda check, handler: wraps(handler)(lambda request: check(handler, request)),
+        partial,
+    ],
+    ids=["closure", "wraps", "partial"],
+)
+def test_a_check_that_it_puts_around_the_handler_also_meets_a_retry(mode, mount, alice, around):
     @mount
     @idempotent(mode=mode)
     class Checking(APIView):
         def initial(self, request):
             super().initial(request)
-            self.post = checked(self.post)
+            self.post = around(self.check, self.post)
+
+        def check(self, handler, request):
+            return handler(request) if allowed else Response(status=403)
 
         def post(self, request):
             return create(request)
