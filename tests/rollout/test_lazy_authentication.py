@@ -71,3 +71,9 @@ def test_a_session_needs_a_csrf_token_only_if_the_handler_asks(serve_lazily, ali
     browser = Client(enforce_csrf_checks=True)
     browser.force_login(alice.user)
     assert browser.post("/x/").status_code == status
+
+
+def test_a_receiver_of_key_missing_does_not_get_a_stale_token_refused(serve, missing):
+    serve(view={"permission_classes": [AllowAny], "perform_authentication": lambda *args: None})
+    assert Caller("Token stale").post(key=None).status_code == 201
+    assert [event.actor for event in missing] == ["anonymous"]

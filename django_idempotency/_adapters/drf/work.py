@@ -14,6 +14,7 @@ from ..._http.dialect import Refusal
 from ..._http.responses import COMMAND_ID_HEADER
 from ..authorisation import AuthorisingWork
 from . import browsable, parsing
+from .views import is_anonymous
 
 
 class RefusalError(APIException):
@@ -52,6 +53,12 @@ class DrfWork(AuthorisingWork):
     @property
     def http_request(self) -> HttpRequest:
         return self.request._request
+
+    def caller(self) -> tuple[Any, Any]:
+        # Without a key only `key_missing` asks, and that must not get a stale token refused.
+        if self.attempt.key is None and is_anonymous(self.request):
+            return None, None
+        return super().caller()
 
     def call_key_from(self, key_from: Callable[[Any], object], request: Any) -> object:
         return parsing.call_key_from(key_from, request)
