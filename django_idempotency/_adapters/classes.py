@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, wraps
-from inspect import getmembers_static, ismethod
+from inspect import getmembers_static, isfunction, ismethod
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
@@ -123,9 +123,15 @@ def _initial(view: Any, inherited: Callable[..., Any], /, *args: Any, **kwargs: 
     """DRF looks up the handler next. By now the view may have put another method in its place."""
     result = inherited(*args, **kwargs)
     for name in _WRITE_HANDLERS:
-        if _is_unguarded_method(handler := vars(view).get(name)):
+        if _is_unguarded_method(handler := vars(view).get(name)) and not _set_ours_aside(view):
             setattr(view, name, _guarded(view, handler))
     return result
+
+
+def _set_ours_aside(view: Any) -> bool:
+    """A view keeps the handler under another name so that the method in its place can call it."""
+    others = (each for name, each in vars(view).items() if name not in _WRITE_HANDLERS)
+    return any(isfunction(each) and hasattr(each, _GUARDED) for each in others)
 
 
 def _is_unguarded_method(handler: Any) -> bool:

@@ -53,14 +53,21 @@ def test_the_handler_that_it_picks_is_protected(mode, atomic_requests, mount, al
     assert (first.status_code, replayed(retry), Entry.objects.count()) == (201, True, 1)
 
 
+def by_attribute(check, handler):
+    view = check.__self__
+    view.unchecked = handler
+    return view.checked
+
+
 @pytest.mark.parametrize(
     "around",
     [
         lambda check, handler: lambda request: check(handler, request),
         lambda check, handler: wraps(handler)(lambda request: check(handler, request)),
         partial,
+        by_attribute,
     ],
-    ids=["closure", "wraps", "partial"],
+    ids=["closure", "wraps", "partial", "attribute"],
 )
 def test_a_check_that_it_puts_around_the_handler_also_meets_a_retry(mode, mount, alice, around):
     @mount
@@ -73,10 +80,14 @@ def test_a_check_that_it_puts_around_the_handler_also_meets_a_retry(mode, mount,
         def check(self, handler, request):
             return handler(request) if allowed else Response(status=403)
 
+        def checked(self, request):
+            return self.check(self.unchecked, request)
+
         def post(self, request):
             return create(request)
 
     allowed = True
-    assert alice.post().status_code == 201
+    first, retry = alice.post(), alice.post()
+    assert (first.status_code, replayed(retry), Entry.objects.count()) == (201, True, 1)
     allowed = False
     assert alice.post().status_code == 403
