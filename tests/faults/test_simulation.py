@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmarks.simulation.bugs import BUGS
+from tests.simulation.bugs import BUGS
 from tests.support.servers import ROOT
 
 pytestmark = pytest.mark.slow
@@ -15,7 +15,7 @@ def simulate(program):
     program("initdb")
 
     def run(arguments, *, fails=False):
-        command = [sys.executable, "-m", "benchmarks.simulation", *arguments.split()]
+        command = [sys.executable, "-m", "tests.simulation", *arguments.split()]
         result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         assert (result.returncode, result.stderr) == (fails, ""), result.stdout
         return result.stdout

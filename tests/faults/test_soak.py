@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.soak.operations import ALL_ROUTES
-from benchmarks.soak.run import soak
+from tests.soak.operations import ALL_ROUTES
+from tests.soak.run import soak
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,7 @@ from tests.upgrade import history
 
 from .operations import CALLERS, accounts_of
 
-_PROJECT = "benchmarks.soak.project"
+_PROJECT = "tests.soak.project"
 _WORKERS_EACH = 3
 _SEED = f"""
 import json

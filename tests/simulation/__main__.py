@@ -99,7 +99,7 @@ def simulate(postgres, options):
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m benchmarks.simulation", description=__doc__)
+    parser = argparse.ArgumentParser("python -m tests.simulation", description=__doc__)
     parser.add_argument("--operations", type=int, default=1_000_000, help="in whole rounds")
     parser.add_argument("--seed", type=int, default=0, help="of the first round")
     parser.add_argument("--processes", type=int, default=1)

@@ -14,7 +14,7 @@ _PLANTED = {
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m benchmarks.soak", description=description)
+    parser = argparse.ArgumentParser("python -m tests.soak", description=description)
     parser.add_argument("--operations", type=int, default=100_000, help="at least 200")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=int, default=3600, help="stop and fail after this long")

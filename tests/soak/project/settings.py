@@ -4,7 +4,7 @@ import os
 from example_project.settings import *  # noqa: F403
 from example_project.settings import REST_FRAMEWORK
 
-ROOT_URLCONF = "benchmarks.soak.project.urls"
+ROOT_URLCONF = "tests.soak.project.urls"
 DATABASES = json.loads(os.environ["FAULT_DATABASES"])
 MIDDLEWARE = [
     "django.middleware.common.CommonMiddleware",  # Its Content-Length shows a cut response.
@@ -12,8 +12,8 @@ MIDDLEWARE = [
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
 ]
-AUTHENTICATION_BACKENDS = ["benchmarks.soak.project.callers.Sessions"]
-REST_FRAMEWORK["DEFAULT_AUTHENTICATION_CLASSES"] = ["benchmarks.soak.project.callers.Tokens"]
+AUTHENTICATION_BACKENDS = ["tests.soak.project.callers.Sessions"]
+REST_FRAMEWORK["DEFAULT_AUTHENTICATION_CLASSES"] = ["tests.soak.project.callers.Tokens"]
 SESSION_ENGINE = "django.contrib.sessions.backends.signed_cookies"
 SILENCED_SYSTEM_CHECKS = ["admin.E409"]
 IDEMPOTENCY_RECONCILER = "tests.faults.housekeeper.reconcile"
