@@ -1,24 +1,16 @@
 """The example ledger, with a worker that dies at the moment that X-Die-At names."""
 
 import os
-import signal
 from uuid import uuid4
 
 from django.urls import get_resolver
 
-from django_idempotency._db.crashes import Crash
 from example_project.wsgi import application as ledger
 
 from . import shards
+from .kills import dying_at
 
 get_resolver().url_patterns  # noqa: B018 (loaded before the fork, so that workers start at once)
-
-
-class Sigkill(Crash):
-    def _pass(self, moment):
-        if self.moments_passed == self._at:
-            os.kill(os.getpid(), signal.SIGKILL)
-        super()._pass(moment)
 
 
 def application(environ, start_response):
@@ -27,5 +19,5 @@ def application(environ, start_response):
     shards.current.set(environ.get("HTTP_X_SHARD", "default"))
     if not (moment := environ.get("HTTP_X_DIE_AT")):
         return ledger(environ, start_response)
-    with Sigkill(int(moment)).armed():
+    with dying_at(int(moment)):
         return ledger(environ, start_response)
