@@ -16,8 +16,8 @@ def test_a_short_soak_leaves_the_ledger_sound():
     assert not any(broken.values()), broken
     for event in (
         *(f"operations on /{route}/" for route in ALL_ROUTES),
-        *(f"requests served by {code}" for code in ("release", "today", "encrypting")),
-        "late retries, release then encrypting",
+        *(f"requests served by {code}" for code in ("plain", "encrypting")),
+        "late retries, plain then encrypting",
         "answered 201 replayed",
         "workers killed",
         "records purged",

@@ -1,1 +1,1 @@
-"""Retrying clients against a ledger that is upgraded, encrypted and killed as they go."""
+"""Retrying clients against a ledger that is encrypted and killed as they go."""

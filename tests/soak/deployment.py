@@ -12,7 +12,6 @@ from pathlib import Path
 
 from tests.faults.ledger import OPENING_BALANCE, Ledger, database
 from tests.support.servers import ROOT, Gunicorn, Postgres
-from tests.upgrade import history
 
 from .operations import CALLERS, accounts_of
 
@@ -38,13 +37,11 @@ print(json.dumps(sessions))
 
 
 class Deployment(Ledger):
-    """A process gets the code and the keys that are current when it starts."""
+    """A process gets the keys that are current when it starts."""
 
     def open(self, planted):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.code, self.keys, self.planted = self.folder / "release", "", planted
-        self.code.mkdir()
-        history.extract(self.code, "example_project")
+        self.keys, self.planted = "", planted
         self.postgres = self.enter_context(Postgres(durable=True))
         self.databases = {"default": database(self.postgres.port)}
         self.manage("migrate")
@@ -54,22 +51,12 @@ class Deployment(Ledger):
         return self
 
     def environment(self):
-        # Python looks in the working directory first, so that decides whose package it finds.
         return {
             **super().environment(),
-            "PYTHONPATH": str(ROOT),
             "DJANGO_SETTINGS_MODULE": f"{_PROJECT}.settings",
             "SOAK_KEYS": self.keys,
             "SOAK_PLANTED": self.planted,
         }
-
-    def manage(self, *arguments):
-        command = [sys.executable, "-m", "django", *arguments]
-        return subprocess.check_output(command, text=True, **self._process_options())
-
-    def migrate(self):
-        self.code = ROOT
-        self.manage("migrate")
 
     def roll_first_server(self):
         self._replace_server(0)
@@ -116,7 +103,6 @@ class Deployment(Ledger):
 
     def _start_server(self):
         server = Gunicorn(f"{_PROJECT}.wsgi", self.environment(), f"--workers={_WORKERS_EACH}")
-        server.cwd = self.code
         return self.enter_context(server)
 
     def _start_cron(self):
@@ -128,4 +114,4 @@ class Deployment(Ledger):
             )
 
     def _process_options(self):
-        return {"cwd": self.code, "env": {**os.environ, **self.environment()}}
+        return {"cwd": ROOT, "env": {**os.environ, **self.environment()}}

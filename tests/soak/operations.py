@@ -7,8 +7,7 @@ from urllib.parse import urlencode
 from uuid import UUID
 
 CALLERS, ACCOUNTS_EACH = 4, 5
-# Each route's weight, before and after every server has today's code.
-RELEASED_ROUTES = {"transfers": 75, "payouts": 25}
+# Each route's weight.
 ALL_ROUTES = {"transfers": 10, "payouts": 10, "checkout": 10}
 ALL_ROUTES |= dict.fromkeys(["task", "view", "form", "ninja", "async"], 14)
 _CSRF_SECRET = "c" * 32

@@ -14,19 +14,15 @@ from tests.support.servers import psycopg
 from . import audit
 from .clients import Clients
 from .deployment import Deployment
-from .operations import ALL_ROUTES, RELEASED_ROUTES
+from .operations import ALL_ROUTES
 
-# What is done, the routes in use meanwhile, and the percentage of operations begun by its end.
+# What is done, and the percentage of operations begun by its end.
 _STAGES = [
-    ("the release serves", None, RELEASED_ROUTES, 3),
-    ("migrating", Deployment.migrate, RELEASED_ROUTES, 4),
-    ("upgrading one server", Deployment.roll_first_server, RELEASED_ROUTES, 10),
-    ("upgrading the other, and cron", Deployment.roll_the_rest, RELEASED_ROUTES, 12),
-    ("the new routes open", None, ALL_ROUTES, 15),
-    ("giving one server a key", Deployment.give_first_server_a_key, ALL_ROUTES, 19),
-    ("giving it to the other, and cron", Deployment.roll_the_rest, ALL_ROUTES, 23),
-    ("encrypting the older records", Deployment.reencrypt, ALL_ROUTES, 50),
-    ("crashing PostgreSQL", Deployment.crash_database, ALL_ROUTES, 100),
+    ("serving without a key", None, 10),
+    ("giving one server a key", Deployment.give_first_server_a_key, 18),
+    ("giving it to the other, and cron", Deployment.roll_the_rest, 25),
+    ("encrypting the older records", Deployment.reencrypt, 50),
+    ("crashing PostgreSQL", Deployment.crash_database, 100),
 ]
 _KILLS_PER_FREEZE, _FREEZE_SECONDS = 40, 1.5
 
@@ -49,8 +45,7 @@ def soak(operations, *, seed=0, seconds, planted="", say=print):
         }
         happened = {"operations": len(answers), "seconds": round(run.seconds)}
         broken = {"operations not begun in time": operations - len(answers)}
-        if deployment.keys:  # Before that, some of what it reads may not exist.
-            broken |= audit.violations(deployment, answers)
+        broken |= audit.violations(deployment, answers)
         return happened | dict(sorted(details.items())), broken
 
 
@@ -73,14 +68,14 @@ class _Run:
         self.seconds = time.monotonic() - self.start
 
     async def _go_through_stages(self):
-        for name, change, routes, percentage in _STAGES:
+        for name, change, percentage in _STAGES:
             self._report(name)
             begun, total = len(self.clients.answers), self.operations * percentage // 100
             if change:
                 # Half of the stage's load is held back, so that some always comes after the change.
-                meanwhile = self.clients.begin_until((begun + total) // 2, routes)
+                meanwhile = self.clients.begin_until((begun + total) // 2, ALL_ROUTES)
                 await asyncio.gather(asyncio.to_thread(change, self.deployment), meanwhile)
-            await self.clients.begin_until(total, routes)
+            await self.clients.begin_until(total, ALL_ROUTES)
 
     async def _harm_workers(self):
         dice = random.Random(self.seed)

@@ -26,6 +26,4 @@ def settle_mails():
 
 
 if __name__ == "__main__":
-    from . import IS_RELEASE
-
-    keep_house(*([] if IS_RELEASE else [settle_mails]), pause=1)
+    keep_house(settle_mails, pause=1)

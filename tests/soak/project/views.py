@@ -1,4 +1,4 @@
-"""The routes that the release lacks: the checkout, and a transfer through each other adapter.
+"""The checkout, and a transfer through each other adapter.
 
 No body names its caller, so only the scope tells apart two callers who send the same key.
 """

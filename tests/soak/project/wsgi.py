@@ -13,12 +13,10 @@ from django.urls import get_resolver
 
 import django_idempotency
 
-from . import IS_RELEASE, PLANTED
+from . import PLANTED
 
 _application = get_wsgi_application()
-_CODE = (
-    "release" if IS_RELEASE else "encrypting" if settings.IDEMPOTENCY_ENCRYPTION_KEYS else "today"
-)
+_CODE = "encrypting" if settings.IDEMPOTENCY_ENCRYPTION_KEYS else "plain"
 
 # Done before the fork, so that a killed worker's successor starts at once.
 get_resolver().reverse_dict  # noqa: B018
