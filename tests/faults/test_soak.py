@@ -1,6 +1,6 @@
 import pytest
 
-from tests.soak.operations import ALL_ROUTES
+from tests.faults.client import ALL_ROUTES
 from tests.soak.run import soak
 
 pytestmark = pytest.mark.slow

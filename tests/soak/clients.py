@@ -5,8 +5,9 @@ import random
 import time
 from collections import Counter
 
+from tests.faults.client import sharing_a_key
+
 from . import wire
-from .operations import sharing_a_key
 
 # Far more keys than requests, so that those that wait for a lease to end hold nobody up.
 _KEYS_AT_ONCE, _REQUESTS_AT_ONCE = 32, 12

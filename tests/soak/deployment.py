@@ -10,10 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.faults.client import CALLERS, accounts_of
 from tests.faults.ledger import OPENING_BALANCE, Ledger, database
 from tests.support.servers import ROOT, Gunicorn, Postgres
-
-from .operations import CALLERS, accounts_of
 
 _PROJECT = "tests.soak.project"
 _WORKERS_EACH = 3

@@ -9,12 +9,12 @@ from collections import Counter
 from contextlib import suppress
 from itertools import count
 
+from tests.faults.client import ALL_ROUTES
 from tests.support.servers import psycopg
 
 from . import audit
 from .clients import Clients
 from .deployment import Deployment
-from .operations import ALL_ROUTES
 
 # What is done, and the percentage of operations begun by its end.
 _STAGES = [

@@ -2,8 +2,8 @@ from rest_framework.routers import SimpleRouter
 
 from django_idempotency import presets
 from example_project.ledger.views import PayoutViewSet, TransferViewSet
+from tests.faults import views
 
-from . import views
 from .protection import variant
 
 router = SimpleRouter()

@@ -18,9 +18,9 @@ from ninja.security import django_auth
 
 from django_idempotency import current, exceptions, once, presets
 from example_project.ledger.checkout import Checkout
+from tests.soak.project.protection import protected, variant
 
-from ..operations import accounts_of
-from .protection import protected, variant
+from .client import accounts_of
 
 _ADD = "UPDATE ledger_account SET balance = balance + %s WHERE id = %s"
 _RECORD = """
