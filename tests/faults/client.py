@@ -1,16 +1,16 @@
-"""What the clients ask for. Each operation follows from the seed and its number."""
+"""What a client can ask of the ledger over HTTP, and what it is told."""
 
 import json
-import random
+import time
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
 from typing import NamedTuple
 from urllib.parse import urlencode
-from uuid import UUID
 
 CALLERS, ACCOUNTS_EACH = 4, 5
-# Each route's weight.
-ALL_ROUTES = {"transfers": 10, "payouts": 10, "checkout": 10}
-ALL_ROUTES |= dict.fromkeys(["task", "view", "form", "ninja", "async"], 14)
+ACCOUNTS = CALLERS * ACCOUNTS_EACH
 _CSRF_SECRET = "c" * 32
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 
 def accounts_of(caller):
@@ -20,28 +20,12 @@ def accounts_of(caller):
 class Operation(NamedTuple):
     route: str
     key: str
-    caller: int
-    source: int
-    target: int
-    amount: int
-    # How many copies of it are sent at once.
-    copies: int
+    caller: int = 1
+    source: int = 1
+    target: int = 2
+    amount: int = 1
 
-    def request(self, session):
-        media_type, body = self._body()
-        headers = {
-            "Host": "127.0.0.1",
-            "Authorization": f"Token token-{self.caller}",
-            "Cookie": f"sessionid={session}; csrftoken={_CSRF_SECRET}",
-            "X-CSRFToken": _CSRF_SECRET,
-            "Idempotency-Key": self.key,
-            "Content-Type": media_type,
-            "Content-Length": len(body),
-        }
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        return f"POST /{self.route}/ HTTP/1.1\r\n{lines}\r\n{body}".encode()
-
-    def _body(self):
+    def body(self):
         fields = {"amount": self.amount, "reference": self.key}
         match self.route:
             case "transfers":
@@ -58,14 +42,71 @@ class Operation(NamedTuple):
         return "application/json", json.dumps(fields)
 
 
-def sharing_a_key(seed, number, routes):
-    """One operation for each caller, all with the same key and, where possible, the same body."""
-    dice = random.Random(f"{seed}:{number}")
-    [route] = dice.choices(list(routes), list(routes.values()))
-    key = str(UUID(int=dice.getrandbits(128), version=4))
-    target, amount = dice.randint(1, CALLERS * ACCOUNTS_EACH), dice.randint(1, 20)
-    operations = []
-    for caller in range(1, CALLERS + 1):
-        source, copies = dice.choice(accounts_of(caller)), dice.choice([1, 1, 1, 2, 3])
-        operations.append(Operation(route, key, caller, source, target, amount, copies))
-    return operations
+class Answer(NamedTuple):
+    """Status 0 is no answer at all."""
+
+    status: int = 0
+    data: dict = {}
+    replayed: bool = False
+    served_by: str = ""
+
+    @property
+    def row(self):
+        """The id of the row that a success names."""
+        return self.data.get("id")
+
+    def __str__(self):
+        detail = "replayed" if self.replayed else self.data.get("code", "")
+        return f"{self.status or 'nothing'} {detail}".strip()
+
+
+def send(server, operation, **headers):
+    media_type, body = operation.body()
+    headers = {f"X-{name.replace('_', '-')}": value for name, value in headers.items()}
+    headers |= {
+        "Authorization": f"Token token-{operation.caller}",
+        "Cookie": f"sessionid=session-{operation.caller}; csrftoken={_CSRF_SECRET}",
+        "X-CSRFToken": _CSRF_SECRET,
+        "Idempotency-Key": operation.key,
+        "Content-Type": media_type,
+    }
+    try:
+        with closing(HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
+            connection.request("POST", f"/{operation.route}/", body, headers)
+            response = connection.getresponse()
+            content, headers = response.read(), response.headers
+    except (ConnectionError, HTTPException):
+        return Answer()
+    data = json.loads(content) if "json" in headers["Content-Type"] else {}
+    if "Location" in headers:
+        data["id"] = int(headers["Location"].removeprefix("/sent/"))
+    return Answer(response.status, data, "Idempotent-Replay" in headers, headers["Served-By"])
+
+
+def transfer(server, key, **headers):
+    return send(server, Operation("transfers", key), **headers)
+
+
+def payout(server, key, **headers):
+    return send(server, Operation("payouts", key), **headers)
+
+
+def checkout(server, key, **headers):
+    return send(server, Operation("checkout", key), **headers)
+
+
+def is_setback(answer):
+    return answer.status in (0, 500, 503)
+
+
+def retried(request, *, while_=is_setback, seconds=120):
+    pause, deadline = _FIRST_PAUSE, time.monotonic() + seconds
+    while while_(answer := request()) and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(pause * 2, _LONGEST_PAUSE)
+    return answer
+
+
+def settled(request):
+    """The answer once the key is no longer in progress."""
+    return retried(request, while_=lambda answer: str(answer).endswith("in_progress"))

@@ -1,4 +1,7 @@
-"""Runs the reconciler and the purge, over and over, until its standard input closes."""
+"""Runs the reconciler and the purge, over and over, until its standard input closes.
+
+With --soak it also stands in for a person, and gives the purge work.
+"""
 
 import select
 import sys
@@ -7,7 +10,8 @@ from pathlib import Path
 
 import django
 from django.core.management import CommandError, call_command
-from django.db import Error, close_old_connections
+from django.db import Error, close_old_connections, connection
+from django.db.models.functions import Now
 
 
 def worker_has_stopped(reservation):
@@ -21,16 +25,47 @@ def reconcile(reservation):
     reconciler.reconcile(reservation, worker_stopped=worker_has_stopped(reservation))
 
 
-def keep_house(*other_chores, pause=0.3):
+def settle_mails():
+    """As a person would, who can see the mail provider's log. Anything else stays blocked."""
+    from django_idempotency import reconciliation
+    from django_idempotency.models import Reservation
+    from example_project.ledger import provider
+    from example_project.ledger.models import Order
+
+    for step in Reservation.objects.indeterminate().filter(view_name="checkout/mail"):
+        if not (step.failure or worker_has_stopped(step)):
+            continue
+        order = Order.objects.get(command_id=step.operation.command_id)
+        cause = step.failure or "its worker never reported back"
+        with suppress(reconciliation.StateChanged):
+            if f"Order {order.pk} is paid" in provider.mails(order.email):
+                reconciliation.complete(step, result=None, by="person", note=f"{cause}; sent")
+            else:
+                note = f"{cause}; not sent"
+                reconciliation.release(step, worker_stopped=True, by="person", note=note)
+
+
+def expire_forgotten_keys():
+    from django_idempotency.models import CommandReceipt, Reservation
+
+    with connection.cursor() as cursor:
+        cursor.execute("DELETE FROM forgotten RETURNING key")
+        keys = [key for (key,) in cursor.fetchall()]
+    for model in (CommandReceipt, Reservation):
+        model.objects.filter(key__in=keys).exclude(expires_at=None).update(expires_at=Now())
+
+
+def keep_house(*, is_soak):
     django.setup()
-    while not select.select([sys.stdin], [], [], pause)[0]:
+    while not select.select([sys.stdin], [], [], 1 if is_soak else 0.3)[0]:
         with suppress(CommandError, Error):  # The database is down at times.
+            if is_soak:
+                settle_mails()
+                expire_forgotten_keys()
             call_command("reconcile_reservations", skip_checks=True)
             call_command("purge_expired", "--batch-size=50", skip_checks=True)
-            for chore in other_chores:
-                chore()
         close_old_connections()
 
 
 if __name__ == "__main__":
-    keep_house()
+    keep_house(is_soak="--soak" in sys.argv)

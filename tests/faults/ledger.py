@@ -1,4 +1,4 @@
-"""The example ledger on real servers, seen from outside: over HTTP, and by SQL of our own."""
+"""The example ledger on real servers, seen from outside."""
 
 import json
 import os
@@ -6,78 +6,30 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from tests.support.servers import ROOT, Gunicorn, Postgres
 
-ACCOUNTS, OPENING_BALANCE, TOKEN = 20, 1_000_000, "a-token-for-the-fault-suite"
+OPENING_BALANCE = 1_000_000
+_SEED = f"""
+from django.contrib.auth.models import User
+from django.contrib.sessions.models import Session
+from django.core.management import call_command
+from django.test import Client
+from rest_framework.authtoken.models import Token
+from example_project.ledger.models import Account
+from tests.faults.client import CALLERS, accounts_of
 
-
-@dataclass(frozen=True)
-class Answer:
-    """Status 0 is no answer at all."""
-
-    status: int = 0
-    data: object = None
-    replayed: bool = False
-
-    def __str__(self):
-        code = self.data.get("code", "") if isinstance(self.data, dict) else ""
-        return f"{self.status} {'replayed' if self.replayed else code}".strip()
-
-
-def send(server, path, body, key, *, method="POST", **headers):
-    headers = {f"X-{name.replace('_', '-')}": str(value) for name, value in headers.items()}
-    headers |= {
-        "Authorization": f"Token {TOKEN}",
-        "Content-Type": "application/json",
-        "Idempotency-Key": key,
-    }
-    with (
-        suppress(ConnectionError, HTTPException),
-        closing(HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection,
-    ):
-        connection.request(method, path, json.dumps(body), headers)
-        response = connection.getresponse()
-        content = response.read()
-        if response.getheader("Content-Type") != "application/json":
-            return Answer(response.status if response.status >= 400 else 0)
-        with suppress(ValueError):  # A worker can die between the headers and the body.
-            return Answer(
-                response.status, json.loads(content), "Idempotent-Replay" in response.headers
-            )
-    return Answer()
-
-
-def transfer(server, key, source=1, target=2, amount=1, **headers):
-    body = {"source": source, "target": target, "amount": amount, "reference": key}
-    return send(server, "/transfers/", body, key, **headers)
-
-
-def payout(server, key, source=1, target=None, amount=1, **headers):
-    body = {"account": source, "amount": amount, "destination": key, "reference": key}
-    return send(server, "/payouts/", body, key, **headers)
-
-
-def checkout(server, key, **headers):
-    body = {"amount": 1, "card": key, "email": f"{key}@example.com"}
-    return send(server, "/checkout/", body, key, **headers)
-
-
-def retried(request, *, while_=lambda answer: answer.status in (0, 500, 503), seconds=90):
-    deadline = time.monotonic() + seconds
-    while while_(answer := request()) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return answer
-
-
-def settled(request):
-    """The answer once the key is no longer in progress."""
-    return retried(request, while_=lambda answer: str(answer).endswith("in_progress"))
+call_command("migrate", run_syncdb=True)
+for caller in range(1, CALLERS + 1):
+    user = User.objects.create(pk=caller, username=f"caller-{{caller}}")
+    Token.objects.create(user=user, key=f"token-{{caller}}")
+    for account in accounts_of(caller):
+        Account.objects.create(pk=account, owner=user, balance={OPENING_BALANCE})
+    (client := Client()).force_login(user)
+    Session.objects.filter(pk=client.session.session_key).update(session_key=f"session-{{caller}}")
+"""
 
 
 def database(port, **settings):
@@ -86,49 +38,46 @@ def database(port, **settings):
 
 
 class Ledger(ExitStack):
-    """Everything that it starts ends with its `with` block."""
+    """Everything that it starts ends with its `with` block.
+
+    A process gets the settings that are current when it starts.
+    """
+
+    settings = "tests.faults.settings"
+    abandon_after = 2
+    encryption_key = planted = ""
 
     def open(self):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.postgres = self.enter_context(Postgres(durable=True))
         self.databases = {"default": database(self.postgres.port)}
-        self.manage("migrate", "--run-syncdb")
-        self.postgres.query(
-            f"""
-            INSERT INTO auth_user
-            VALUES (1, '', NULL, false, 'alice', '', '', '', false, true, now());
-            INSERT INTO authtoken_token VALUES ('{TOKEN}', now(), 1);
-            INSERT INTO ledger_account (owner_id, name, balance)
-            SELECT 1, n, {OPENING_BALANCE} FROM generate_series(1, {ACCOUNTS}) n
-            """
-        )
+        self.manage("shell", "-c", _SEED)
         return self
 
     def environment(self):
         return {
-            "DJANGO_SETTINGS_MODULE": "tests.faults.settings",
+            **os.environ,
+            "DJANGO_SETTINGS_MODULE": self.settings,
             "EXAMPLE_DATA_DIR": str(self.folder),
-            "EXAMPLE_ABANDON_AFTER": "2",
+            "EXAMPLE_ABANDON_AFTER": str(self.abandon_after),
             "FAULT_DATABASES": json.dumps(self.databases),
+            "FAULT_ENCRYPTION_KEY": self.encryption_key,
+            "FAULT_PLANTED": self.planted,
         }
 
     def manage(self, *arguments):
-        environment = {**os.environ, **self.environment()}
         command = [sys.executable, "manage.py", *arguments]
-        return subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+        return subprocess.check_output(command, cwd=ROOT, env=self.environment(), text=True)
 
-    def serve(self, *options, **environment):
-        environment |= self.environment()
-        return self.enter_context(Gunicorn("tests.faults.wsgi", environment, *options))
+    def serve(self, *options):
+        return self.enter_context(Gunicorn("tests.faults.wsgi", self.environment(), *options))
 
-    @contextmanager
-    def housekeeping(self):
-        with open(self.folder / "housekeeping", "w") as log:
-            command = [sys.executable, "-m", "tests.faults.housekeeper"]
-            environment = {**os.environ, **self.environment()}
+    def housekeeping(self, *options):
+        """The housekeeper's process, which the end of a `with` block stops."""
+        command = [sys.executable, "-m", "tests.faults.housekeeper", *options]
+        with open(self.folder / "housekeeping", "a") as log:
             streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
-            with subprocess.Popen(command, cwd=ROOT, env=environment, **streams):
-                yield self.folder / "housekeeping"
+            return subprocess.Popen(command, cwd=ROOT, env=self.environment(), **streams)
 
     def provider(self, sql, *params):
         if not (self.folder / "provider.sqlite3").exists():
@@ -136,12 +85,7 @@ class Ledger(ExitStack):
         with closing(sqlite3.connect(self.folder / "provider.sqlite3", timeout=20)) as store:
             return store.execute(sql, params).fetchall()
 
-    def payments(self):
-        """The keys that the provider has paid, each as often as it did."""
-        return [key for (key,) in self.provider("SELECT destination FROM payment")]
-
-    def transfers(self):
-        return [row[0] for row in self.postgres.query("SELECT reference FROM ledger_transfer")]
-
     def effects(self, key):
-        return (self.transfers() + self.payments()).count(key)
+        transfers = self.postgres.query("SELECT 1 FROM ledger_transfer WHERE reference = %s", [key])
+        payments = self.provider("SELECT 1 FROM payment WHERE destination LIKE ?", f"%:{key}")
+        return len(transfers + payments)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.servers import wait_until
 
-from .ledger import checkout, settled
+from .client import checkout, settled
 from .test_kills import kill_at_every_moment
 
 pytestmark = pytest.mark.slow
@@ -16,18 +16,12 @@ RIVALS = 4
 FINISHED, MAIL_UNSENT = (["paid"], 1, 1), (["paid"], 1, 0)
 BLOCKED = "503 idempotency_indeterminate"
 
-# As a person would, who can see the mail provider's log.
 SETTLE_MAILS = """
-from django_idempotency import reconciliation
 from django_idempotency.models import Reservation
-from example_project.ledger import provider
+from tests.faults.housekeeper import settle_mails
 
-for step in Reservation.objects.indeterminate():
-    print(step.view_name)
-    if provider.mails(f"{step.operation.key}@example.com"):
-        reconciliation.complete(step, result=None, note="It went out.")
-    else:
-        reconciliation.release(step, note="It did not go out.", worker_stopped=True)
+print(*(step.view_name for step in Reservation.objects.indeterminate()))
+settle_mails()
 """
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.servers import wait_until
 
 from .audit import assert_sound
-from .ledger import payout, transfer
+from .client import payout, transfer
 from .load import Load
 
 pytestmark = pytest.mark.slow
@@ -58,7 +58,7 @@ def test_a_request_that_loses_to_another_transaction(ledger, fault):
 def test_duplicates_under_stricter_isolation(ledger, level, atomic):
     ledger.databases["default"] |= {"OPTIONS": ISOLATION[level], "ATOMIC_REQUESTS": atomic}
     server = ledger.serve("--workers=4")
-    with Load([server], 150, payouts=0) as load:
+    with Load([server], 150, {"transfers": 1}) as load:
         pass
     assert_sound(ledger, load.answers)
     assert load.attempts["503 idempotency_unavailable"]

@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import pytest
 
-from .ledger import payout, settled, transfer
+from .client import payout, settled, transfer
 from .proxy import CuttingProxy
 
 pytestmark = pytest.mark.slow

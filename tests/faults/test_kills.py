@@ -8,7 +8,7 @@ from uuid import uuid4
 import pytest
 
 from .audit import assert_sound
-from .ledger import payout, settled, transfer
+from .client import Operation, payout, settled, transfer
 
 pytestmark = pytest.mark.slow
 
@@ -27,9 +27,9 @@ def kill_at_every_moment(request):
 def test_a_killed_transfer_happens_exactly_once(ledger, atomic):
     ledger.databases["default"]["ATOMIC_REQUESTS"] = atomic
     send = partial(transfer, ledger.serve())
-    answers = [(key, settled(partial(send, key))) for key in kill_at_every_moment(send)]
-    assert_sound(ledger, answers)
-    outcomes = [str(answer) for _, answer in answers]
+    answers = {key: settled(partial(send, key)) for key in kill_at_every_moment(send)}
+    assert_sound(ledger, {Operation("transfers", key): [answers[key]] for key in answers})
+    outcomes = [str(answer) for answer in answers.values()]
     assert outcomes == ["201"] * (len(answers) - 1) + ["201 replayed"]
     print(f"{len(answers)} kills")
 
@@ -45,4 +45,4 @@ def test_a_killed_payout_happens_at_most_once(ledger, atomic):
     print(f"{len(keys)} kills")
     if not atomic:  # The example's reconciler counts on the hold that commits before it pays.
         ledger.manage("reconcile_reservations")
-        assert_sound(ledger, [(key, send(key)) for key in keys])
+        assert_sound(ledger, {Operation("payouts", key): [send(key)] for key in keys})

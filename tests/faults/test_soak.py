@@ -1,7 +1,8 @@
 import pytest
 
-from tests.faults.client import ALL_ROUTES
 from tests.soak.run import soak
+
+from .load import ALL_ROUTES
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,8 @@ import pytest
 from tests.support.servers import PgBouncer, Postgres, wait_until
 
 from .audit import assert_sound
-from .ledger import database, retried, send, settled
+from .client import Operation, retried, send, settled
+from .ledger import database
 from .load import Load
 from .test_kills import kill_at_every_moment
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 def finish(load, server):
     """A payout whose worker lost the database stays abandoned until that worker is gone."""
-    while not load.reach(1, seconds=3):
+    while not load.finishes_within(3):
         server.stop()
         server.start()
 
@@ -26,8 +27,8 @@ def finish(load, server):
 def test_postgresql_stops_in_immediate_mode_under_load(ledger):
     server = ledger.serve("--workers=4")
     with ledger.housekeeping(), Load([server], 400) as load:
-        for share in (0.2, 0.5):
-            assert load.reach(share)
+        for share in (0.4, 0.7):
+            load.begin_until(share)
             ledger.postgres.stop()
             ledger.postgres.start()
         finish(load, server)
@@ -49,7 +50,7 @@ def test_failover_to_a_synchronous_standby(ledger):
     }
     server = ledger.serve("--workers=4")
     with ledger.housekeeping(), Load([server], 400) as load:
-        assert load.reach(0.4)
+        load.begin_until(0.5)
         primary.stop()
         assert standby.query("SELECT pg_promote()") == [(True,)]
         ledger.postgres = standby
@@ -93,7 +94,7 @@ def test_two_shards_whose_replicas_lag(ledger, mode):
     server = ledger.serve("--workers=4")
 
     def create(shard, key, **headers):
-        return send(server, f"/{mode}/", {"amount": 7}, key, shard=shard, **headers)
+        return send(server, Operation(mode, key), shard=shard, **headers)
 
     def entries(shard, postgres=primary):
         return postgres.query("SELECT count(*) FROM app_entry", database=shard)[0][0]

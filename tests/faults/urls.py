@@ -1,29 +1,36 @@
-import os
 from datetime import timedelta
 
 from django.urls import path
 from rest_framework.routers import SimpleRouter
 
-from django_idempotency import idempotency_exempt, idempotent
-from example_project.ledger import checkout, views
+from django_idempotency import idempotent, presets
+from example_project.ledger.checkout import Checkout
+from example_project.ledger.views import PayoutViewSet, TransferViewSet
 from tests.support.api import Entries
 
-from . import shards
+from . import shards, views
+from .views import protected
 
 
 def variant(view, decorator):
     return decorator(type(view.__name__, (view,), {}))
 
 
-# A crashed payout should not hold a test up for five minutes.
-protection = idempotent(abandon_after=timedelta(seconds=2))
-if os.environ.get("FAULT_UNPROTECTED"):
-    protection = idempotency_exempt
-
 router = SimpleRouter()
-router.register("transfers", variant(views.TransferViewSet, protection))
-router.register("payouts", variant(views.PayoutViewSet, protection))
+router.register("transfers", variant(TransferViewSet, protected(presets.RECEIPT)))
+router.register("payouts", variant(PayoutViewSet, protected(presets.RESERVATION, required=True)))
 for mode in ("receipt", "reservation"):
     sharded = idempotent(mode=mode, using=lambda request: shards.current.get())
     router.register(mode, variant(Entries, sharded), basename=mode)
-urlpatterns = [*router.urls, path("checkout/", checkout.Checkout.as_view(), name="checkout")]
+# With a retention, so that the purge meets steps.
+checkout = variant(Checkout, protected(presets.RESUMABLE, retention=timedelta(days=1)))
+
+urlpatterns = [
+    *router.urls,
+    path("checkout/", checkout.as_view(), name="checkout"),
+    path("view/", views.django_view),
+    path("async/", views.async_view),
+    path("ninja/", views.api.urls),
+    path("form/", views.TransferPage.as_view()),
+    path("task/", views.deliver_task),
+]

@@ -1,24 +1,20 @@
-"""The checkout, and a transfer through each other adapter.
+"""A transfer through each adapter other than DRF.
 
 No body names its caller, so only the scope tells apart two callers who send the same key.
 """
 
-from datetime import timedelta
-
 from asgiref.sync import sync_to_async
 from django import forms
+from django.conf import settings
 from django.contrib.auth.decorators import login_required
 from django.contrib.auth.mixins import LoginRequiredMixin
 from django.db import connection
 from django.http import HttpResponseRedirect, JsonResponse
-from django.urls import path
 from django.views.generic import FormView
 from ninja import Form, NinjaAPI
 from ninja.security import django_auth
 
-from django_idempotency import current, exceptions, once, presets
-from example_project.ledger.checkout import Checkout
-from tests.soak.project.protection import protected, variant
+from django_idempotency import current, exceptions, idempotency_exempt, idempotent, once, presets
 
 from .client import accounts_of
 
@@ -29,6 +25,15 @@ VALUES (%s, %s, %s, %s, %s) RETURNING id
 """
 
 api = NinjaAPI(auth=django_auth)
+
+
+def protected(policy, **options):
+    if settings.PLANTED == "unprotected" and policy.mode != "resumable":  # Steps need it.
+        return idempotency_exempt
+    if settings.PLANTED == "shared-scope":
+        options["scope"] = lambda request: "everyone"
+    # A killed worker should not hold a test up for five minutes.
+    return idempotent(policy, abandon_after=settings.CHECKOUT_ABANDON_AFTER, **options)
 
 
 def move(user, command_id, target, amount, reference):
@@ -89,15 +94,3 @@ def deliver_task(request):
         return JsonResponse(transfer_task(request.user, **request.POST.dict()), status=201)
     except exceptions.Retryable as refusal:
         return JsonResponse({"code": refusal.code}, status=503)
-
-
-# With a retention, so that the purge meets steps.
-checkout = variant(Checkout, presets.RESUMABLE, retention=timedelta(days=1))
-urlpatterns = [
-    path("checkout/", checkout.as_view(), name="checkout"),
-    path("view/", django_view),
-    path("async/", async_view),
-    path("ninja/", api.urls),
-    path("form/", TransferPage.as_view()),
-    path("task/", deliver_task),
-]

@@ -1,73 +1,45 @@
 """Two app servers and a cron process on one PostgreSQL, each of which can be replaced or killed."""
 
 import base64
-import json
-import os
 import re
 import secrets
-import subprocess
-import sys
-import tempfile
+from collections import Counter
 from pathlib import Path
 
-from tests.faults.client import CALLERS, accounts_of
-from tests.faults.ledger import OPENING_BALANCE, Ledger, database
-from tests.support.servers import ROOT, Gunicorn, Postgres
+from tests.faults.ledger import Ledger
 
-_PROJECT = "tests.soak.project"
-_WORKERS_EACH = 3
-_SEED = f"""
-import json
-from django.contrib.auth.models import User
-from django.test import Client
-from rest_framework.authtoken.models import Token
-from example_project.ledger.models import Account
-
-sessions = []
-for caller, accounts in { {n: list(accounts_of(n)) for n in range(1, CALLERS + 1)} }.items():
-    user = User.objects.create(pk=caller, username=f"caller-{{caller}}")
-    Token.objects.create(user=user, key=f"token-{{caller}}")
-    for account in accounts:
-        Account.objects.create(pk=account, owner=user, balance={OPENING_BALANCE})
-    (client := Client()).force_login(user)
-    sessions.append(client.cookies["sessionid"].value)
-print(json.dumps(sessions))
+_SETTLED = """
+SELECT operator, view_name, action, note, count(*) FROM django_idempotency_reconciliation
+GROUP BY 1, 2, 3, 4
+"""
+_NEEDED_A_PERSON = """
+SELECT count(DISTINCT (actor, key)) FROM django_idempotency_reconciliation WHERE operator = 'person'
 """
 
 
 class Deployment(Ledger):
-    """A process gets the keys that are current when it starts."""
+    settings = "tests.soak.settings"
+    # Short, so that nobody waits long for a killed worker, and a slow one is taken over alive.
+    abandon_after = 1
 
-    def open(self, planted):
-        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.keys, self.planted = "", planted
-        self.postgres = self.enter_context(Postgres(durable=True))
-        self.databases = {"default": database(self.postgres.port)}
-        self.manage("migrate")
-        self.sessions = dict(enumerate(json.loads(self.manage("shell", "-v0", "-c", _SEED)), 1))
+    def start(self):
+        self.postgres.query("CREATE TABLE forgotten (key text)")
+        self.cron = self._start_cron()
         self.servers = [self._start_server(), self._start_server()]
-        self.cron = self._start_cron()
-        return self
 
-    def environment(self):
-        return {
-            **super().environment(),
-            "DJANGO_SETTINGS_MODULE": f"{_PROJECT}.settings",
-            "SOAK_KEYS": self.keys,
-            "SOAK_PLANTED": self.planted,
-        }
-
-    def roll_first_server(self):
-        self._replace_server(0)
-
-    def roll_the_rest(self):
-        self._replace_server(1)
-        self.stop_cron()
-        self.cron = self._start_cron()
+    def stop(self):
+        self.cron.communicate()
+        for server in self.servers:
+            server.stop()
 
     def give_first_server_a_key(self):
-        self.keys = base64.urlsafe_b64encode(secrets.token_bytes(32)).decode()
-        self.roll_first_server()
+        self.encryption_key = base64.urlsafe_b64encode(secrets.token_bytes(32)).decode()
+        self._replace_server(0)
+
+    def give_the_rest_the_key(self):
+        self.cron.communicate()
+        self.cron = self._start_cron()
+        self._replace_server(1)
 
     def reencrypt(self):
         self.manage("idempotency_reencrypt")
@@ -82,35 +54,27 @@ class Deployment(Ledger):
         return [int(pid) for children in lists for pid in children.split()]
 
     def expire(self, keys):
-        """Gives the purge work. It waits for no lock, so that it deadlocks with nothing."""
-        self.postgres.query(
-            "UPDATE django_idempotency_record SET expires_at = now() WHERE digest IN ("
-            "SELECT digest FROM django_idempotency_record "
-            "WHERE key = ANY(%s) AND expires_at IS NOT NULL FOR UPDATE SKIP LOCKED)",
-            [keys],
-        )
+        self.postgres.query("INSERT INTO forgotten SELECT unnest(%s::text[])", [keys])
 
-    def stop_cron(self):
-        self.cron.communicate()
-
-    def records_purged(self):
-        return sum(map(int, re.findall(r"Deleted (\d+)", (self.folder / "cron").read_text())))
+    def upkeep(self):
+        """What the purge, the reconciler and a person had to do."""
+        purges = re.findall(r"Deleted (\d+)", (self.folder / "housekeeping").read_text())
+        counts = Counter({"records purged": sum(map(int, purges))})
+        counts["operations that needed a person"] = self.postgres.query(_NEEDED_A_PERSON)[0][0]
+        for operator, view, action, note, count in self.postgres.query(_SETTLED):
+            if operator == "person":
+                counts[f"person: {view}, {note}"] += count
+            else:
+                who = "slow worker" if action == "late_result" else "reconciler"
+                counts[f"{who}: {view} {action}"] += count
+        return counts
 
     def _replace_server(self, place):
         old, self.servers[place] = self.servers[place], self._start_server()
         old.stop()
 
     def _start_server(self):
-        server = Gunicorn(f"{_PROJECT}.wsgi", self.environment(), f"--workers={_WORKERS_EACH}")
-        return self.enter_context(server)
+        return self.serve("--workers=3")
 
     def _start_cron(self):
-        command = [sys.executable, "-m", f"{_PROJECT}.housekeeper"]
-        with open(self.folder / "cron", "a") as log:
-            streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
-            return self.enter_context(
-                subprocess.Popen(command, **streams, **self._process_options())
-            )
-
-    def _process_options(self):
-        return {"cwd": ROOT, "env": {**os.environ, **self.environment()}}
+        return self.enter_context(self.housekeeping("--soak"))

@@ -1,28 +1,27 @@
 """The soak's timetable, and the faults that go on throughout."""
 
-import asyncio
 import os
 import random
 import signal
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
 
-from tests.faults.client import ALL_ROUTES
+from tests.faults.audit import violations
+from tests.faults.load import ALL_ROUTES, Load
 from tests.support.servers import psycopg
 
-from . import audit
-from .clients import Clients
 from .deployment import Deployment
 
-# What is done, and the percentage of operations begun by its end.
-_STAGES = [
-    ("serving without a key", None, 10),
-    ("giving one server a key", Deployment.give_first_server_a_key, 18),
-    ("giving it to the other, and cron", Deployment.roll_the_rest, 25),
-    ("encrypting the older records", Deployment.reencrypt, 50),
-    ("crashing PostgreSQL", Deployment.crash_database, 100),
+# What is done, and the shares of the operations that begin before it and by the time it is done.
+_CHANGES = [
+    ("giving one server a key", Deployment.give_first_server_a_key, 0.10, 0.14),
+    ("giving it to the other, and cron", Deployment.give_the_rest_the_key, 0.18, 0.22),
+    ("encrypting the older records", Deployment.reencrypt, 0.25, 0.38),
+    ("crashing PostgreSQL", Deployment.crash_database, 0.50, 0.75),
 ]
 _KILLS_PER_FREEZE, _FREEZE_SECONDS = 40, 1.5
 
@@ -30,86 +29,79 @@ _KILLS_PER_FREEZE, _FREEZE_SECONDS = 40, 1.5
 def soak(operations, *, seed=0, seconds, planted="", say=print):
     """What happened, and how often each rule was broken."""
     with Deployment() as deployment:
-        run = _Run(deployment.open(planted), operations, seed, say)
-        asyncio.run(run.within(seconds))
-        deployment.stop_cron()
-        for server in deployment.servers:
-            server.stop()
-        answers = run.clients.answers
+        deployment.planted = planted
+        deployment.open().start()
+        load = Load(deployment.servers, operations, ALL_ROUTES, seed=seed, seconds=seconds)
+        run = _Run(deployment, load, seed, say)
+        run.play()
+        happened = {"operations": len(load.answers), "seconds": round(run.seconds())}
+        deployment.stop()
         details = {
             **run.faults,
-            **run.clients.counts,
-            **Counter(f"operations on /{operation.route}/" for operation in answers),
-            **audit.interventions(deployment),
-            "records purged": deployment.records_purged(),
+            **load.events,
+            **{f"answered {answer}": count for answer, count in load.attempts.items()},
+            **Counter(f"operations on /{operation.route}/" for operation in load.answers),
+            **deployment.upkeep(),
         }
-        happened = {"operations": len(answers), "seconds": round(run.seconds)}
-        broken = {"operations not begun in time": operations - len(answers)}
-        broken |= audit.violations(deployment, answers)
+        broken = {"operations not begun in time": operations - len(load.answers)}
+        broken |= violations(deployment, load.answers)
         return happened | dict(sorted(details.items())), broken
 
 
 class _Run:
-    def __init__(self, deployment, operations, seed, say):
-        self.deployment, self.operations, self.seed, self.say = deployment, operations, seed, say
-        self.faults = Counter()
+    def __init__(self, deployment, load, seed, say):
+        self.deployment, self.load, self.seed, self.say = deployment, load, seed, say
+        self.faults, self.over = Counter(), threading.Event()
         self.start = time.monotonic()
 
-    async def within(self, seconds):
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds), asyncio.TaskGroup() as background:
-                chores = [self._harm_workers(), self._expire_keys(), self._report_progress()]
-                chores = [background.create_task(chore) for chore in chores]
-                async with asyncio.TaskGroup() as tasks:
-                    self.clients = Clients(self.deployment, self.seed, tasks)
-                    await self._go_through_stages()
-                for chore in chores:
-                    chore.cancel()
-        self.seconds = time.monotonic() - self.start
+    def seconds(self):
+        return time.monotonic() - self.start
 
-    async def _go_through_stages(self):
-        for name, change, percentage in _STAGES:
-            self._report(name)
-            begun, total = len(self.clients.answers), self.operations * percentage // 100
-            if change:
-                # Half of the stage's load is held back, so that some always comes after the change.
-                meanwhile = self.clients.begin_until((begun + total) // 2, ALL_ROUTES)
-                await asyncio.gather(asyncio.to_thread(change, self.deployment), meanwhile)
-            await self.clients.begin_until(total, ALL_ROUTES)
+    def play(self):
+        chores = [self._harm_workers, self._expire_keys, self._report_progress]
+        with ThreadPoolExecutor(len(chores) + 1) as background:
+            chores = [background.submit(chore) for chore in chores]
+            try:
+                with self.load:
+                    for name, change, before, meanwhile in _CHANGES:
+                        self.load.begin_until(before)
+                        self._report(name)
+                        changing = background.submit(change, self.deployment)
+                        self.load.begin_until(meanwhile)
+                        changing.result()
+            finally:
+                self.over.set()
+        for chore in chores:
+            chore.result()
 
-    async def _harm_workers(self):
-        dice = random.Random(self.seed)
-        for turn in count():
-            await asyncio.sleep(dice.uniform(0.1, 1.9))
+    def _harm_workers(self):
+        dice, turns = random.Random(self.seed), count()
+        while not self.over.wait(dice.uniform(0.1, 1.9)):
             with suppress(IndexError, FileNotFoundError, ProcessLookupError):  # It has just gone.
                 worker = dice.choice(self.deployment.workers())
-                if turn % _KILLS_PER_FREEZE:
+                if next(turns) % _KILLS_PER_FREEZE:
                     os.kill(worker, signal.SIGKILL)
                     self.faults["workers killed"] += 1
                 else:
-                    await self._freeze(worker)
+                    self._freeze(worker)
 
-    async def _freeze(self, worker):
+    def _freeze(self, worker):
         """For longer than its lease, so that it wakes to find its work taken over."""
         os.kill(worker, signal.SIGSTOP)
         self.faults["workers frozen"] += 1
-        try:
-            await asyncio.sleep(_FREEZE_SECONDS)
-        finally:
-            os.kill(worker, signal.SIGCONT)
+        self.over.wait(_FREEZE_SECONDS)
+        os.kill(worker, signal.SIGCONT)
 
-    async def _expire_keys(self):
-        while True:
-            await asyncio.sleep(2)
-            keys, self.clients.forgotten = self.clients.forgotten, []
+    def _expire_keys(self):
+        while not self.over.wait(1):
+            keys, self.load.forgotten = self.load.forgotten, []
             with suppress(psycopg.OperationalError):  # The database is down at times.
-                await asyncio.to_thread(self.deployment.expire, keys)
+                self.deployment.expire(keys)
 
-    async def _report_progress(self):
-        while True:
-            await asyncio.sleep(30)
+    def _report_progress(self):
+        while not self.over.wait(30):
             self._report(f"{self.faults['workers killed']} workers killed")
 
     def _report(self, news):
-        seconds, done = time.monotonic() - self.start, self.clients.finished
-        self.say(f"{seconds:6.0f} s {done:>8} operations, {done / seconds:3.0f} a second: {news}")
+        seconds, begun = self.seconds(), len(self.load.answers)
+        self.say(f"{seconds:6.0f} s {begun:>8} operations: {news}")
