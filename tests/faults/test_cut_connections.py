@@ -11,17 +11,16 @@ from .proxy import CuttingProxy
 pytestmark = pytest.mark.slow
 
 UNAVAILABLE, BLOCKED = "503 idempotency_unavailable", "503 idempotency_indeterminate"
-# Outside a transaction each of these statements is its own commit.
-CLAIM, COMPLETION = "INSERT INTO django_idempotency_record", "response_status = "
-# A receipt's two queries.
-LOCK, RECEIPT = "pg_try_advisory_xact_lock", "INSERT INTO django_idempotency_record"
+# A statement is known by what it carries: the table's name, the request's path or the response.
+# Outside a transaction each is its own commit.
+FIRST, CLAIM, COMPLETION = "django_idempotency_record", "/payouts/", "application/json"
 
 # The request, the cut, the first answer, the retry's answer, and the effects in the end.
 CASES = [
     (transfer, "before", "COMMIT", UNAVAILABLE, "201", 1),
     (transfer, "after", "COMMIT", UNAVAILABLE, "201 replayed", 1),
-    (transfer, "after", LOCK, UNAVAILABLE, "201", 1),
-    (transfer, "after", RECEIPT, UNAVAILABLE, "201", 1),
+    (transfer, "after", FIRST, UNAVAILABLE, "201", 1),
+    (transfer, "after", COMPLETION, UNAVAILABLE, "201", 1),
     (payout, "before", CLAIM, UNAVAILABLE, "201", 1),
     (payout, "after", CLAIM, UNAVAILABLE, "201", 1),
     (payout, "before", "COMMIT", "500", BLOCKED, 0),
