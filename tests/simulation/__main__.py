@@ -44,7 +44,7 @@ def _set_up_process(postgres, bug):
     impatient = {**connections.settings["default"], "OPTIONS": options}
     _connections.extend(Connection(impatient) for _ in range(_WORKERS))
     connections["default"] = _connections[0]
-    mock.patch("django_idempotency._db.transactions._PAUSES_BETWEEN_TRIES", (0, 0)).start()
+    mock.patch("time.sleep", lambda seconds: None).start()  # Only simulated time counts.
     gc.freeze()
     gc.set_threshold(50_000)
     if bug:

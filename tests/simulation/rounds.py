@@ -6,7 +6,7 @@ from functools import partial
 from django.db import OperationalError, connection
 
 from django_idempotency import maintenance
-from django_idempotency.models import Reconciliation, Record
+from django_idempotency.models import CommandReceipt, Reconciliation, Reservation
 
 from . import model, reconciler
 from .application import FUNCTIONS
@@ -23,7 +23,7 @@ def play(seed, checkouts, worker_connections):
     half = (100 - checkouts) / 2
     mix = {"receipt": half, "reservation": half, "resumable": checkouts}
     world = World(seed, worker_connections)
-    _execute(f"TRUNCATE ledger, {Record._meta.db_table}, {Reconciliation._meta.db_table}")
+    _execute(f"TRUNCATE ledger, {Reservation._meta.db_table}, {Reconciliation._meta.db_table}")
     for years_left in reversed(range(YEARS)):
         _Year(world, mix).play()
         if world.violation:
@@ -32,7 +32,7 @@ def play(seed, checkouts, worker_connections):
         # Otherwise next year's claims meet expired records, and race the purge for them.
         if not years_left or world.dice.random() < 0.3:
             _purge(world)
-            world.require(not Record.objects.exists(), "The purge left records behind.")
+            world.require(not _records(), "The purge left records behind.")
     return world
 
 
@@ -101,9 +101,15 @@ class _Year:
         for key in self._keys.values():
             world.record("keys audited", key.name)
             model.audit(world, key)
-        kept = Record.objects.filter(expires_at__gt=world.now).count()
+        kept = len(_records(expires_at__gt=world.now))
         world.require(kept == KEYS, f"{KEYS} keys have {kept} records to replay.")
-        world.require(not Record.objects.filter(completed_at=None), "A record is unresolved.")
+        world.require(not _records(completed_at=None), "A record is unresolved.")
+
+
+def _records(**conditions):
+    """Their primary keys, since a function's receipt is in both models."""
+    found = (proxy.objects.filter(**conditions) for proxy in (CommandReceipt, Reservation))
+    return {pk for records in found for pk in records.values_list("pk", flat=True)}
 
 
 def _purge(world):
