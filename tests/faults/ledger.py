@@ -47,11 +47,13 @@ class Ledger(ExitStack):
     abandon_after = 2
     encryption_key = planted = ""
 
-    def open(self):
+    def open(self, copy_of=None):
+        """Copying a new ledger's PostgreSQL is quicker than migrating another."""
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.postgres = self.enter_context(Postgres(durable=True))
+        self.postgres = self.enter_context(Postgres(durable=True, copy_of=copy_of))
         self.databases = {"default": database(self.postgres.port)}
-        self.manage("shell", "-c", _SEED)
+        if not copy_of:
+            self.manage("shell", "-c", _SEED)
         return self
 
     def environment(self):

@@ -133,10 +133,10 @@ class Server:
 class Postgres(Server):
     stop_signal = signal.SIGQUIT  # Immediate mode: no checkpoint, and recovery at the next start.
 
-    def __init__(self, *, durable=False, standby_of=None):
+    def __init__(self, *, durable=False, copy_of=None, standby_of=None):
         super().__init__()
         self.programs = Path(find_program("initdb")).resolve().parent
-        self.standby_of = standby_of
+        self.original, self.is_standby = copy_of or standby_of, bool(standby_of)
         self.fsync = "on" if durable else "off"
 
     @property
@@ -144,10 +144,9 @@ class Postgres(Server):
         return f"postgres://postgres@127.0.0.1:{self.port}/postgres"
 
     def prepare(self):
-        if self.standby_of:
-            self.run(
-                self.programs / "pg_basebackup", "-d", self.standby_of.url, "-RDdata", "-cfast"
-            )
+        if self.original:
+            options = ["-Ddata", "-cfast", "--no-sync", *(["-R"] if self.is_standby else [])]
+            self.run(self.programs / "pg_basebackup", "-d", self.original.url, *options)
         else:
             options = ["-Upostgres", "-Atrust", "-EUTF8", "--no-locale", "--no-sync"]
             self.run(self.programs / "initdb", *options, "data")
