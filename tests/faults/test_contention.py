@@ -24,9 +24,15 @@ FAULTS = {
         "SET deadlock_timeout = '1min'; LOCK TABLE ledger_account; COMMIT",
         "deadlock detected",
     ),
-    "lock time-out": ({"options": "-c lock_timeout=2s"}, "SELECT", "due to lock timeout"),
+    "lock time-out": ({"options": "-c lock_timeout=200ms"}, "SELECT", "due to lock timeout"),
     **{level: (options, "COMMIT", "could not serialize") for level, options in ISOLATION.items()},
 }
+
+
+def wait_for_lock(ledger, request):
+    """Until the request waits for a lock, or has timed out on it."""
+    waiting = "SELECT 1 FROM pg_locks WHERE NOT granted"
+    wait_until(lambda: request.done() or ledger.postgres.query(waiting), "the request")
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -40,8 +46,7 @@ def test_a_request_that_loses_to_another_transaction(ledger, fault):
             rival.execute("BEGIN")
             rival.execute("UPDATE ledger_account SET name = 'held' WHERE id = 1")
             future = pool.submit(request, server, key)
-            waiting = "SELECT 1 FROM pg_locks WHERE NOT granted"
-            wait_until(lambda waiting=waiting: ledger.postgres.query(waiting), "the request")
+            wait_for_lock(ledger, future)
             rival.execute(rivals_move)
             first = future.result()
             rival.execute("COMMIT")
