@@ -1,18 +1,20 @@
+import re
+import subprocess
+import sys
+
 import pytest
 
 from tests.soak.run import soak
+from tests.support.servers import ROOT
 
-from .load import ALL_ROUTES
+from .audit import violations
+from .load import ALL_ROUTES, Load
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def postgresql(program):
+def test_a_short_soak_leaves_the_ledger_sound(program):
     program("initdb")
-
-
-def test_a_short_soak_leaves_the_ledger_sound():
     happened, broken = soak(2000, seconds=600)
     assert not any(broken.values()), broken
     for event in (
@@ -26,14 +28,24 @@ def test_a_short_soak_leaves_the_ledger_sound():
         assert happened[event], happened
 
 
+def test_a_planted_fault_fails_the_soak(program):
+    program("initdb")
+    command = [sys.executable, "-m", "tests.soak", "--operations=200", "--unprotected"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, "")
+    assert int(re.search(r"(\d+)  operations with more than one effect", result.stdout)[1]) >= 5
+
+
 @pytest.mark.parametrize(
-    ("planted", "finding"),
+    ("planted", "routes", "finding"),
     [
-        ("unprotected", "operations with more than one effect"),
-        ("shared-scope", "results shown to the wrong caller"),
-        ("lost-commits", "acknowledged successes that do not exist"),
+        ("shared-scope", ALL_ROUTES, "results shown to the wrong caller"),
+        ("lost-commits", {"transfers": 1}, "acknowledged successes that do not exist"),
     ],
 )
-def test_the_audit_finds_a_planted_fault(planted, finding):
-    _, broken = soak(200, seconds=600, planted=planted)
+def test_the_audit_finds_a_planted_fault(ledger, planted, routes, finding):
+    ledger.planted = planted
+    with Load([ledger.serve("--workers=2")], 60, routes) as load:
+        pass
+    broken = violations(ledger, load.answers)
     assert broken[finding] >= 5, broken
