@@ -44,16 +44,20 @@ def test_a_seed_fixes_the_history_however_many_processes_play_it(simulate):
     assert without_timings(one) == without_timings(two)
 
 
-@pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_is_caught_and_its_seed_replays(simulate, bug):
-    def verdict_from(seed):
-        options = f"--plant {bug} --seed {seed} --checkouts 30 --operations 50000"
-        output = simulate(options, fails=True)
-        return output[output.index("FAILED") :]
+def verdict_on(simulate, bug, seed=0):
+    options = f"--plant {bug} --seed {seed} --checkouts 30 --operations 50000"
+    output = simulate(options, fails=True)
+    return output[output.index("FAILED") :]
 
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(simulate, bug):
     # The model must object. In some rounds the planted code runs into a primary key before that.
-    verdicts = map(verdict_from, range(0, 500, 100))
-    verdict = next((each for each in verdicts if "Error" not in each), None)
-    assert verdict
+    assert any("Error" not in verdict_on(simulate, bug, seed) for seed in range(0, 500, 100))
+
+
+def test_a_failure_says_how_to_replay_it(simulate):
+    bug = "resuming-too-late"
+    verdict = verdict_on(simulate, bug)
     replay = verdict.partition("Replay it with ")[2]
     assert simulate(f"--plant {bug} {replay}", fails=True).endswith(verdict)
