@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 from .support.servers import IN_CI, ROOT, MariaDB, MySQL, NotInstalled, Postgres
 
@@ -15,6 +16,7 @@ DATABASES = {
     "mariadb": (MariaDB, "mysql"),
     "mysql": (MySQL, "mysql"),
 }
+SLOW_HALVES = {"faults": ["tests/faults"], "other slow tests": ["--ignore=tests/faults"]}
 
 
 def pytest(arguments, database_url="", *, live=True):
@@ -45,12 +47,14 @@ def run_on(name, arguments, *, live):
         return pytest(arguments, url, live=live)
 
 
-def run_on_each(names, arguments):
+def side_by_side(runs):
+    """Each run's verdict. The first one's output is shown live, and the others' afterwards."""
     verdicts = {}
     with ThreadPoolExecutor() as pool:
-        runs = {name: pool.submit(run_on, name, arguments, live=name == names[0]) for name in names}
-        for name, run in runs.items():
-            print(f"\nTesting on {name}", flush=True)
+        first = next(iter(runs))
+        started = {name: pool.submit(run, live=name == first) for name, run in runs.items()}
+        for name, run in started.items():
+            print(f"\nTesting: {name}", flush=True)
             verdicts[name], output = run.result()
             print(output, end="")
     return verdicts
@@ -63,10 +67,14 @@ def main():
     )
     parser.add_argument("--slow", action="store_true", help="run the fault suite instead")
     options, arguments = parser.parse_known_args()
-    if options.slow:
-        results = {"fault suite": pytest(["-m", "slow", *arguments])[0]}
+    if not options.slow:
+        names = options.on or ["sqlite", "postgresql"]
+        runs = {name: partial(run_on, name, arguments) for name in names}
     else:
-        results = run_on_each(options.on or ["sqlite", "postgresql"], arguments)
+        # A slow test seldom keeps two cores busy. But a selection could leave one half empty.
+        parts = {"slow tests": arguments} if arguments else SLOW_HALVES
+        runs = {name: partial(pytest, ["-m", "slow", *part]) for name, part in parts.items()}
+    results = side_by_side(runs)
     print()
     for name, result in results.items():
         print(f"{name}: {result}")
