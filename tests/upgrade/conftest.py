@@ -1,0 +1,44 @@
+import pytest
+
+from . import cases, project, tables
+from .releases import RELEASES
+
+
+@pytest.fixture(scope="package", params=RELEASES, ids=lambda release: release.version)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="package")
+def migrated_rows(release, django_db_setup, django_db_blocker):
+    """Migrating takes long, so it happens once, and each test gets a copy of what it gave."""
+    with django_db_blocker.unblock():
+        with tables.left_by(release, cases.read(release)):
+            pass
+        rows = {model: list(model.objects.all()) for model in tables.raw_models().values()}
+        for model in rows:
+            model.objects.all().delete()
+    return rows
+
+
+@pytest.fixture
+def alice(settings):
+    """The caller of the project, whose views are being served."""
+    settings.ROOT_URLCONF = project.__name__
+    return project.create_alice()
+
+
+@pytest.fixture
+def all_stored(release, migrated_rows, alice):
+    """The release's cases. Their rows are in the tables, as `migrate` left them."""
+    for model, rows in migrated_rows.items():
+        model.objects.bulk_create(rows)
+    return cases.read(release)
+
+
+@pytest.fixture
+def stored(all_stored):
+    """Without the stranded receipts, which only a migration can repair."""
+    stranded = [case.command_id for case in all_stored if case.state == "stranded"]
+    tables.raw_models()["record"].objects.filter(command_id__in=stranded).delete()
+    return [case for case in all_stored if case.state != "stranded"]
