@@ -1,0 +1,1 @@
+"""Runs code once for each key, and keeps the records. It knows nothing of HTTP."""

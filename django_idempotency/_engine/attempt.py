@@ -1,0 +1,240 @@
+"""One try at an operation, and the part of it that the user's code sees."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+from uuid import UUID
+
+from asgiref.sync import sync_to_async
+from django.core.exceptions import ImproperlyConfigured
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db import Error
+from django.dispatch import Signal
+
+from .. import _ids, signals
+from .._text import storable
+from ..exceptions import Refused, Retryable, Unavailable
+from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
+from .transactions import is_transient
+
+MAX_NOTES_BYTES = 16 * 1024
+_OF_A_STEP = {**REQUIREMENTS, "name": NAME, "fn": (callable, "a callable, such as a lambda")}
+_Result = TypeVar("_Result")
+
+
+class Result(NamedTuple):
+    """What a retry is to get. A function's has only a body."""
+
+    status: int | None
+    headers: str
+    body: bytes | None
+
+
+class Row(NamedTuple):
+    """The record that has the key, as much of it as the answer to a duplicate needs."""
+
+    state: str
+    mode: str
+    fingerprint: str = ""
+    method: str = ""
+    path: str = ""
+    command_id: UUID | str = ""
+    request_id: str = ""
+    response_status: int | None = None
+    response_headers: str = ""
+    response_body: bytes | None = None
+    object_hidden: bool = False
+    is_abandoned: bool | None = None
+    is_expired: bool | None = None
+    is_interrupted: bool | None = None
+
+
+class Completed(Exception):
+    """The operation has a result already, which is in `attempt.row`."""
+
+
+def as_failure_of_function(error: Exception) -> Exception:
+    if not isinstance(error, Refused) or isinstance(error, Retryable):
+        return error
+    # The caller would take it for a refusal of this function, which has run.
+    failure = RuntimeError(f"An operation inside this one was refused: {error}")
+    failure.__cause__ = error
+    return failure
+
+
+@dataclass(eq=False, kw_only=True)
+class Attempt:
+    """A request's begins before its key is known, and may never have one."""
+
+    # The operation, and where its record is.
+    request_id: str
+    rules: Rules = field(default_factory=Rules)
+    alias: str = ""
+    digest: str = ""
+    # Those that earlier releases would have given the key. They are read, and never inserted.
+    former_digests: Sequence[str] = ()
+    fingerprint: str = ""
+    command_id: str = field(default_factory=_ids.new_id)
+    # The attempts at a resumable record share its command id, so each holds it by a token.
+    lease: str | None = None
+
+    # What the console shows.
+    kind: str = "request"
+    key: str | None = None
+    view_name: str = ""
+    actor: str = ""
+    caller_id: str = ""
+    method: str = ""
+    path: str = ""
+
+    # What the engine asks of whoever began the attempt.
+    authorise: Callable[[Row], None] | None = None
+    is_object_hidden: Callable[[], bool] = bool
+    as_failure: Callable[[Exception], Exception] = as_failure_of_function
+
+    # What the handler leaves, for the mode to act on.
+    result: Result | None = None
+    failure: str = ""
+    is_client_error: bool = False
+    no_effect: bool = False
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    # What the mode offers while the handler runs.
+    save_notes: Callable[[], None] | None = None
+    steps: Any = None
+
+    # How it ended.
+    refusal: Refused | None = None
+    row: Any = None
+    is_stored: bool = False
+    is_late: bool = False
+    may_resume: bool = True
+    began: float = field(default_factory=time.perf_counter)
+
+    @property
+    def innermost(self) -> Attempt:
+        """That of the running step, if there is one."""
+        return (self.steps and self.steps.running) or self
+
+    def refuse(self, kind: type[Refused], row: Row | None = None, why: str = "") -> Refused:
+        """The exception to raise. It is kept, since the handler may raise another call's."""
+        # Without the key, since task queues log what a task raises.
+        self.refusal, self.row = kind(f"{self.view_name}: {why or kind.__doc__}"), row
+        return self.refusal
+
+    @contextmanager
+    def unavailable_if_transient(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            if is_transient(error):
+                raise self.refuse(Unavailable) from error
+            raise
+
+    def announce(
+        self, signal: Signal, status: int | None = None, reason: str = "", **facts: Any
+    ) -> None:
+        level = signals._LEVELS.get(signal, logging.NOTSET)
+        if signal.has_listeners(signals.Event) or signals._logger.isEnabledFor(level):
+            own = {
+                "mode": self.rules.mode,
+                "key": self.key,
+                "command_id": None if signal is signals.refused else self.command_id,
+                "request_id": self.request_id,
+                "view_name": self.view_name,
+                "database": self.alias or None,
+                "duration": timedelta(seconds=time.perf_counter() - self.began),
+            }
+            signals._send(signal, status=status, reason=reason, **own | facts)
+
+    def log(self, what: str, level: int = logging.ERROR) -> None:
+        message = "%s: view=%s request_id=%s command_id=%s"
+        signals._log(level, message, what, self.view_name, self.request_id, self.command_id)
+
+
+running: ContextVar[IdempotencyContext] = ContextVar("idempotency")
+
+
+def current() -> IdempotencyContext:
+    """The context of the innermost running operation."""
+    if (context := running.get(None)) is None:
+        raise LookupError(
+            "No operation is running. current() works inside a protected view or a once function."
+        )
+    return context
+
+
+class IdempotencyContext:
+    """The type of `current()` and of `request.idempotency`."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @property
+    def key(self) -> str | None:
+        """The client's key, if it sent one that counts."""
+        return self._attempt.key
+
+    @property
+    def command_id(self) -> UUID:
+        """Names the stored record. Business rows may keep it."""
+        return UUID(self._attempt.command_id)
+
+    @property
+    def request_id(self) -> str:
+        """Names this attempt."""
+        return self._attempt.request_id
+
+    def downstream_key(self, name: str) -> str:
+        """A key to send to a provider: the same whenever this operation comes with this key."""
+        attempt = self._attempt
+        return _ids.downstream_key(attempt.digest or attempt.command_id, attempt.fingerprint, name)
+
+    def note(self, **facts: Any) -> None:
+        """Save evidence for whoever reconciles this operation."""
+        attempt = self._attempt.innermost
+        text = json.dumps({**attempt.notes, **facts}, cls=DjangoJSONEncoder, allow_nan=False)
+        if len(text) > MAX_NOTES_BYTES:
+            raise ValueError(
+                f"An operation's notes may take {MAX_NOTES_BYTES} bytes as JSON, and these would "
+                f"take {len(text)}. Note a reference to the data instead."
+            )
+        attempt.notes = storable(json.loads(text))
+        if attempt.save_notes:
+            attempt.save_notes()
+
+    async def anote(self, **facts: Any) -> None:
+        """`note`, for async code."""
+        await sync_to_async(partial(self.note, **facts))()
+
+    def mark_no_effect(self) -> None:
+        """Vouch that nothing happened, so that the key is freed however the handler ends."""
+        self._attempt.innermost.no_effect = True
+
+    def step(
+        self,
+        name: str,
+        fn: Callable[[], _Result],
+        *,
+        mode: ModeName,
+        abandon_after: timedelta | None = None,
+    ) -> _Result:
+        """Run `fn` as a step of this resumable operation, or give an earlier attempt's result."""
+        validate("step(): ", _OF_A_STEP, name=name, fn=fn, mode=mode)
+        if abandon_after is not None:
+            validate("step(): ", _OF_A_STEP, abandon_after=abandon_after)
+        if (steps := self._attempt.steps) is None:
+            raise ImproperlyConfigured(
+                f"The step {name!r} is outside a resumable operation. Give the view "
+                'presets.RESUMABLE, or the function mode="resumable".'
+            )
+        return steps.run(name, fn, mode, abandon_after)

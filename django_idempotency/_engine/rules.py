@@ -1,0 +1,58 @@
+"""The choices that a policy, a function and a step have in common, and what each may be."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+ModeName = Literal["receipt", "reservation", "resumable"]
+# A test, and the words for what passes it.
+Requirement = tuple[Callable[[Any], bool], str]
+
+# Far longer and the sum with today's date overflows a database's timestamp.
+_LONGEST = timedelta(days=36_500)
+_DURATION = "a positive timedelta of at most 100 years"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    mode: ModeName = "reservation"
+    retention: timedelta | None = None
+    wait: timedelta = timedelta(0)
+    abandon_after: timedelta = timedelta(minutes=5)
+    resume_within: timedelta = timedelta(hours=12)
+    using: str | Callable[[Any], str] | None = None
+    store_response: bool = True
+
+
+def _is_duration(value: object) -> bool:
+    return isinstance(value, timedelta) and timedelta(0) < value <= _LONGEST
+
+
+FLAG: Requirement = (lambda value: isinstance(value, bool), "True or False")
+NAME: Requirement = (
+    lambda value: isinstance(value, str) and 0 < len(value) <= 200 and value.isprintable(),
+    "1 to 200 printable characters",
+)
+REQUIREMENTS: dict[str, Requirement] = {
+    "mode": (
+        lambda value: value in ("reservation", "receipt", "resumable"),
+        '"reservation", "receipt" or "resumable"',
+    ),
+    "retention": (lambda value: value is None or _is_duration(value), f"None or {_DURATION}"),
+    "wait": (lambda value: value == timedelta(0) or _is_duration(value), f"zero or {_DURATION}"),
+    "abandon_after": (_is_duration, _DURATION),
+    "resume_within": (_is_duration, _DURATION),
+    "using": (
+        lambda value: value is None or isinstance(value, str) or callable(value),
+        "None, a database alias or a callable that gives one",
+    ),
+    "store_response": FLAG,
+}
+
+
+def validate(owner: str, requirements: Mapping[str, Requirement], **values: object) -> None:
+    for name, value in values.items():
+        is_valid, expected = requirements[name]
+        if not is_valid(value):
+            raise ValueError(f"{owner}{name} must be {expected}, not {value!r}.")

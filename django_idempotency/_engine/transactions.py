@@ -1,0 +1,199 @@
+"""What state a transaction is in, what a database error means, and `on_commit` hooks."""
+
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any, TypeVar
+
+from django.db import Error, InterfaceError, OperationalError, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.transaction import TransactionManagementError
+
+_Result = TypeVar("_Result")
+_PAUSES_BETWEEN_TRIES = (0.02, 0.2)
+_PQTRANS_INTRANS = 2
+
+# Another transaction was in the way: a deadlock, a serialisation failure or a lock not granted.
+_CONTENTION = {
+    *("40001", "40P01", "55P03"),
+    *("sqlite:5", "sqlite:6"),
+    *(f"mysql:{code}" for code in (1020, 1205, 1213, 3572)),
+}
+# The server is gone, stopping, overloaded, out of time, or read-only during a failover.
+_OUTAGE = (
+    *("08", "53", "57", "25006", "25P03", "25P04"),
+    *(f"mysql:{code}" for code in (1040, 1053, 1290, 1317, 1792, 1836, 1927, 1969, 3024, 4031)),
+    *(f"mysql:{code}" for code in (2002, 2003, 2006, 2013, 2055)),
+)
+
+
+def is_contention(error: BaseException | None) -> bool:
+    return isinstance(error, Error) and _code(error) in _CONTENTION
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether a retry may clear it. A commit hook's error comes too late for one."""
+    if not isinstance(error, Error) or raised_by_commit_hook(error):
+        return False
+    # The class alone would not do: SQLite reports a missing table as an OperationalError.
+    if code := _code(error):
+        return code in _CONTENTION or code.startswith(_OUTAGE)
+    return isinstance(error, OperationalError | InterfaceError)
+
+
+def _code(error: Error) -> str | None:
+    cause = error.__cause__
+    if sqlite_code := getattr(cause, "sqlite_errorcode", None):
+        return f"sqlite:{sqlite_code & 0xFF}"
+    if error.args and isinstance(error.args[0], int):
+        return f"mysql:{error.args[0]}" if error.args[0] else None
+    # psycopg 3 and psycopg2 give the SQLSTATE different names.
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+
+
+def with_retries(alias: str, write: Callable[[], _Result]) -> _Result:
+    """Try a write again after a transient error. It must be safe to repeat if it committed."""
+    for pause in _PAUSES_BETWEEN_TRIES:
+        try:
+            reconnect_if_lost(alias)
+            return write()
+        except Error as error:
+            if not is_transient(error) or in_transaction(alias):
+                raise
+        time.sleep(pause)
+    reconnect_if_lost(alias)
+    return write()
+
+
+def reconnect_if_lost(alias: str) -> None:
+    connection = connections[alias]
+    suspect = connection.errors_occurred and not connection.in_atomic_block
+    if suspect and connection.connection is not None and not connection.is_usable():
+        connection.close()
+
+
+# Open transactions
+
+
+def in_transaction(alias: str) -> bool:
+    """Whether a write would wait for a later commit. A TestCase's transaction does not count."""
+    connection = connections[alias]
+    if connection.in_atomic_block:
+        with suppress(RuntimeError), transaction.atomic(alias, savepoint=False, durable=True):
+            return False
+        return True
+    if connection.connection is None:  # Asking a closed connection would open it.
+        return not connection.settings_dict["AUTOCOMMIT"]
+    return not connection.get_autocommit()
+
+
+def aliases_in_transaction() -> list[str]:
+    in_use = connections.all(initialized_only=True)
+    return [each.alias for each in in_use if each.in_atomic_block and in_transaction(each.alias)]
+
+
+def is_rollback_only(alias: str) -> bool:
+    """An error in raw SQL sets no flag, yet PostgreSQL answers the COMMIT with a rollback."""
+    connection = connections[alias]
+    return transaction.get_rollback(alias) or (
+        connection.vendor == "postgresql"
+        and connection.connection.info.transaction_status > _PQTRANS_INTRANS
+    )
+
+
+def watch(alias: str) -> Callable[[], None]:
+    """Call it before a handler. It gives a check that raises if the handler's writes were lost."""
+    connection = connections[alias]
+    # MySQL rolls back at a deadlock and carries on, and SQLite on a full disk. If raw SQL
+    # swallowed that error, only a lost savepoint tells.
+    savepoint = None if connection.vendor == "postgresql" else connection.savepoint()
+
+    def require_intact() -> None:
+        if is_rollback_only(alias):
+            raise TransactionManagementError(
+                "The handler returned a success, but its transaction is marked for rollback. If it "
+                "swallowed an error, put the code that may fail in its own atomic(). If it is a "
+                "dry run, call mark_no_effect()."
+            )
+        try:
+            if savepoint:
+                connection.savepoint_commit(savepoint)
+        except Error as error:
+            if is_transient(error):
+                raise
+            raise TransactionManagementError(
+                "The handler returned a success, but its transaction had already ended. Either it "
+                "swallowed an error that rolled back, or it ran a statement that commits, as "
+                "TRUNCATE and ALTER TABLE do on MySQL and MariaDB."
+            ) from error
+
+    return require_intact
+
+
+def explain_durable_block(error: BaseException) -> None:
+    if isinstance(error, RuntimeError) and str(error).startswith("A durable atomic block"):
+        error.add_note(
+            "A receipt's transaction is around its whole handler. "
+            "Remove durable=True, or use a reservation."
+        )
+
+
+# Commit hooks. Django has no public way to reach them, or to recognise their errors.
+
+_HOOK_RUNNERS = (
+    BaseDatabaseWrapper.on_commit.__code__,
+    BaseDatabaseWrapper.run_and_clear_commit_hooks.__code__,
+)
+_WATCHERS = "_idempotency_watchers"
+_Watcher = Callable[[BaseException], BaseException]
+
+
+def raised_by_commit_hook(error: BaseException) -> bool:
+    """Only the traceback tells a hook's error from that of the block or of its COMMIT."""
+    return any(frame.f_code in _HOOK_RUNNERS for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def when_committed(alias: str, callback: Callable[[], object]) -> None:
+    """Like `on_commit`, but at once inside a TestCase."""
+    if in_transaction(alias):
+        transaction.on_commit(callback, alias)
+    else:
+        callback()
+
+
+def watch_commit_hooks(alias: str, watcher: _Watcher) -> None:
+    """If a hook that is pending now raises, tell `watcher`, which gives the error to raise.
+
+    The commit may be that of a caller's transaction, long after we have returned. All its watchers
+    share one list and one wrapper for each hook, so a batch takes linear time.
+    """
+    hooks: list[Any] = connections[alias].run_on_commit
+    first_new = len(hooks)
+    # By `__dict__`, since a mock or a proxy has any attribute.
+    while first_new and _WATCHERS not in getattr(hooks[first_new - 1][1], "__dict__", ()):
+        first_new -= 1
+    watchers = getattr(hooks[first_new - 1][1], _WATCHERS) if first_new else []
+    hooks[first_new:] = [
+        (savepoints, _watched(hook, robust, watchers), robust)
+        for savepoints, hook, robust in hooks[first_new:]
+    ]
+    watchers.append(watcher)
+
+
+def _watched(hook: Any, robust: bool, watchers: list[_Watcher]) -> Callable[[], None]:
+    earlier = len(watchers)  # These had ended before the hook was added.
+
+    @wraps(hook)
+    def run_hook() -> None:
+        try:
+            hook()
+        except BaseException as error:  # Also CancelledError, when an ASGI client hangs up.
+            if robust and isinstance(error, Exception):
+                raise  # Django logs it and goes on to the next hook.
+            failures = [watcher(error) for watcher in watchers[earlier:]]
+            raise next((each for each in failures if each is not error), error)  # noqa: B904
+
+    setattr(run_hook, _WATCHERS, watchers)
+    return run_hook

@@ -1,0 +1,98 @@
+"""The results of functions and steps as JSON, from which each comes back with its type."""
+
+import json
+import math
+from collections.abc import Callable
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from django.db.models import Model
+
+from .. import _settings
+from ..exceptions import Refused
+from .attempt import Attempt, Result
+
+# Part of the stored format: {"$type": "decimal", "value": "1.10"}.
+_TAG = "$type"
+_READERS: dict[str, Callable[[Any], object]] = {
+    "decimal": Decimal,
+    "uuid": UUID,
+    "datetime": datetime.fromisoformat,
+    "date": date.fromisoformat,
+    "dict": dict,
+}
+
+
+def run(attempt: Attempt, function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except Refused as refusal:
+        raise attempt.as_failure(refusal)  # noqa: B904 (it is the error itself, or chained to it)
+
+
+def call(attempt: Attempt, function: Callable[[], Any]) -> Any:
+    """Run a function as the attempt's handler. Gives just what a later call will get."""
+    encoded = encode(run(attempt, function))
+    attempt.result = Result(
+        None, "", encoded if len(encoded) <= _settings.max_response_bytes() else None
+    )
+    return decode(encoded)
+
+
+def encode(value: object) -> bytes:
+    """Raises `TypeError` for what would not come back as it was."""
+    return json.dumps(_plain(value), separators=(",", ":")).encode()
+
+
+def given_result(value: object) -> Result:
+    """One that an operator or a reconciler wrote."""
+    if len(encoded := encode(value)) > _settings.max_response_bytes():
+        raise ValueError("The result is larger than a stored one may be.")
+    return Result(None, "", encoded)
+
+
+def decode(stored: bytes) -> Any:
+    return json.loads(bytes(stored), object_hook=_typed)
+
+
+def _plain(value: object) -> object:
+    match value:
+        case None | str() | int():
+            return value
+        case float() if math.isfinite(value):
+            return value
+        case Decimal():
+            return _tagged("decimal", str(value))
+        case UUID():
+            return _tagged("uuid", str(value))
+        case datetime():
+            return _tagged("datetime", value.isoformat())
+        case date():
+            return _tagged("date", value.isoformat())
+        case list() | tuple():
+            return [_plain(item) for item in value]
+        case dict() if all(isinstance(name, str) for name in value):
+            members = {name: _plain(item) for name, item in value.items()}
+            return _tagged("dict", list(members.items())) if _TAG in members else members
+    raise TypeError(_why_not(value))
+
+
+def _why_not(value: object) -> str:
+    if isinstance(value, Model):
+        return f"A {type(value).__name__} cannot be stored as a result. Return its primary key."
+    if isinstance(value, dict):
+        return "A dict in a result may have only strings as its keys."
+    return (
+        f"This {type(value).__name__} cannot be stored as a result. Return JSON data, a Decimal, "
+        "UUID, date or datetime, or lists and dicts of these."
+    )
+
+
+def _tagged(kind: str, value: object) -> dict[str, object]:
+    return {_TAG: kind, "value": value}
+
+
+def _typed(members: dict[str, Any]) -> object:
+    return _READERS[members[_TAG]](members["value"]) if _TAG in members else members
