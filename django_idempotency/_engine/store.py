@@ -1,0 +1,258 @@
+"""An attempt's reads and writes of its record, on any database."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from django.db import IntegrityError, connections, transaction
+from django.db.models import Case, Q, Value, When
+
+from .._encryption import Seal, keyring
+from .._ids import step_digests
+from ..models import FINISHED, INTERRUPTED, Mode, Reconciliation, Record, State, UtcNow
+from .attempt import Attempt, Result, Row
+
+# Whoever is in the way but cannot be seen has not committed yet.
+UNCOMMITTED = Row(State.RUNNING, Mode.RECEIPT)
+# The columns that a record and an audit entry take from the attempt as they are.
+IDENTITY = (
+    "digest",
+    "key",
+    "command_id",
+    "request_id",
+    "actor",
+    "caller_id",
+    "view_name",
+    "method",
+    "path",
+)
+
+
+class Store:
+    """Only an INSERT makes a key ours, and an UPDATE completes its record.
+
+    Every write after the claim names the command id, or the lease of a resumable record. So an
+    attempt that lost its key can never touch the record of the attempt that has it now.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        # A malformed key must fail now, and not once the handler has run.
+        self.encrypts = bool(keyring().first_id)
+        self.attempt, self.alias = attempt, attempt.alias
+        self.connection: Any = connections[self.alias]
+        # The attempt itself, unless it is a step.
+        self.operation = attempt
+        self.took_over = False
+        self._new_digest = attempt.digest
+
+    def claim(self) -> Row | None:
+        """None if the key is now ours, or else the row that has it."""
+        attempt = self.attempt
+        for digest in attempt.former_digests:
+            attempt.digest = digest
+            if (row := self.find()) and not row.is_expired:
+                return row
+        attempt.digest = self._new_digest
+        if not attempt.digest:  # Only an earlier release would take this request.
+            return UNCOMMITTED
+        if self._insert():
+            return None
+        if row := self.find():
+            if not row.is_expired:
+                return row
+            for steps in finished_steps(self.with_key().expired()):
+                delete_rows(steps)
+            self._delete_expired()
+        return None if self._insert() else UNCOMMITTED
+
+    def find(self) -> Row | None:
+        """Raises `CannotDecrypt`, unless the record has expired and so is of no more use."""
+        row = self._find()
+        return opened(row, self.attempt.digest) if row and not row.is_expired else row
+
+    def has_any(self, digests: list[str]) -> bool:
+        records = Record.objects.using(self.alias).filter(digest__in=digests)
+        return records.exclude(expires_at__lte=UtcNow()).exists()
+
+    def take_over(self, row: Row) -> bool:
+        """Make an interrupted record ours. Of several attempts that try, one does."""
+        attempt, length = self.attempt, self.attempt.rules.abandon_after
+        interrupted = self._open_to_takeover().filter(command_id=row.command_id)
+        if taken := interrupted.update(
+            lease=attempt.lease,
+            request_id=attempt.request_id,
+            abandon_after=length,
+            abandon_at=UtcNow() + length,
+        ):
+            attempt.command_id, self.took_over = str(row.command_id), True
+        return bool(taken)
+
+    def complete(self, result: Result, *, hidden: bool) -> bool:
+        if self.encrypts:
+            result = sealed(self.attempt, result)
+        if self.attempt.rules.store_response or not self.attempt.lease:
+            return self._complete(result, hidden=hidden)
+        with transaction.atomic(self.alias):
+            if completed := self._complete(result, hidden=hidden):
+                for steps in finished_steps(self.with_key()):
+                    steps.update(response_headers="", response_body=None)
+        return completed
+
+    def save_notes(self) -> None:
+        self.running().update(notes=self.attempt.notes)
+
+    def release(self) -> bool:
+        """Free the key, unless earlier attempts or steps may have had an effect under it."""
+        if self.took_over:
+            return self.end_lease()
+        return bool(delete_rows(self.running().filter(step_names__isnull=True)))
+
+    def end_lease(self, **columns: Any) -> bool:
+        return bool(self.running().update(abandon_at=UtcNow(), **columns))
+
+    def mark_indeterminate(self, failure: str) -> bool:
+        columns = {"state": State.INDETERMINATE, "failure": failure, "notes": self.attempt.notes}
+        return bool(self.running().update(**columns))
+
+    def mark_hook_failed(self, failure: str) -> None:
+        unless_erased = Case(When(key="", then=Value("")), default=Value(failure))
+        self._own().update(state=State.HOOK_FAILED, failure=unless_erased)
+
+    def find_half_committed(self, command_id: object) -> bool:
+        """Whether a statement committed this receipt halfway. If so, it is now a reservation."""
+        unfinished = self.with_key().filter(command_id=command_id, completed_at=None)
+        # Read first, since an UPDATE would wait for whoever has claimed the key since.
+        if found := unfinished.exists():
+            unfinished.filter(mode=Mode.RECEIPT).update(mode=Mode.RESERVATION, state=State.RUNNING)
+        return found
+
+    def has_written(self, state: State | None) -> bool:
+        """Whether this attempt, and no operator, put its record in that state. None is released."""
+        attempt = self.attempt
+        if self._own().values_list("state", flat=True).first() != state:
+            return False
+        # Whoever settles a resumable record replaces its lease.
+        if attempt.lease and (state or self.with_key().filter(command_id=attempt.command_id)):
+            return bool(state)
+        trail = Reconciliation.objects.using(self.alias)
+        return not trail.filter(command_id=attempt.command_id).exists()
+
+    def with_key(self) -> Any:
+        return Record.objects.using(self.alias).filter(digest=self.attempt.digest)
+
+    def running(self) -> Any:
+        """Its record, for as long as that is still this attempt's to write."""
+        return self._own().filter(state=State.RUNNING)
+
+    def _own(self) -> Any:
+        if lease := self.attempt.lease:
+            return self.with_key().filter(lease=lease)
+        return self.with_key().filter(command_id=self.attempt.command_id)
+
+    def _open_to_takeover(self) -> Any:
+        return self.with_key().filter(INTERRUPTED)
+
+    def _stored_fingerprint(self) -> str:
+        plain = self.attempt.fingerprint
+        return Seal.of(self.attempt).fingerprint(plain) if self.encrypts else plain
+
+    def _create(self, **columns: Any) -> None:
+        attempt, rules = self.attempt, self.attempt.rules
+        resume_within = rules.resume_within if attempt.lease else None
+        running = {
+            **{name: getattr(attempt, name) for name in (*IDENTITY, "kind", "lease")},
+            "fingerprint": self._stored_fingerprint(),
+            # Nobody sees a running receipt, unless a statement such as TRUNCATE commits it. It
+            # must then be abandoned if its worker dies, so it begins as a reservation.
+            "mode": Mode.RESERVATION if rules.mode == "receipt" else rules.mode,
+            "state": State.RUNNING,
+            "retention": rules.retention,
+            "created_at": UtcNow(),
+            "abandon_after": rules.abandon_after,
+            "abandon_at": UtcNow() + rules.abandon_after,
+            "resume_within": resume_within,
+            "resume_until": resume_within and UtcNow() + resume_within,
+        }
+        # Unlike save(), this hands nothing to the project's post_save receivers.
+        Record.objects.using(self.alias).bulk_create([Record(**running | columns)])
+
+    def _completion(self, result: Result, *, hidden: bool) -> dict[str, Any]:
+        rules = self.attempt.rules
+        columns = completion(result, rules.retention, hidden=hidden)
+        return {**columns, "mode": rules.mode, "notes": self.attempt.notes, "failure": ""}
+
+    # The four statements of an ordinary request, which a database's own store may replace.
+
+    def _insert(self) -> bool:
+        try:
+            with transaction.atomic(self.alias):
+                self._create()
+        except IntegrityError:
+            return False
+        return True
+
+    def _find(self) -> Row | None:
+        return next(map(Row._make, as_rows(self.with_key())), None)
+
+    def _delete_expired(self) -> None:
+        delete_rows(self.with_key().expired())
+
+    def _complete(self, result: Result, *, hidden: bool) -> bool:
+        return bool(self.running().update(**self._completion(result, hidden=hidden)))
+
+
+def as_rows(records: Any, *more_columns: str) -> Any:
+    return records.annotate(
+        is_abandoned=Q(abandon_at__lte=UtcNow()),
+        is_expired=Q(expires_at__lte=UtcNow()),
+        is_interrupted=INTERRUPTED,
+    ).values_list(*Row._fields, *more_columns)
+
+
+def opened(row: Row, digest: object) -> Row:
+    """With what was sealed in the clear. Raises `CannotDecrypt`."""
+    seal = Seal(digest, row.command_id)
+    headers, body = seal.open_response(row.response_headers, row.response_body)
+    fingerprint = seal.open_fingerprint(row.fingerprint)
+    return row._replace(fingerprint=fingerprint, response_headers=headers, response_body=body)
+
+
+def sealed(owner: Any, result: Result) -> Result:
+    return Result(result.status, *Seal.of(owner).response(result.headers, result.body))
+
+
+def completion(result: Result, retention: Any, *, hidden: bool) -> dict[str, Any]:
+    return {
+        "state": State.COMPLETED,
+        "object_hidden": hidden,
+        "completed_at": UtcNow(),
+        "expires_at": retention and UtcNow() + retention,
+        "response_status": result.status,
+        "response_headers": result.headers,
+        "response_body": result.body,
+    }
+
+
+def delete_rows(queryset: Any) -> int:
+    """One DELETE with the queryset's conditions.
+
+    If anything listens to the deletion signals, `delete()` selects first and then deletes by
+    primary key, which would take a record that had changed in between.
+    """
+    return queryset._raw_delete(queryset.db)
+
+
+def finished_steps(operations: Any) -> Iterator[Any]:
+    """Querysets that together hold the finished steps of these operations."""
+    with_steps = operations.filter(step_names__isnull=False).values_list("command_id", "step_names")
+    digests = (digest for row in with_steps for digest in step_digests(*row))
+    while batch := list(islice(digests, 1000)):
+        yield Record.objects.using(operations.db).filter(digest__in=batch, state__in=FINISHED)
+
+
+def expire_if_orphaned(steps: Any, operation_id: object) -> None:
+    """A step is purged with its operation, so one that finishes after that needs its own expiry."""
+    operation = Record.objects.using(steps.db).filter(command_id=operation_id)
+    # An expired operation counts as gone, since a purge may be deleting it just now.
+    if not operation.exclude(expires_at__lte=UtcNow()).exists():
+        steps.filter(state__in=FINISHED).update(expires_at=UtcNow())
