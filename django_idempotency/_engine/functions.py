@@ -1,0 +1,203 @@
+"""`once`: a function that runs once for each key, for tasks, consumers and cron."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from datetime import date, datetime, timedelta
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
+from uuid import UUID
+
+from asgiref.sync import iscoroutinefunction
+from django.core.exceptions import ImproperlyConfigured
+from django.db.models import Model
+
+from .. import _ids, _settings, signals
+from .._text import dotted_name, storable
+from ..exceptions import Refused
+from . import values
+from .attempt import Attempt, Completed, IdempotencyContext, running
+from .canonical import MAX_DEPTH, TooDeep, canonical, sha256
+from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
+from .transactions import aliases_in_transaction
+
+if TYPE_CHECKING:
+    from ..models import Reservation
+
+_P = ParamSpec("_P")
+_Q = ParamSpec("_Q")
+_R = TypeVar("_R", covariant=True)
+_Owner = TypeVar("_Owner")
+
+_REQUIREMENTS = {
+    **REQUIREMENTS,
+    "name": NAME,
+    "key": (callable, "a callable that gets the function's arguments"),
+    "fingerprint": (lambda value: value is None or callable(value), "None or a callable"),
+}
+
+
+class _OnceFunction(Protocol[_P, _R]):
+    __name__: str
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
+
+    def record(self, *args: _P.args, **kwargs: _P.kwargs) -> Reservation | None: ...
+
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: _OnceFunction[Concatenate[_Owner, _Q], _R], instance: _Owner, owner: type, /
+    ) -> Callable[_Q, _R]: ...
+
+
+def once(
+    name: str,
+    *,
+    key: Callable[..., object],
+    mode: ModeName,
+    fingerprint: Callable[..., object] | None = None,
+    retention: timedelta | None = None,
+    wait: timedelta = Rules.wait,
+    abandon_after: timedelta = Rules.abandon_after,
+    resume_within: timedelta = Rules.resume_within,
+    using: str | Callable[..., str] | None = None,
+) -> Callable[[Callable[_P, _R]], _OnceFunction[_P, _R]]:
+    """Run the function once for each key, and give later calls its stored result.
+
+    `name` is its lasting identity. `key`, `fingerprint` and a callable `using` get its arguments.
+    """
+    rules = Rules(
+        mode=mode,
+        retention=retention,
+        wait=wait,
+        abandon_after=abandon_after,
+        resume_within=resume_within,
+        using=using,
+    )
+    validate("once(): ", _REQUIREMENTS, name=name, key=key, fingerprint=fingerprint, **vars(rules))
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        _require_plain(function)
+        compared = fingerprint or partial(_by_name, inspect.signature(function))
+
+        @wraps(function)
+        def call_once(*args: Any, **kwargs: Any) -> Any:
+            parts = _key_parts(key(*args, **kwargs))
+            attempt = Attempt(
+                request_id=_ids.new_id(),
+                rules=rules,
+                digest=_ids.function_digest(name, parts),
+                fingerprint=_fingerprint(compared(*args, **kwargs)),
+                alias=_settings.database(using, *args, **kwargs),
+                kind="function",
+                key=storable(", ".join(parts))[: _ids.MAX_KEY_LENGTH],
+                view_name=name,
+            )
+            return _run(attempt, partial(function, *args, **kwargs))
+
+        def record(*args: Any, **kwargs: Any) -> Reservation | None:
+            from ..models import Reservation
+
+            digest = _ids.function_digest(name, _key_parts(key(*args, **kwargs)))
+            records = Reservation.objects.using(_settings.database(using, *args, **kwargs))
+            return records.filter(digest=digest).first()
+
+        call_once.record = record  # type: ignore[attr-defined]
+        return call_once
+
+    return decorate
+
+
+def _require_plain(function: Callable[..., Any]) -> None:
+    tests = (iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(test(each) for test in tests for each in (function, inspect.unwrap(function))):
+        raise ImproperlyConfigured(
+            f"{dotted_name(function)} is async or a generator, so it would return before its work "
+            "is done. Write it with def and return; async code calls it through sync_to_async."
+        )
+
+
+def _run(attempt: Attempt, function: Callable[[], Any]) -> Any:
+    # These import the models, and a function may be defined before the apps are ready.
+    from .backends import store_for
+    from .modes import claim, replay
+
+    open_on = aliases_in_transaction()
+    if attempt.rules.mode == "receipt" and open_on and attempt.alias not in open_on:
+        raise ImproperlyConfigured(
+            f"{attempt.view_name} keeps its receipt in {attempt.alias!r}, but was called inside a "
+            f"transaction on {open_on[0]!r}, which could roll its writes back. Give it "
+            f"using={open_on[0]!r}, or call it outside that transaction."
+        )
+    token = running.set(IdempotencyContext(attempt))
+    try:
+        try:
+            with claim(store_for(attempt)):
+                return values.call(attempt, function)
+        except Completed:
+            return values.decode(replay(attempt).response_body or b"")
+    except Refused as refusal:
+        if refusal is attempt.refusal:
+            attempt.announce(signals.refused, reason=refusal.code)
+        raise
+    finally:
+        running.reset(token)
+
+
+# A call's arguments as a key and a fingerprint. Both are stored, and may never change.
+
+
+def _key_parts(key: object) -> list[str]:
+    return [_as_text(part) for part in (key if isinstance(key, tuple) and key else [key])]
+
+
+def _as_text(part: object) -> str:
+    if isinstance(part, str) and part:
+        return _ids.normalised(str.__str__(part))  # An enum's value, and not its name.
+    if isinstance(part, int) and not isinstance(part, bool):
+        return str(int(part))
+    if isinstance(part, UUID | date) and not isinstance(part, datetime):
+        return str(part)
+    raise ValueError(
+        "key= must give a string that is not empty, an integer, a UUID or a date, or a tuple of "
+        f"them. It gave {'an empty' if part in ('', ()) else 'a'} {type(part).__name__}."
+    )
+
+
+def _by_name(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Without those at their default, so that a new optional parameter changes no fingerprint."""
+    given = signature.bind(*args, **kwargs).arguments
+    parameters = signature.parameters
+    return {n: each for n, each in given.items() if not _is_default(each, parameters[n].default)}
+
+
+def _is_default(value: object, default: object) -> bool:
+    return value is default or (type(value) is type(default) and (value == default) is True)
+
+
+def _fingerprint(data: object) -> str:
+    try:
+        return "f1:" + sha256([canonical(_comparable(data, 0)).encode()])
+    except (TypeError, TooDeep) as error:
+        cause = str(error).partition(".")[0] or "They are nested too deeply"
+        raise TypeError(
+            f"This call's arguments cannot be compared. {cause}. "
+            "Give once() a fingerprint=, a callable that gives plain data in their place."
+        ) from None
+
+
+def _comparable(value: object, depth: int) -> object:
+    if depth > MAX_DEPTH:
+        raise TooDeep
+    if isinstance(value, Model):
+        if value.pk is None:
+            raise TypeError(f"An unsaved {type(value).__name__} has no primary key.")
+        return [(value._meta.concrete_model or value)._meta.label_lower, value.pk]
+    if isinstance(value, list | tuple):
+        return [_comparable(item, depth + 1) for item in value]
+    if isinstance(value, Mapping) and not hasattr(value, "lists"):
+        return {name: _comparable(item, depth + 1) for name, item in value.items()}
+    return value
