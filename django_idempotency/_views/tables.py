@@ -1,0 +1,273 @@
+"""Builds a view's table of method to policy, from the marks that the decorators left.
+
+The request, the system checks, OpenAPI and `idempotency_routes` all read that table.
+"""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import reduce
+from types import FunctionType
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction
+from django.views import View
+from django.views.generic.edit import ProcessFormView
+
+from .._http.access import is_projects_own
+from .._http.policy import WRITE_METHODS, Entry, Fault, Mark, Policy
+
+# On a decorated class or function, and on whatever `functools.wraps` has copied that to.
+MARKS = "_idempotency_marks"
+# On a routed function, and on the instances of a protected class.
+TABLE = "_idempotency_table"
+
+ACCESS_CHECK_INSIDE = Fault(
+    "E018",
+    "login_required, permission_required or user_passes_test is inside the protection, so a "
+    "replay would skip it.",
+    "Put it above @idempotent. On a protected class, put it on dispatch, or use "
+    "LoginRequiredMixin, PermissionRequiredMixin or UserPassesTestMixin.",
+)
+NOT_A_HANDLER = Fault(
+    "E007",
+    "The decorator is on a method that is not called with a request which has passed the view's "
+    "checks.",
+    "Decorate the view's class, or a handler such as post or create.",
+)
+NOT_BELOW_NINJA = Fault(
+    "E021",
+    "It is not protected as a django-ninja operation.",
+    "Put @idempotent on the operation's own function, below @api.post or its like, and use "
+    "functools.wraps in any decorator between them.",
+)
+
+# How DRF's generic views, and then adrf's, hand a request on.
+_DELEGATES = {
+    "post": ("create",),
+    "put": ("update",),
+    "patch": ("partial_update", "update"),
+    "partial_update": ("update",),
+    "delete": ("destroy",),
+}
+_ASYNC_DELEGATES = {
+    "post": ("acreate",),
+    "put": ("aupdate",),
+    "patch": ("partial_aupdate", "aupdate"),
+    "partial_aupdate": ("aupdate",),
+    "delete": ("adestroy",),
+}
+
+
+@dataclass
+class Table:
+    # The class that the project wrote, and what `as_view()` was given. None for a function.
+    cls: Any = None
+    actions: Mapping[str, str] = field(default_factory=dict)
+    initkwargs: Mapping[str, Any] = field(default_factory=dict)
+    entries: dict[str, Entry] = field(default_factory=dict)
+    # The function that was made for the URLs.
+    callback: Any = None
+
+    def policy(self, method: str) -> Policy | None:
+        entry = self.entries.get(method)
+        return (entry.policy or entry.projects_policy()) if entry else None
+
+    def handler_names(self, method: str) -> tuple[str, ...]:
+        """The methods of the class that a request passes through, outermost first."""
+        if not is_drf_view(self.cls):
+            puts_by_post = method == "PUT" and getattr(self.cls, "put", None) is ProcessFormView.put
+            return ("put", "post") if puts_by_post else (method.lower(),)
+        name = self.actions.get(method.lower(), method.lower())
+        is_async = iscoroutinefunction(getattr(self.cls, name, None))
+        return (name, *(_ASYNC_DELEGATES if is_async else _DELEGATES).get(name, ()))
+
+    def handlers(self, method: str) -> list[Any]:
+        """Those methods and the ones that they override, outermost first."""
+        return [
+            written_handler(owner, vars(owner)[name])
+            for name in self.handler_names(method)
+            for owner in self.cls.__mro__
+            if name in vars(owner)
+        ]
+
+
+def function_table(function: Any, marks: Sequence[Mark]) -> Table:
+    table = Table(callback=function)
+    for method in WRITE_METHODS:
+        entry = table.entries[method] = Entry(method, marks, marks)
+        entry.faults += [ACCESS_CHECK_INSIDE] * has_access_check_inside(function)
+    return table
+
+
+def class_table(
+    cls: Any,
+    actions: Mapping[str, str] | None,
+    initkwargs: Mapping[str, Any],
+    *,
+    marks: Sequence[Mark] = (),
+    route_policy: Policy | None = None,
+    is_served: bool = True,
+) -> Table:
+    """`marks` were put above `@api_view`. `is_served` is false if its dispatch is not ours."""
+    table = Table(cls, actions or {}, initkwargs)
+    is_whole = hasattr(cls, MARKS) or bool(marks)
+    of_class, faults = class_marks(cls, initkwargs)
+    for method in WRITE_METHODS:
+        own = _handler_marks(table, method)
+        if not (is_whole or own or route_policy):
+            continue
+        fallback = [] if is_whole or own else [Mark(route_policy)]
+        entry = table.entries[method] = Entry(method, [*fallback, *of_class, *marks, *own], own)
+        handlers = table.handlers(method)
+        entry.by_route = bool(fallback)
+        # A decorator above ours may check access, so a replay must not skip it.
+        marked = next((each for each in handlers if hasattr(each, MARKS)), None)
+        is_hidden = marked is not None and not is_outermost(marked)
+        entry.is_lone = not is_served or (is_hidden and not is_whole)
+        entry.faults += faults
+        if not is_drf_view(cls) and _checks_access_inside(handlers, is_lone=entry.is_lone):
+            entry.faults.append(ACCESS_CHECK_INSIDE)
+    return table
+
+
+def table_of(callback: Any) -> Table:
+    """For any routed function, protected or not."""
+    # DRF's viewsets leave only `cls` on it, and Django only `view_class`.
+    cls = getattr(callback, "cls", None) or getattr(callback, "view_class", None)
+    table = getattr(callback, TABLE, None)
+    if not isinstance(cls, type) or (table and table.cls):
+        return table or Table()
+    initkwargs = getattr(callback, "initkwargs", getattr(callback, "view_initkwargs", {}))
+    return class_table(cls, getattr(callback, "actions", None), initkwargs, is_served=False)
+
+
+def class_marks(cls: type, initkwargs: Mapping[str, Any]) -> tuple[list[Mark], list[Fault]]:
+    marks, faults = [], []
+    # The keywords come last: `as_view()` and `@action` can give a policy too.
+    for attributes in (*map(vars, reversed(cls.__mro__)), initkwargs):
+        if isinstance(policy := attributes.get("idempotency_policy"), Policy):
+            marks.append(Mark(policy))
+        elif policy is not None:
+            problem = f"idempotency_policy must be a Policy, not {policy!r}."
+            faults.append(Fault("E009", problem, "Use one of the presets, or Policy(...)."))
+        marks += attributes.get(MARKS, ())
+    return marks, faults
+
+
+def _handler_marks(table: Table, method: str) -> list[Mark]:
+    """Weakest first."""
+    marks: list[Mark] = []
+    for name in reversed(table.handler_names(method)):
+        if marks and is_projects_own(getattr(table.cls, name, None)):
+            # It may never call the exempt method, and would then be unprotected by accident.
+            marks = [mark for mark in marks if not mark.exempt]
+        for owner in reversed(table.cls.__mro__):
+            if name in vars(owner):
+                marks += getattr(written_handler(owner, vars(owner)[name]), MARKS, ())
+    return marks
+
+
+def is_drf_view(cls: type) -> bool:
+    from rest_framework.views import APIView  # Importing it needs the settings.
+
+    return issubclass(cls, APIView)
+
+
+def is_ninja_route(callback: Any) -> bool:
+    return getattr(callback, "__module__", None) == "ninja.operation"
+
+
+def is_routed_to_ninja(request: Any) -> bool:
+    return is_ninja_route(getattr(request.resolver_match, "func", None))
+
+
+def is_outermost(function: Any) -> bool:
+    """Whether no decorator is above ours. One that is has copied the table, but is not its own."""
+    return getattr(getattr(function, TABLE, None), "callback", None) is function
+
+
+# Misplaced decorators
+
+
+def _checks_access_inside(handlers: list[Any], *, is_lone: bool) -> bool:
+    is_inside = not is_lone
+    for handler in handlers:
+        if (
+            any(map(_checks_access, layers(handler)))
+            if is_inside
+            else has_access_check_inside(handler)
+        ):
+            return True
+        is_inside = is_inside or _protections(handler) > 0
+    return False
+
+
+def has_access_check_inside(function: Any) -> bool:
+    """`wraps` copies marks outwards, so the layers inside the protection have fewer."""
+    for layer in layers(function):
+        # `method_decorator` stacks a list of decorators only when the method is called.
+        if len(decorators := closure(layer).get("decorators", ())) > 1:
+            stacked = reduce(lambda inner, wrap: wrap(inner), decorators, lambda request: None)
+            if has_access_check_inside(stacked):
+                return True
+        if _checks_access(layer) and _protections(layer) < _protections(function):
+            return True
+    return False
+
+
+def _checks_access(function: Any) -> bool:
+    """Django's decorators leave these for LoginRequiredMiddleware."""
+    return hasattr(function, "login_url") and hasattr(function, "redirect_field_name")
+
+
+def _protections(function: Any) -> int:
+    return sum(not mark.exempt for mark in getattr(function, MARKS, ()))
+
+
+def decorated_methods(cls: type) -> Iterator[tuple[str, Any]]:
+    """With their names. Overridden ones too, which `super()` reaches."""
+    for base in cls.__mro__:
+        for name, member in vars(base).items():
+            # Statically, or a lazy attribute would be evaluated.
+            if inspect.getattr_static(member, MARKS, None) and not isinstance(member, type):
+                yield name, member
+
+
+def is_djangos_own_step(cls: type, name: str) -> bool:
+    """Such a method comes before the view's checks, or is not given the request."""
+    ancestors = (base for base in cls.__mro__ if base.__module__.startswith("django."))
+    return name not in View.http_method_names and any(name in vars(base) for base in ancestors)
+
+
+# Decorators that keep what they wrap only in a closure
+
+
+def is_function_view(cls: type) -> bool:
+    """`@api_view` renames the class that it builds, but leaves its qualified name."""
+    return cls.__qualname__ == "WrappedAPIView"
+
+
+def written_handler(cls: type, handler: Any) -> Any:
+    """The function below `@api_view`, which has the marks."""
+    if is_function_view(cls):
+        return closure(inspect.unwrap(handler)).get("func", handler)
+    return handler
+
+
+def layers(function: Any) -> Iterator[Any]:
+    """A function and all that its decorators wrapped, outermost first."""
+    while function is not None:
+        yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+def closure(function: Any) -> dict[str, Any]:
+    held = {}
+    if type(function) is FunctionType:  # Not isinstance, which a proxy passes for what it wraps.
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            with suppress(ValueError):  # A variable that is yet to be assigned.
+                held[name] = cell.cell_contents
+    return held
