@@ -1,0 +1,104 @@
+"""Django's own function and class views. The protection goes around a handler."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial, wraps
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction
+from django.core.exceptions import ImproperlyConfigured
+from django.http import HttpResponseBase
+from django.views.generic.detail import SingleObjectMixin
+from django.views.generic.edit import BaseCreateView
+
+from .._http.exchange import Exchange, serving
+from .tables import Table
+
+
+class DjangoExchange(Exchange):
+    # That of the class's `dispatch`, whose transactions the handler may end.
+    dispatch: Exchange | None = None
+
+    def begin_request(self) -> None:
+        if self.dispatch and self.dispatch.transactions.aliases:
+            self.transactions = self.dispatch.transactions
+        else:
+            super().begin_request()
+
+    def checked(self, response: Any) -> Any:
+        request = self.request
+        if self.holder or not self.mode:
+            return response
+        # DRF leaves its user and its `auth` on Django's request too.
+        if (
+            self.holds_key
+            and self.reading.is_guest
+            and hasattr(request, "auth")
+            and (request.auth is not None or getattr(request.user, "is_authenticated", False))
+        ):
+            raise ImproperlyConfigured(
+                f"{self.view_name} calls a DRF view that authenticates inside the protection, "
+                "so all its callers would share their keys. Decorate the DRF view instead."
+            )
+        if not isinstance(response, HttpResponseBase):
+            raise ValueError(
+                f"The view {self.view_name} returned {type(response).__name__}, not an "
+                "HttpResponse. A decorator that makes the response belongs below @idempotent."
+            )
+        return response
+
+    def looks_up_object(self) -> bool:
+        view = self.view
+        if not isinstance(view, SingleObjectMixin):
+            return False
+        if type(view).get_object is not SingleObjectMixin.get_object:
+            return True
+        # In the URL of a view that creates, the pk is that of a parent.
+        names = set() if isinstance(view, BaseCreateView) else set(self.view.kwargs)
+        return view.pk_url_kwarg in names or view.slug_url_kwarg in names
+
+
+class Protection:
+    """First in the MRO. Its handlers claim the key, once every mixin's `dispatch` has run."""
+
+    _idempotency_table: Table
+    _idempotency_is_async: bool
+
+    def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        exchange = Exchange(self, request, None, self._idempotency_table.callback)
+        call = partial(super().dispatch, request, *args, **kwargs)  # type: ignore[misc]
+        return exchange.aserve(call) if self._idempotency_is_async else exchange.serve(call)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.islower() and self._idempotency_table.policy(name.upper()):
+            raise ImproperlyConfigured(
+                f"{type(self).__name__} replaces its {name}, and the new handler would not be "
+                f"protected. Choose between the two inside {name}."
+            )
+        super().__setattr__(name, value)
+
+
+def handlers(table: Table) -> dict[str, Any]:
+    """Those that a protected subclass overrides."""
+    return {
+        method.lower(): _claiming(getattr(table.cls, method.lower()), table)
+        for method, entry in table.entries.items()
+        if not entry.is_lone and hasattr(table.cls, method.lower())
+    }
+
+
+def _claiming(handler: Callable[..., Any], table: Table) -> Callable[..., Any]:
+    is_async = iscoroutinefunction(handler)
+
+    def claiming(view: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(handler.__get__(view), request, *args, **kwargs)
+        outer = serving.get()
+        if isinstance(outer, DjangoExchange) and outer.view is view:  # As `put` calls `post`.
+            return call()
+        exchange = DjangoExchange(view, request, table.entries.get(request.method), table.callback)
+        exchange.dispatch = outer if outer and outer.view is view else None
+        return exchange.arun(call) if is_async else exchange.run(call)
+
+    async def aclaiming(*args: Any, **kwargs: Any) -> Awaitable[Any]:
+        return await claiming(*args, **kwargs)
+
+    return wraps(handler)(aclaiming if is_async else claiming)
