@@ -1,0 +1,417 @@
+"""System checks: one id for each way in which a project can be misconfigured."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections, router, transaction
+from django.http import HttpRequest
+from django.template import TemplateDoesNotExist
+from django.template.loader import get_template
+from django.urls import get_resolver
+from django.views.generic.detail import SingleObjectMixin
+from rest_framework import permissions
+from rest_framework.request import Request
+
+from .. import _settings, scopes
+from .._encryption import keyring
+from .._http import atomic_requests
+from .._http.access import is_projects_own
+from .._http.policy import Fault, Policy
+from .._http.refusals import is_header_name
+from . import routes, tables
+from .routes import Write
+from .tables import MARKS, Table, layers
+
+
+def _message(fault: Fault, obj: str | None = None) -> checks.CheckMessage:
+    kind = checks.Error if fault.id.startswith("E") else checks.Warning
+    return kind(fault.problem, hint=fault.fix, obj=obj, id=f"django_idempotency.{fault.id}")
+
+
+# Settings
+
+
+def _are_aliases(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and 0 < len(value) == len(set(value))
+        and all(alias in connections for alias in value)
+    )
+
+
+_SETTINGS: list[tuple[str, str, Callable[[], Any], Callable[[Any], bool], str]] = [
+    ("E001", "POLICY", _settings.policy, lambda value: isinstance(value, Policy),
+     "the dotted path of a Policy"),
+    ("E002", "SCOPE", _settings.scope, callable,
+     "the dotted path of a callable(request)"),
+    ("E003", "DATABASES", _settings.databases, _are_aliases,
+     "a list of aliases from DATABASES, each named once"),
+    ("E004", "REQUEST_ID_HEADER", _settings.request_id_header, is_header_name,
+     'a header name, such as "X-Request-Id"'),
+    ("E005", "MAX_RESPONSE_BYTES", _settings.max_response_bytes,
+     lambda value: type(value) is int and value > 0, "a positive whole number"),
+    ("E006", "RECONCILER", _settings.reconciler, lambda value: value is None or callable(value),
+     "None or the dotted path of a callable(reservation)"),
+    ("E023", "ENCRYPTION_KEYS", keyring, bool,
+     "a list of keys, each 32 random bytes in URL-safe base64, and install the encryption extra"),
+    ("E024", "AUDIT_RETENTION", _settings.audit_retention, lambda value: True,
+     "None, or a timedelta from zero to 100 years"),
+]  # fmt: skip
+
+
+def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
+    errors = []
+    for code, name, read, is_valid, expected in _SETTINGS:
+        try:
+            problem = None if is_valid(read()) else f"IDEMPOTENCY_{name} has an unusable value."
+        except ImportError as cause:
+            problem = f"IDEMPOTENCY_{name} cannot be imported: {cause}"
+        except ImproperlyConfigured as cause:
+            problem = str(cause)
+        if problem:
+            errors.append(_message(Fault(code, problem, f"Set it to {expected}.")))
+    return errors
+
+
+# Views
+
+
+def check_views(**kwargs: Any) -> list[checks.CheckMessage]:
+    if not getattr(settings, "ROOT_URLCONF", None) or check_settings():
+        return []
+    found = {}
+    for route in routes.routes_in(get_resolver().url_patterns):
+        writes = list(routes.writes(route.callback))
+        for write in writes:
+            owner = write.table.cls or write.callback
+            name = f"{owner.__module__}.{getattr(owner, '__name__', owner)}"
+            for fault in (*_check_placement(write, writes), *_check_policy(write)):
+                found[name, fault.id] = _message(fault, name)
+    return list(found.values())
+
+
+def has_gap(write: Write) -> bool:
+    """Whether some of a protected write's requests, or some of its code, would pass unprotected."""
+    if write.table.entries[write.method].by_route:
+        return _admits_anonymous(write.table, write.method)
+    return _runs_outside_protection(write)
+
+
+def _check_placement(write: Write, siblings: list[Write]) -> Iterator[Fault]:
+    table, entry = write.table, write.table.entries.get(write.method)
+    for name, method in tables.decorated_methods(table.cls) if table.cls else ():
+        if tables.is_djangos_own_step(table.cls, name):
+            yield tables.NOT_A_HANDLER
+        elif not tables.is_drf_view(table.cls) and tables.has_access_check_inside(method):
+            yield tables.ACCESS_CHECK_INSIDE
+    if table.cls and not table.entries and _setting(table, "idempotency_policy") is not None:
+        yield Fault(
+            "E008",
+            "idempotency_policy is set, but nothing protects this view.",
+            "Add IdempotentMixin as its first base class.",
+        )
+    if entry is None or entry.is_exempt:
+        return
+    yield from entry.faults
+    if write.operation:
+        yield from _check_operation(write.operation)
+    applied = [
+        each.table.entries[each.method] for each in siblings if each.table.policy(each.method)
+    ]
+    if set(entry.own_marks) - {mark for each in applied for mark in each.own_marks}:
+        yield Fault(
+            "W002",
+            "A handler is decorated, but its policy ignores the HTTP method that it serves.",
+            "Give the decorator methods= with that method.",
+        )
+
+
+def _check_operation(operation: Any) -> Iterator[Fault]:
+    from . import ninja
+
+    if missing := ninja.missing_hooks():
+        yield Fault(
+            "E020",
+            f"This version of django-ninja lacks {', '.join(missing)}, which protection needs.",
+            "Go back to the version of django-ninja that you had, or upgrade django-idempotency.",
+        )
+    elif not ninja.is_protected(operation):
+        yield tables.NOT_BELOW_NINJA
+
+
+def _check_policy(write: Write) -> Iterator[Fault]:
+    if (policy := write.table.policy(write.method)) is None:
+        return
+    if _runs_outside_protection(write):
+        yield Fault(
+            "W001",
+            "A method overrides or calls an idempotent one, and runs again on a retry.",
+            "Decorate that method too, or put @idempotent on the class.",
+        )
+    yield from _check_identity(write, policy)
+    yield from _check_database(write.table, policy)
+    yield from _check_refusal_page(policy)
+    if policy.mode != "receipt":
+        yield from _check_commits_first(write, policy)
+
+
+def _lone_handlers(write: Write) -> list[Any]:
+    """The methods that a request passes through, if it is one of them that claims the key."""
+    if not write.table.entries[write.method].is_lone:
+        return []
+    cls, names = write.table.cls, write.table.handler_names(write.method)
+    return [tables.written_handler(cls, getattr(cls, name, None)) for name in names]
+
+
+def _runs_outside_protection(write: Write) -> bool:
+    unmarked = takewhile(lambda handler: not hasattr(handler, MARKS), _lone_handlers(write))
+    return any(map(is_projects_own, unmarked))
+
+
+def _setting(table: Table, name: str) -> Any:
+    return table.initkwargs.get(name, getattr(table.cls, name, None))
+
+
+def _check_database(table: Table, policy: Policy) -> Iterator[Fault]:
+    if callable(policy.using):
+        return
+    alias = policy.using or _settings.default_database()
+    if alias not in _settings.databases():
+        yield Fault(
+            "E013",
+            f"Keys are stored in {alias!r}, which the admin and the commands would miss.",
+            "Add the alias to IDEMPOTENCY_DATABASES.",
+        )
+    if policy.mode == "receipt" and (model_alias := _write_database(table)) not in (None, alias):
+        yield Fault(
+            "E014",
+            f"The receipt is written to {alias!r} but the view's model to {model_alias!r}, "
+            "so they cannot commit together.",
+            f"Give the policy using={model_alias!r}, or use a reservation.",
+        )
+
+
+def _write_database(table: Table) -> str | None:
+    if (queryset := _setting(table, "queryset")) is not None:
+        return queryset.select_for_update().db if hasattr(queryset, "model") else None
+    makers = (_setting(table, name) for name in ("serializer_class", "form_class"))
+    owners = [getattr(maker, "Meta", None) for maker in makers]
+    models = [model for owner in owners if (model := getattr(owner, "model", None))]
+    if table.cls and issubclass(table.cls, SingleObjectMixin) and _setting(table, "model"):
+        models.append(_setting(table, "model"))
+    return router.db_for_write(models[0]) if models else None
+
+
+def _check_refusal_page(policy: Policy) -> Iterator[Fault]:
+    if not (name := policy.dialect._refusal_template):
+        return
+    try:
+        get_template(name)
+    except TemplateDoesNotExist:
+        yield Fault(
+            "E019",
+            f"A form's refusals need the template {name}, which cannot be found.",
+            "Turn APP_DIRS on for Django's template engine, or supply a template of that name.",
+        )
+
+
+def _check_commits_first(write: Write, policy: Policy) -> Iterator[Fault]:
+    callback, cls, lone = write.callback, write.table.cls, _lone_handlers(write)
+    if lone and atomic_requests.aliases_for(callback):
+        yield Fault(
+            "E015",
+            "Under ATOMIC_REQUESTS the key of a lone method cannot commit first.",
+            "Put @idempotent on the class, or above @api_view.",
+        )
+    around = [*layers(callback), *layers(cls.dispatch)] if cls else []
+    for handler in lone if cls else [callback]:
+        wrappers = list(layers(handler))
+        # `wraps` copies the marks outwards, so the last layer that has them is ours.
+        around += [layer for layer in wrappers if hasattr(layer, MARKS)]
+    if any(map(_is_atomic_wrapper, around)):
+        yield Fault(
+            "E016",
+            "An atomic() around the protection keeps the key from committing first.",
+            "Remove it: each receipt step has its own transaction."
+            if policy.mode == "resumable"
+            else "Move atomic() inside: put it on the handler, below @idempotent.",
+        )
+    alias = None if callable(policy.using) else policy.using or _settings.default_database()
+    if alias in connections.settings and not connections.settings[alias]["AUTOCOMMIT"]:
+        yield Fault(
+            "E017",
+            f"AUTOCOMMIT is off for {alias!r}, so the key cannot commit first.",
+            "Turn it on, or give the policy using= with an alias that has it on.",
+        )
+
+
+def _is_atomic_wrapper(function: Any) -> bool:
+    """`@atomic` leaves no mark but its closure, also when `method_decorator` applies it."""
+    held = tables.closure(function)
+    return any(
+        decorator is transaction.atomic or isinstance(decorator, transaction.Atomic)
+        for decorator in (held.get("self"), *held.get("decorators", ()))
+    )
+
+
+# Callers
+
+
+def _check_identity(write: Write, policy: Policy) -> Iterator[Fault]:
+    if policy.key_from is None and policy.dialect.key_header is None:
+        yield Fault(
+            "E010",
+            "The policy does not say where its key is.",
+            "Give it key_from=, a callable(request) that returns the event's id.",
+        )
+    if policy.scope is scopes._supplied_by_project and not _settings.scope_is_set():
+        yield Fault(
+            "E011",
+            "The policy needs a scope that only the project can supply.",
+            "Give it scope=, or set IDEMPOTENCY_SCOPE, to a callable that names the company.",
+        )
+    if parts := list(_scope_parts(policy.scope or _settings.scope())):
+        yield from _check_scope(write, parts)
+
+
+def _check_scope(write: Write, parts: list[Any]) -> Iterator[Fault]:
+    table, guards = write.table, _guards(_setting(write.table, "permission_classes"))
+    is_per_caller = scopes.per_credential in parts or scopes.per_user in parts
+    needs_a_user = is_per_caller and not table.entries[write.method].by_route
+    # Where djangorestframework-api-key looks. Its setting is spelled as in `request.META`.
+    name = getattr(settings, "API_KEY_CUSTOM_HEADER", None) or "Authorization"
+    header = name.removeprefix("HTTP_").replace("_", "-").title()
+    by_header = f'scopes.per_header("{header}")'
+    if needs_a_user and _never_has_a_user(table, guards):
+        yield Fault(
+            "E012",
+            "The view admits callers by a permission but authenticates no user, "
+            "so their keys cannot be told apart.",
+            f"Use {by_header}, or scopes.shared(...) for a single caller.",
+        )
+    elif needs_a_user and _may_lack_a_user(guards):
+        yield Fault(
+            "W006",
+            "The view's permissions can admit a caller who is no user. Its scope needs a user, "
+            "so that caller's requests fail if they have an idempotency key.",
+            f"Give the policy scope=, a callable that uses {by_header} when there is no user. "
+            "If all callers are users, add IsAuthenticated to permission_classes.",
+        )
+    if scopes._per_endpoint in parts:
+        yield Fault(
+            "W003",
+            "The webhook's event ids are scoped by host and path. An event that reaches two URLs "
+            "runs twice, and of two senders' events with one id at one URL, the second is dropped.",
+            'Name the sender with scope=, such as scopes.shared("bank"). If the endpoint has '
+            'already received events, keep their scope: return "endpoint:<host><path>".',
+        )
+    if scopes.per_credential in parts and _uses_knox(table):
+        yield Fault(
+            "W004",
+            "Each knox login makes a new token, and so a new caller under per_credential: "
+            "a retry after logging in again runs twice.",
+            "Use scopes.per_user, in scope= or IDEMPOTENCY_SCOPE.",
+        )
+    is_built_in = all(getattr(part, "__module__", None) == scopes.__name__ for part in parts)
+    if apps.is_installed("django_tenants") and is_built_in:
+        yield Fault(
+            "W005",
+            "django-tenants is installed, but the scope does not name the schema. Callers in two "
+            "tenants can share keys, responses and downstream keys.",
+            "In scope= or IDEMPOTENCY_SCOPE, use scopes.combine() to add a callable that returns "
+            "connection.schema_name.",
+        )
+
+
+def _scope_parts(scope: Any) -> Iterator[Any]:
+    """The scopes that this one is made of."""
+    if scope is scopes._supplied_by_project:
+        if _settings.scope_is_set():
+            yield from _scope_parts(_settings.scope())
+    elif scope is scopes._per_visitor:
+        yield from _scope_parts(_settings.scope())
+    elif isinstance(scope, scopes._Combined):
+        for part in scope.parts:
+            yield from _scope_parts(part)
+    else:
+        yield scope
+
+
+def _uses_knox(table: Table) -> bool:
+    authenticators = _setting(table, "authentication_classes") or ()
+    return any(base.__module__ == "knox.auth" for each in authenticators for base in _bases(each))
+
+
+def _never_has_a_user(table: Table, guards: list[Any]) -> bool:
+    if not guards or permissions.IsAuthenticated in guards:
+        return False
+    return not _setting(table, "authentication_classes") or all(map(_is_api_key, guards))
+
+
+def _may_lack_a_user(guards: list[Any]) -> bool:
+    """Whether the permissions let in a guest, or someone who has only an API key."""
+    if not guards:
+        return False
+    guest, key_holder = (
+        min(_admits(guard, has_api_key=has_api_key) for guard in guards)
+        for has_api_key in (False, True)
+    )
+    return guest == _YES or key_holder > guest
+
+
+def _admits_anonymous(table: Table, method: str) -> bool:
+    classes = _setting(table, "permission_classes")
+    if is_projects_own(table.cls.get_permissions):
+        request, view = HttpRequest(), object.__new__(table.cls)
+        request.method = method
+        vars(view).update(table.initkwargs, request=Request(request), args=(), kwargs={})
+        view.action_map, view.action = table.actions, table.actions.get(method.lower())
+        # If it needs more of a request than this, the class's list is the best guess.
+        with suppress(Exception):
+            classes = [type(each) for each in view.get_permissions()]
+    guards = _guards(classes)
+    return not guards or _never_has_a_user(table, guards) or _may_lack_a_user(guards)
+
+
+# So that `&` is min, `|` is max and `~` is the negative.
+_NO, _UNKNOWN, _YES = -1, 0, 1
+
+
+def _admits(guard: Any, *, has_api_key: bool) -> int:
+    """What a permission says to a write by a caller who is no user."""
+    if operator := getattr(guard, "operator_class", None):
+        first = _admits(guard.op1_class, has_api_key=has_api_key)
+        if operator is permissions.NOT:
+            return -first
+        second = _admits(guard.op2_class, has_api_key=has_api_key)
+        return min(first, second) if operator is permissions.AND else max(first, second)
+    if _is_api_key(guard):
+        return _YES if has_api_key else _NO
+    if guard is permissions.AllowAny:
+        return _YES
+    for_users = {
+        permissions.DjangoModelPermissions,
+        permissions.IsAdminUser,
+        permissions.IsAuthenticated,
+        permissions.IsAuthenticatedOrReadOnly,
+    }
+    return _NO if for_users.intersection(_bases(guard)) else _UNKNOWN
+
+
+def _guards(classes: Any) -> list[Any]:
+    return [guard for guard in classes or () if guard is not permissions.AllowAny]
+
+
+def _is_api_key(guard: Any) -> bool:
+    # djangorestframework-api-key checks its keys in a permission and sets no user.
+    return any(base.__name__ == "BaseHasAPIKey" for base in _bases(guard))
+
+
+def _bases(cls: Any) -> tuple[type, ...]:
+    return getattr(cls, "__mro__", ())
