@@ -6,7 +6,7 @@ from functools import partial
 from rest_framework.request import Request
 from rest_framework.test import APIRequestFactory
 
-from django_idempotency._adapters.drf.parsing import fingerprint
+from tests.support.api import fingerprint
 
 from .harness import interleaved_medians, peak_bytes, print_table
 

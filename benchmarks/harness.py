@@ -17,7 +17,7 @@ from django.core.handlers.wsgi import WSGIHandler
 from django.core.signals import setting_changed
 from rest_framework.authtoken.models import Token
 
-from django_idempotency._keyring import keyring
+from django_idempotency._encryption import keyring
 
 BODY = b'{"amount": 10}'
 ENCRYPTION_KEY = urlsafe_b64encode(token_bytes(32)).decode()

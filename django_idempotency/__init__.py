@@ -2,16 +2,15 @@
 
 # Django imports this before its apps are ready, and a settings module may import it too,
 # so nothing reachable from here may import models or DRF's views at import time.
-from . import _moved, exceptions, presets, scopes  # noqa: F401
-from ._adapters.classes import IdempotentMixin
-from ._adapters.decorators import idempotency_exempt, idempotent
-from ._adapters.functions import once
-from ._adapters.status import status_of
-from ._adapters.urlpatterns import protect
-from ._core.context import IdempotencyContext, current
-from ._http.dialect import Dialect, Refusal
+from . import exceptions, presets, scopes
+from ._engine.attempt import IdempotencyContext, current
+from ._engine.functions import once
 from ._http.keys import KeyFormat
 from ._http.policy import Policy
+from ._http.refusals import Dialect, Refusal
+from ._views.decorators import IdempotentMixin, idempotency_exempt, idempotent
+from ._views.routes import protect
+from ._views.status import status_of
 
 __all__ = [
     "Dialect",

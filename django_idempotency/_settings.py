@@ -1,11 +1,9 @@
 """The project's settings. `override_settings` works, since it empties the cache."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.apps import apps
 from django.conf import settings
@@ -15,15 +13,12 @@ from django.db import DEFAULT_DB_ALIAS, router
 from django.dispatch import receiver
 from django.utils.module_loading import import_string
 
-if TYPE_CHECKING:
-    from ._http.policy import Policy, Scope
 
-
-def policy() -> Policy:
+def policy() -> Any:
     return _imported("IDEMPOTENCY_POLICY", "django_idempotency.presets.RESERVATION")
 
 
-def scope() -> Scope:
+def scope() -> Callable[[Any], str]:
     return _imported("IDEMPOTENCY_SCOPE", "django_idempotency.scopes.per_credential")
 
 

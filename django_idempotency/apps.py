@@ -14,13 +14,13 @@ class IdempotencyConfig(AppConfig):
         # From there, so that Django's own receiver, which resets the routers, comes first.
         from django.test.signals import setting_changed
 
-        from ._checks import settings, views
-        from ._db import routing
-        from ._http.attempts import notice_change_of_caller
+        from ._http.access import install_router
+        from ._http.exchange import notice_change_of_caller
+        from ._views.checks import check_settings, check_views
 
-        checks.register(settings.check_settings, self.label)
-        checks.register(views.check_views, self.label, checks.Tags.urls)
-        routing.install_router()
-        setting_changed.connect(routing.install_router)
+        checks.register(check_settings, self.label)
+        checks.register(check_views, self.label, checks.Tags.urls)
+        install_router()
+        setting_changed.connect(install_router)
         for signal in (user_logged_in, user_logged_out):
             signal.connect(notice_change_of_caller)

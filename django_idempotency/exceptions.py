@@ -1,6 +1,4 @@
-"""Why a call of a `once` function, or a step, was turned away."""
-
-from . import _codes
+"""Why a call of a `once` function, or a step, was refused."""
 
 __all__ = [
     "Conflict",
@@ -24,30 +22,30 @@ class Retryable(Refused):
 
 
 class InProgress(Retryable):
-    """Another attempt has the key."""
+    """Another attempt has the key. Try again later."""
 
-    code = _codes.IN_PROGRESS
+    code = "idempotency_in_progress"
 
 
 class Unavailable(Retryable):
-    """The database met a transient error."""
+    """The database met a transient error. Try again."""
 
-    code = _codes.UNAVAILABLE
+    code = "idempotency_unavailable"
 
 
 class Conflict(Refused):
     """The key was used with other arguments."""
 
-    code = _codes.CONFLICT
+    code = "idempotency_conflict"
 
 
 class Indeterminate(Refused):
     """An earlier attempt may have had its effect, and waits to be reconciled."""
 
-    code = _codes.INDETERMINATE
+    code = "idempotency_indeterminate"
 
 
 class ResultGone(Refused):
     """It completed, but its result was erased or was too large to store."""
 
-    code = _codes.RESPONSE_GONE
+    code = "idempotency_response_gone"

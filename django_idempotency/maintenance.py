@@ -1,20 +1,31 @@
-"""Housekeeping that a task queue can call."""
+"""Housekeeping that a task queue can call, and the counts that a monitor watches."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from django.db import connections, transaction
-from django.db.models import BooleanField, Q
+from django.db.models import BooleanField, Count, Max, Min, Q
 from django.db.models.expressions import RawSQL
 
 from . import _settings
-from ._columns import SPELLINGS
-from ._db.writes import delete_rows, finished_steps
-from .models import FINISHED, Reconciliation, Record, Reservation, State, UtcNow
+from ._engine.store import delete_rows, finished_steps
+from .models import (
+    ABANDONED,
+    FAILED,
+    FINISHED,
+    INTERRUPTED,
+    UNRESOLVED,
+    Reconciliation,
+    Record,
+    Reservation,
+    State,
+    UtcNow,
+)
 
 __all__ = ["PurgeResult", "purge_expired"]
 
@@ -50,12 +61,9 @@ def purge_expired(
         else:
             # One state at a time, so that the index gives the rows in order.
             for state in FINISHED:
-                with_steps = state == SPELLINGS[State.COMPLETED]
-                in_state = expired.filter(state=state)
-                batches = _delete_in_batches(
-                    in_state, "expires_at", batch_size, with_steps=with_steps
-                )
-                for count in batches:
+                for count in _delete_in_batches(
+                    expired.filter(state=state), "expires_at", batch_size
+                ):
                     deleted += count
                     if progress:
                         progress(deleted)
@@ -70,9 +78,7 @@ def purge_expired(
     return PurgeResult(deleted=deleted, indeterminate=indeterminate, audit_entries=audit_entries)
 
 
-def _delete_in_batches(
-    expired: Any, time: str, size: int, *, with_steps: bool = False
-) -> Iterator[int]:
+def _delete_in_batches(expired: Any, time: str, size: int) -> Iterator[int]:
     # Skipping locked rows keeps a purge from waiting for a request or for another purge.
     # SQLite has no row locks, and fails a transaction that reads before it writes.
     connection = connections[expired.db]
@@ -91,7 +97,7 @@ def _delete_in_batches(
             names = [name for _, name in batch]
             rows = expired.filter(_at_places(names) if by_place else Q(pk__in=names))
             # First, so that a purge which stops in between leaves no step without its operation.
-            for steps in finished_steps(rows) if with_steps else ():
+            for steps in finished_steps(rows) if expired.model is Record else ():
                 delete_rows(steps)
             count = delete_rows(rows)
         yield count
@@ -103,3 +109,37 @@ def _delete_in_batches(
 
 def _at_places(places: list[str]) -> RawSQL:
     return RawSQL("ctid = ANY(%s::tid[])", [places], output_field=BooleanField())
+
+
+@dataclass
+class _Backlog:
+    running: int = 0
+    indeterminate: int = 0
+    abandoned: int = 0
+    interrupted: int = 0
+    # Of those that need someone: a running or interrupted one is no cause for alarm.
+    oldest: timedelta | None = None
+
+
+def _backlog(aliases: Sequence[str]) -> _Backlog:
+    running = Q(state=State.RUNNING, abandon_at__gt=UtcNow(), operation_id=None)
+    total = _Backlog()
+    for alias in aliases:
+        # A committed receipt is never unresolved, so the index on the state is all this needs.
+        unresolved = Record.objects.using(alias).filter(state__in=UNRESOLVED)
+        found = unresolved.aggregate(
+            running=Count("digest", filter=running),
+            indeterminate=Count("digest", filter=FAILED),
+            abandoned=Count("digest", filter=ABANDONED),
+            resumable=Count("digest", filter=INTERRUPTED),
+            first=Min("created_at", filter=FAILED | ABANDONED),
+            now=Max(UtcNow()),
+        )
+        total.running += found["running"]
+        total.indeterminate += found["indeterminate"]
+        total.abandoned += found["abandoned"]
+        if found["resumable"]:
+            total.interrupted += unresolved.interrupted().count()
+        if found["first"]:
+            total.oldest = max(found["now"] - found["first"], total.oldest or timedelta(0))
+    return total

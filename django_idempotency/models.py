@@ -2,20 +2,62 @@
 
 from __future__ import annotations
 
+from datetime import UTC, datetime
 from typing import Any, ClassVar, Self, TypeVar
 
+from django.conf import settings
 from django.db import models, router
 from django.db.models import Case, Q, Value, When
+from django.db.models.functions import Now
+from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from . import _ids
-from ._columns import SPELLINGS, RespelledField, UtcDateTimeField
-from ._columns import UtcNow as UtcNow
-from ._sealing import Seal
+from ._encryption import Seal
 
 __all__ = ["CommandReceipt", "Reconciliation", "Reservation"]
 
 _Model = TypeVar("_Model", bound=models.Model)
+
+
+class UtcDateTimeField(models.DateTimeField):
+    """Holds UTC. Django takes a column without a zone to be in the project's or the database's."""
+
+    def from_db_value(self, value: datetime | None, expression: Any, connection: Any) -> Any:
+        if value is None or connection.features.supports_timezones:
+            return value
+        moment = value.replace(tzinfo=UTC)
+        if settings.USE_TZ:
+            return moment
+        return timezone.make_naive(moment, timezone.get_default_timezone())
+
+    def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> Any:
+        value = value if prepared else self.get_prep_value(value)
+        if isinstance(value, datetime) and not connection.features.supports_timezones:
+            if timezone.is_naive(value):
+                value = timezone.make_aware(value, timezone.get_default_timezone())
+            value = timezone.make_naive(value, UTC)
+        return super().get_db_prep_value(value, connection, prepared=True)
+
+    def deconstruct(self) -> Any:
+        # The column is an ordinary one, so migrations need not know.
+        name, _path, args, kwargs = super().deconstruct()
+        return name, "django.db.models.DateTimeField", args, kwargs
+
+
+class UtcNow(Now):
+    """The database's clock. App servers' clocks disagree, so none of them decides anything."""
+
+    output_field = UtcDateTimeField()
+
+    def as_mysql(self, compiler: Any, connection: Any, **context: Any) -> Any:
+        return self.as_sql(compiler, connection, template="UTC_TIMESTAMP(6)", **context)
+
+
+class Kind(models.TextChoices):
+    REQUEST = "request"
+    FUNCTION = "function"
+    STEP = "step"
 
 
 class Mode(models.TextChoices):
@@ -35,8 +77,7 @@ class State(models.TextChoices):
 
 
 UNRESOLVED = (State.RUNNING, State.INDETERMINATE)
-COMPLETED = (State.COMPLETED, SPELLINGS[State.COMPLETED])
-FINISHED = (*COMPLETED, State.HOOK_FAILED)
+FINISHED = (State.COMPLETED, State.HOOK_FAILED)
 
 _STOPPED = Q(state=State.RUNNING, abandon_at__lte=UtcNow())
 ABANDONED = _STOPPED & Q(resume_until=None)
@@ -81,8 +122,7 @@ class WriteDatabaseManager(models.Manager[_Model]):
 
 class RecordManager(WriteDatabaseManager.from_queryset(RecordQuerySet)):  # type: ignore[misc]
     def get_queryset(self) -> Any:
-        records = super().get_queryset()
-        return records.filter(mode__in=self.model.only_modes) if self.model.only_modes else records
+        return super().get_queryset().filter(self.model.condition)
 
 
 class _Columns(models.Model):
@@ -112,12 +152,17 @@ class _Columns(models.Model):
 
 
 class Record(_Columns):
-    only_modes: ClassVar[tuple[str, ...]] = ()
+    # Which records a proxy shows.
+    condition: ClassVar[Q] = Q()
 
-    digest = models.UUIDField(primary_key=True)
+    # A process that was left running through an upgrade fails on these two columns' names.
+    digest = models.UUIDField(primary_key=True, db_column="key_digest")
+    expires_at = UtcDateTimeField(_("expires"), null=True, db_column="expiry")
+
+    kind = models.CharField(max_length=8, choices=Kind, db_default="request")
     fingerprint = models.TextField()
-    mode = RespelledField(max_length=11, choices=Mode)
-    state = RespelledField(max_length=13, choices=State)
+    mode = models.CharField(max_length=11, choices=Mode)
+    state = models.CharField(max_length=13, choices=State)
     # The operation itself put its object out of the caller's reach.
     object_hidden = models.BooleanField(default=False)
     # Kept here, so that a reservation can be completed without its view.
@@ -125,10 +170,9 @@ class Record(_Columns):
     created_at = UtcDateTimeField(_("start time"))
     abandon_at = UtcDateTimeField(null=True)
     completed_at = UtcDateTimeField(_("completed"), null=True)
-    expires_at = UtcDateTimeField(_("expires"), null=True)
 
     # Of a resumable record. Its attempts share a command id, so each has a token as its fence.
-    attempt = models.UUIDField(null=True)
+    lease = models.UUIDField(null=True)
     abandon_after = models.DurationField(null=True)
     resume_within = models.DurationField(null=True)
     resume_until = UtcDateTimeField(null=True)
@@ -145,30 +189,14 @@ class Record(_Columns):
 
     class Meta:
         default_permissions = ()
+        # None has a column that completing a permanent receipt changes. On PostgreSQL that update
+        # therefore touches no index, and leaves nothing for vacuum.
         indexes = (
             models.Index(fields=["key"], name="idempotency_key"),
             models.Index(fields=["command_id"], name="idempotency_command_id"),
             models.Index(fields=["request_id"], name="idempotency_request_id"),
-            models.Index(fields=["mode", "created_at"], name="idempotency_mode_created"),
+            models.Index(fields=["mode", "kind", "created_at"], name="idempotency_lists"),
             models.Index(fields=["state", "expires_at"], name="idempotency_state_expires"),
-        )
-        constraints = (
-            # One, and without IN: PostgreSQL parses and plans it anew for every statement.
-            models.CheckConstraint(
-                name="idempotency_possible_state",
-                condition=(
-                    Q(response_status=None, response_body=None, expires_at=None)
-                    & (
-                        Q(state=State.RUNNING)
-                        | Q(state=State.INDETERMINATE) & ~Q(mode=Mode.RECEIPT)
-                    )
-                    | Q(response_status__isnull=False)
-                    & (Q(state=State.COMPLETED) | Q(state=State.HOOK_FAILED, mode=Mode.RECEIPT))
-                    | Q(state=SPELLINGS[State.COMPLETED])
-                    | Q(state=State.HOOK_FAILED, mode=SPELLINGS[Mode.RECEIPT])
-                )
-                & (Q(mode=Mode.RECEIPT) | Q(abandon_at__isnull=False)),
-            ),
         )
 
     def __str__(self) -> str:
@@ -203,7 +231,7 @@ class Record(_Columns):
 class Reservation(Record):
     """Every record but the receipts of requests."""
 
-    only_modes = (Mode.RESERVATION, Mode.RESUMABLE, *(SPELLINGS[mode] for mode in Mode))
+    condition = ~Q(mode=Mode.RECEIPT, kind=Kind.REQUEST)
 
     class Meta:
         proxy = True
@@ -218,7 +246,7 @@ class Reservation(Record):
 
 
 class CommandReceipt(Record):
-    only_modes = (Mode.RECEIPT, SPELLINGS[Mode.RECEIPT])
+    condition = Q(mode=Mode.RECEIPT)
 
     class Meta:
         proxy = True

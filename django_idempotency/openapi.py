@@ -11,11 +11,10 @@ from typing import Any
 from drf_spectacular import openapi
 from drf_spectacular.plumbing import ResolvedComponent
 
-from ._adapters.marks import policy_for
-from ._adapters.routes import is_protected
 from ._http import openapi as additions
 from ._http.policy import Policy
 from ._text import is_json
+from ._views.tables import TABLE, class_table
 
 __all__ = ["AutoSchema", "IdempotencySchemaMixin"]
 
@@ -33,9 +32,9 @@ class IdempotencySchemaMixin:
 
     def get_operation(self, *args: Any, **kwargs: Any) -> _Json | None:
         operation = super().get_operation(*args, **kwargs)  # type: ignore[misc]
-        if not operation or not is_protected(self.view, self.method):
-            return operation
-        if (policy := policy_for(self.view, self.method)) is None:
+        view, actions = self.view, getattr(self.view, "action_map", None)
+        table = getattr(view, TABLE, None) or class_table(type(view), actions, vars(view))
+        if not operation or (policy := table.policy(self.method)) is None:
             return operation
         # Parts of it can be the user's own dictionaries, shared with other operations.
         operation = copy.deepcopy(operation)

@@ -8,11 +8,11 @@ from typing import Any
 
 from django.utils.translation import gettext_lazy as _
 
-from . import _codes, scopes
-from ._http import forms
-from ._http.dialect import Dialect, Refusal
-from ._http.keys import ANY_UUID, KeyFormat
+from . import scopes
+from ._http.keys import ANY_UUID, KeyFormat, key_from_field
 from ._http.policy import Policy
+from ._http.refusals import Dialect, KeyInvalid, KeyRequired, Refusal
+from .exceptions import Conflict, Indeterminate, InProgress, ResultGone, Unavailable
 
 __all__ = [
     "FORM",
@@ -39,12 +39,12 @@ FORM = Policy(
     methods={"POST"},
     required=True,
     key_format=ANY_UUID,
-    key_from=forms.key_from_field,
+    key_from=key_from_field,
     scope=scopes._per_visitor,
     # The browser shows the answer to a double click's second post, so that one waits for it.
     wait=timedelta(seconds=10),
     dialect=Dialect(
-        key_header=None, meta_command_id=False, _refusal_template=forms.REFUSAL_TEMPLATE
+        key_header=None, meta_command_id=False, _refusal_template="django_idempotency/refused.html"
     ),
 )
 
@@ -82,7 +82,7 @@ IETF = Policy(
         quoted_key=True,
         replay_header="Idempotent-Replayed",
         meta_command_id=False,
-        statuses={_codes.CONFLICT: 422, _codes.IN_PROGRESS: 409},
+        statuses={Conflict.code: 422, InProgress.code: 409},
         refusal_content_type="application/problem+json",
         refusal_body=lambda refusal: {
             "type": "about:blank",
@@ -98,9 +98,9 @@ IETF = Policy(
 def _stripe_error(refusal: Refusal) -> dict[str, Any]:
     kind = "api_error" if refusal.status >= 500 else "invalid_request_error"
     code = refusal.code
-    if code == _codes.CONFLICT:
+    if code == Conflict.code:
         kind = "idempotency_error"
-    elif code == _codes.IN_PROGRESS:
+    elif code == InProgress.code:
         code = "idempotency_key_in_use"
     return {"error": {"type": kind, "code": code, "message": refusal.message}}
 
@@ -114,9 +114,9 @@ STRIPE = Policy(
         original_request_header="Original-Request",
         meta_command_id=False,
         statuses={
-            _codes.CONFLICT: 400,
-            _codes.IN_PROGRESS: 409,
-            _codes.INDETERMINATE: 500,
+            Conflict.code: 400,
+            InProgress.code: 409,
+            Indeterminate.code: 500,
         },
         refusal_body=_stripe_error,
         refusal_headers=lambda refusal: {"Stripe-Should-Retry": str(refusal.retryable).lower()},
@@ -124,13 +124,13 @@ STRIPE = Policy(
 )
 
 _MUCANDA_PROBLEMS = {
-    _codes.KEY_REQUIRED: ("IDEMPOTENCIA_CHAVE_OBRIGATORIA", "Chave em falta"),
-    _codes.KEY_INVALID: ("IDEMPOTENCIA_CHAVE_INVALIDA", "Chave inválida"),
-    _codes.CONFLICT: ("IDEMPOTENCIA_CONFLITO", "Conflito"),
-    _codes.RESPONSE_GONE: ("IDEMPOTENCIA_RESPOSTA_INDISPONIVEL", "Resposta indisponível"),
-    _codes.IN_PROGRESS: ("IDEMPOTENCIA_EM_CURSO", "Pedido em curso"),
-    _codes.INDETERMINATE: ("IDEMPOTENCIA_INDETERMINADA", "Resultado indeterminado"),
-    _codes.UNAVAILABLE: ("IDEMPOTENCIA_INDISPONIVEL", "Serviço indisponível"),
+    KeyRequired.code: ("IDEMPOTENCIA_CHAVE_OBRIGATORIA", "Chave em falta"),
+    KeyInvalid.code: ("IDEMPOTENCIA_CHAVE_INVALIDA", "Chave inválida"),
+    Conflict.code: ("IDEMPOTENCIA_CONFLITO", "Conflito"),
+    ResultGone.code: ("IDEMPOTENCIA_RESPOSTA_INDISPONIVEL", "Resposta indisponível"),
+    InProgress.code: ("IDEMPOTENCIA_EM_CURSO", "Pedido em curso"),
+    Indeterminate.code: ("IDEMPOTENCIA_INDETERMINADA", "Resultado indeterminado"),
+    Unavailable.code: ("IDEMPOTENCIA_INDISPONIVEL", "Serviço indisponível"),
 }
 # W3C Trace Context forbids the version ff and ids of zeros alone.
 _TRACEPARENT = re.compile(

@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from django.db import transaction
 
-from . import _settings
-from ._core import resuming, values
-from ._core.accounting import account_for, account_for_erased_user, require_note, stored_record
-from ._db import erasing
-from ._db.rows import Result
-from ._db.writes import completion, delete_rows, expire_if_orphaned, sealed
+from . import _settings, signals
+from ._engine import modes, store, trail, values
+from ._engine.attempt import Attempt, Completed, IdempotencyContext, Result, Row, running
+from ._engine.rules import Rules
+from ._engine.transactions import when_committed
 from ._http.given_response import given_response
-from ._http.identity import actor, caller_id
 from ._ids import new_id
 from ._text import storable
+from .exceptions import Refused, Unavailable
 from .models import (
     ABANDONED,
     FINISHED,
     UNRESOLVED,
+    Kind,
     Reconciliation,
     Record,
     Reservation,
     State,
     UtcNow,
 )
+from .scopes import _actor, _caller_id
 
 __all__ = [
     "ErasureResult",
@@ -43,6 +45,8 @@ __all__ = [
 
 _Action = Reconciliation.Action
 _NOT_GIVEN = object()
+# For the entries of calls that have no `by`.
+_default_operator = ContextVar("default_operator", default="")
 
 
 class StateChanged(Exception):
@@ -82,14 +86,14 @@ def release(
     with transaction.atomic(stored.db):
         if reservation.resume_within:
             _allow_resuming(reservation, reached)
-        elif not delete_rows(stopped if worker_stopped else surely_ended):
+        elif not store.delete_rows(stopped if worker_stopped else surely_ended):
             if stored.abandoned().exists():
                 raise WorkerMayBeRunning(
                     f"The worker of {reservation.command_id} never reported back. "
                     "Make sure that it has stopped, then pass worker_stopped=True."
                 )
             raise _changed(reservation)
-        account_for(reservation, _Action.RELEASED, note, by, notes=notes)
+        _account_for(reservation, _Action.RELEASED, note, by, notes=notes)
 
 
 def complete(
@@ -105,23 +109,23 @@ def complete(
     by: object = None,
 ) -> None:
     """It happened: store what a retry will get. That is `result` for a function or a step."""
-    if reservation.method and result is not _NOT_GIVEN:
+    is_request = reservation.kind == Kind.REQUEST
+    if is_request and result is not _NOT_GIVEN:
         raise TypeError("This is a request's record. Give it status= and body=, and no result=.")
-    if not reservation.method and (result is _NOT_GIVEN or body is not None):
+    if not is_request and (result is _NOT_GIVEN or body is not None):
         raise TypeError("This is a function's or a step's record. Give it result=, and no body=.")
     as_result = _encoder(reservation, status, headers, content_type)
-    given = as_result(body if reservation.method else result)
-    columns = completion(
-        reservation, sealed(reservation, given), hidden=_is_hidden(reservation, object_hidden)
-    )
+    given = as_result(body if is_request else result)
+    sealed, hidden = store.sealed(reservation, given), _is_hidden(reservation, object_hidden)
+    columns = store.completion(sealed, reservation.retention, hidden=hidden)
     stored = _as_read(reservation)
     with transaction.atomic(stored.db):
-        if not stored.stopped().update(**columns, attempt=reservation.attempt and new_id()):
+        if not stored.stopped().update(**columns, lease=reservation.lease and new_id()):
             raise _changed(reservation)
         _require_no_new_step(reservation)
         if reservation.operation_id:
-            expire_if_orphaned(stored_record(reservation), reservation.operation_id)
-        _account_for_completion(reservation, note, by, given, reservation.notes)
+            store.expire_if_orphaned(_stored(reservation), reservation.operation_id)
+        _account_for(reservation, _Action.COMPLETED, note, by, given, notes=reservation.notes)
 
 
 def resume(
@@ -140,7 +144,7 @@ def resume(
 
     What it returns is stored as the operation's result, or as the body of its response.
     """
-    require_note(note)
+    _require_note(note)
     _require_steps(reservation, reached)
     as_result = _encoder(reservation, status, headers, content_type)
     as_result(None)  # A bad status or header fails before any step runs.
@@ -148,17 +152,20 @@ def resume(
         raise StateChanged(f"{reservation.command_id} is not interrupted, or has been tried again.")
     if not reservation.steps.filter(state__in=FINISHED).exists():
         raise StateChanged(f"{reservation.command_id} has no finished step to resume from.")
+    account_for = partial(_account_for, reservation, _Action.COMPLETED, note, by)
+    resumption = _Resumption(reservation, _is_hidden(reservation, object_hidden), account_for)
+    attempt = resumption.attempt
+    token = running.set(IdempotencyContext(attempt))
     try:
-        resuming.resume(
-            reservation,
-            fn,
-            reached=reached,
-            as_result=as_result,
-            hidden=_is_hidden(reservation, object_hidden),
-            account_for=partial(_account_for_completion, reservation, note, by),
-        )
-    except resuming.NotTaken as error:
+        with modes.resumable(resumption, reached):
+            results = attempt.steps.earlier_results()
+            attempt.result = as_result(values.run(attempt, partial(fn, results)))
+    except (Completed, Refused) as error:
+        if resumption.took_over or isinstance(error, Unavailable):
+            raise
         raise StateChanged(f"{reservation.command_id} has been tried again.") from error.__cause__
+    finally:
+        running.reset(token)
 
 
 def erase_response(record: Record | Reconciliation, *, note: str, by: object = None) -> None:
@@ -167,18 +174,21 @@ def erase_response(record: Record | Reconciliation, *, note: str, by: object = N
     An audit entry stands for the record of its own attempt, which may be gone, and never for a
     newer one under the same key.
     """
-    require_note(note)
+    _require_note(note)
     if getattr(record, "operation_id", None):
         raise StateChanged(f"{record.command_id} is a step, which is erased with its operation.")
-    finished = stored_record(record).filter(state__in=FINISHED, operation_id=None)
-    trail = Reconciliation.objects.using(finished.db)
+    finished = _stored(record).filter(state__in=FINISHED, operation_id=None)
+    entries = Reconciliation.objects.using(finished.db)
     with transaction.atomic(finished.db):
-        erased = erasing.erase_responses(finished, record)
+        erased = trail.erase_responses(finished, record)
         if isinstance(record, Record) and not finished.exists():
             raise StateChanged(f"{record.command_id} is not a completed record.")
         # The first is written even if it found nothing: it keeps a late result from being stored.
-        if erased or not trail.filter(action=_Action.ERASED, command_id=record.command_id).exists():
-            account_for(erasing.as_it_stands(finished, record), _Action.ERASED, note, by)
+        if (
+            erased
+            or not entries.filter(action=_Action.ERASED, command_id=record.command_id).exists()
+        ):
+            _account_for(trail.as_it_stands(finished, record), _Action.ERASED, note, by)
 
 
 def erase_user(
@@ -188,16 +198,18 @@ def erase_user(
 
     Rows from version 1.0 hold only a name, so they are erased only if it is among `names`.
     """
-    require_note(note)
-    if not (caller := caller_id(user)):
+    _require_note(note)
+    if not (caller := _caller_id(user)):
         raise ValueError("erase_user() needs a saved user. Call it before deleting the user.")
     if isinstance(names, str):
         raise ValueError("names= takes a list of usernames.")
     known_as = {storable(name) for name in names} - {"", "anonymous"}
-    counts = [erasing.erase_caller(alias, caller, known_as) for alias in _settings.databases()]
+    counts = [trail.erase_caller(alias, caller, known_as) for alias in _settings.databases()]
     # People may erase themselves, and the entry is not to name them.
-    is_self = caller_id(by) == caller or by in (*known_as, actor(user, None))
-    account_for_erased_user(note, "" if is_self else by)
+    is_self = _caller_id(by) == caller or by in (*known_as, _actor(user, None))
+    nobody = Reconciliation(digest=new_id(), command_id=new_id(), caller_id="")
+    facts: Any = {"operator": _operator("" if is_self else by), "note": storable(note)}
+    trail.audit(_settings.databases()[0], nobody, _Action.USER_ERASED, **facts)
     erased, unresolved = map(sum, zip(*counts, strict=True))
     return ErasureResult(erased=erased, unresolved=unresolved)
 
@@ -214,8 +226,8 @@ def _require_steps(operation: Record, reached: Collection[str]) -> None:
 
 def _require_no_new_step(record: Record) -> None:
     """A stalled attempt may have gone on, and stopped again, since its record was read."""
-    names = stored_record(record).values_list("step_names", flat=True)
-    if record.attempt and names.get() != record.step_names:
+    names = _stored(record).values_list("step_names", flat=True)
+    if record.lease and names.get() != record.step_names:
         raise StateChanged(f"{record.command_id} has begun another step since it was read.")
 
 
@@ -223,7 +235,7 @@ def _allow_resuming(operation: Reservation, reached: Collection[str]) -> None:
     stopped = _as_read(operation).stopped()
     if not stopped.update(
         state=State.RUNNING,
-        attempt=new_id(),
+        lease=new_id(),
         abandon_at=UtcNow(),
         resume_until=UtcNow() + operation.resume_within,
         waived_steps=sorted({*(operation.waived_steps or ()), *reached}),
@@ -240,7 +252,7 @@ def _allow_resuming(operation: Reservation, reached: Collection[str]) -> None:
 def _encoder(
     record: Record, status: int | None, headers: Mapping[str, str] | None, content_type: str | None
 ) -> Callable[[object], Result]:
-    if not record.method:
+    if record.kind != Kind.REQUEST:
         if (status, headers, content_type) != (None, None, None):
             raise TypeError("A function's or a step's result has no status, headers or type.")
         return values.given_result
@@ -253,12 +265,61 @@ def _is_hidden(record: Record, object_hidden: bool | None) -> bool:
     return record.method == "DELETE" if object_hidden is None else object_hidden
 
 
-def _account_for_completion(
-    record: Record, note: str, by: object, result: Result, notes: dict[str, Any]
-) -> None:
-    account_for(record, _Action.COMPLETED, note, by, result, notes=notes)
-
-
 def _as_read(record: Record) -> Any:
     """Its row, unless an attempt has begun since it was read."""
-    return stored_record(record).filter(attempt=record.attempt)
+    return _stored(record).filter(lease=record.lease)
+
+
+def _stored(record: Record | Reconciliation) -> Any:
+    # By command id too: the key may have been freed and claimed again since it was read.
+    records = Record.objects.db_manager(record._state.db)
+    return records.filter(digest=record.digest, command_id=record.command_id)
+
+
+def _require_note(note: str) -> None:
+    if not note.strip():
+        raise ValueError("The audit trail needs a note that says why.")
+
+
+def _account_for(
+    record: Any, action: str, note: str, by: object, result: Result | None = None, **evidence: Any
+) -> None:
+    _require_note(note)
+    alias, status = _stored(record).db, result and result.status
+    evidence |= {"operator": _operator(by), "note": storable(note), "failure": record.failure}
+    trail.audit(alias, record, action, result, mode=record.mode, **evidence)
+    names = ("mode", "key", "command_id", "request_id", "view_name")
+    facts = {name: getattr(record, name) for name in names}
+    facts |= {"database": alias, "status": status, "reason": str(action)}
+    when_committed(alias, partial(signals._send, signals.reconciled, **facts))
+
+
+def _operator(by: Any) -> str:
+    name = by.get_username() if hasattr(by, "get_username") else by or _default_operator.get()
+    return storable(str(name))
+
+
+class _Resumption(store.Store):
+    """A reconciler's attempt. It only takes over, and only from the attempt that was read."""
+
+    def __init__(self, record: Any, hidden: bool, account_for: Callable[..., None]) -> None:
+        times = {"retention": record.retention, "abandon_after": record.abandon_after}
+        given: Any = {name: str(getattr(record, name) or "") for name in (*store.IDENTITY, "kind")}
+        given |= {"request_id": new_id(), "alias": record._state.db}
+        attempt = Attempt(**given, rules=Rules(mode="resumable", **times))
+        super().__init__(attempt)
+        self._seen, self._hidden, self._account_for = record.lease, hidden, account_for
+
+    def claim(self) -> Row:
+        row = self.find() or store.UNCOMMITTED
+        self.attempt.fingerprint = row.fingerprint  # There is no request to compare.
+        return row
+
+    def complete(self, result: Result, *, hidden: bool) -> bool:
+        with transaction.atomic(self.alias):
+            if completed := super().complete(result, hidden=self._hidden):
+                self._account_for(result, notes=self.attempt.notes)
+        return completed
+
+    def _open_to_takeover(self) -> Any:
+        return super()._open_to_takeover().filter(lease=self._seen)

@@ -10,36 +10,34 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-from uuid import UUID
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Model
 from django.http.request import split_domain_port
+from django.middleware.csrf import CSRF_SESSION_KEY
+from django.utils.translation import gettext_noop
 
 from . import _settings
-from ._http import forms, headers, keys, refusals
-from ._http.dialect import is_header_name
-from ._text import dotted_name
+from ._http import keys
+from ._http.keys import Reading, reading
+from ._http.refusals import KeyInvalid, is_header_name
+from ._text import dotted_name, storable
 
 if TYPE_CHECKING:
     from rest_framework.request import Request
 
-    from ._http.policy import Scope
-
 __all__ = ["combine", "per_credential", "per_header", "per_user", "shared"]
 
 _ALLOW_ANY = "rest_framework.permissions.AllowAny"
-# On a request to a protected ninja operation: whether the operation has `auth`.
-_AUTH_NAMES_CALLER = "_idempotency_auth_names_caller"
-# On a request that was given an anonymous caller's scope.
-_TAKEN_FOR_GUEST = "_idempotency_taken_for_guest"
+_Scope = Callable[[Any], str]
+_NO_READING = Reading()
 
 
 def per_credential(request: Request) -> str:
     """The token or API key row that authenticated the request, or the identity behind it."""
     credential: Any = getattr(request, "auth", None)
-    if not isinstance(credential, Model) or getattr(request, _AUTH_NAMES_CALLER, False):
+    if not isinstance(credential, Model) or reading.get(_NO_READING).auth_names_caller:
         return per_user(request)
     user = _user(request)
     # An OAuth access token is replaced at each refresh; its application and user stay.
@@ -59,37 +57,40 @@ def per_user(request: Request) -> str:
     return _user(request) or _anonymous(request)
 
 
-def per_header(name: str) -> Scope:
+def per_header(name: str) -> _Scope:
     """The value of a header. A key sent without that header is refused."""
     if not is_header_name(name):
         raise ValueError(f"{name!r} is not a header name.")
 
     def scope(request: Request) -> str:
-        if not (value := headers.one_value(name, request.headers.get(name, "").strip())):
-            raise refusals.scope_header_missing(name)
+        if not (value := keys.one_value(name, request.headers.get(name, "").strip())):
+            template = gettext_noop(
+                "An idempotency key needs the %(header)s header to say whose it is."
+            )
+            raise KeyInvalid(template, header=name)
         return f"header:{name.lower()}:{value}"
 
     return scope
 
 
-def shared(name: str) -> Scope:
+def shared(name: str) -> _Scope:
     """One scope for everyone whom the view lets in."""
     if not name:
         raise ValueError("A shared scope needs a name.")
     return lambda request: f"shared:{name}"
 
 
-def combine(first: Scope, second: Scope, /, *more: Scope) -> Scope:
+def combine(first: _Scope, second: _Scope, /, *more: _Scope) -> _Scope:
     """Callers share keys only if they agree in every one of these scopes."""
     return _Combined((first, second, *more))
 
 
 @dataclass(frozen=True)
 class _Combined:
-    parts: tuple[Scope, ...]
+    parts: tuple[_Scope, ...]
 
     def __call__(self, request: Request) -> str:
-        return json.dumps([_evaluate(part, request) for part in self.parts])
+        return json.dumps([keys.evaluate(part, request) for part in self.parts])
 
 
 def _per_endpoint(request: Request) -> str:
@@ -100,10 +101,18 @@ def _per_endpoint(request: Request) -> str:
 def _per_visitor(request: Request) -> str:
     """A cached form hands one key to many visitors, so the anonymous may not share a scope."""
     if _user(request) or getattr(request, "auth", None) is not None:
-        return _evaluate(_settings.scope(), request)
-    if not (secret := forms.verified_csrf_secret(request)):
-        raise refusals.visitor_unknown()
-    setattr(request, _TAKEN_FOR_GUEST, True)
+        return keys.evaluate(_settings.scope(), request)
+    # As the request came with it. `META["CSRF_COOKIE"]` may have been made up or rotated since.
+    if settings.CSRF_USE_SESSIONS:
+        secret = request.session.get(CSRF_SESSION_KEY)
+    else:
+        secret = request.COOKIES.get(settings.CSRF_COOKIE_NAME)
+    if not (secret and getattr(request, "csrf_processing_done", False)):
+        template = gettext_noop(
+            "An anonymous visitor's form needs a verified CSRF token to say whose key it is."
+        )
+        raise KeyInvalid(template)
+    reading.get(Reading()).is_guest = True
     return f"csrf:{secret}"
 
 
@@ -112,21 +121,11 @@ def _supplied_by_project(request: Request) -> str:
         raise ImproperlyConfigured(
             "This policy has no scope of its own. Give it scope=..., or set IDEMPOTENCY_SCOPE."
         )
-    return _evaluate(_settings.scope(), request)
-
-
-def _evaluate(scope: Callable[[Request], object], request: Request) -> str:
-    value = scope(request)
-    if isinstance(value, bool) or not isinstance(value, str | int | UUID) or value == "":
-        raise ImproperlyConfigured(
-            f"The idempotency scope {scope!r} gave an empty or unusable {type(value).__name__}. "
-            "It must give a string that says whose key this is."
-        )
-    return str(value)
+    return keys.evaluate(_settings.scope(), request)
 
 
 def _user(request: Request) -> str:
-    by_auth = getattr(request, _AUTH_NAMES_CALLER, False)
+    by_auth = reading.get(_NO_READING).auth_names_caller
     user: Any = request.auth if by_auth else getattr(request, "user", None)
     if by_auth and not _is_user(user):
         raise ImproperlyConfigured(
@@ -170,9 +169,49 @@ def _anonymous(request: Any) -> str:
             "their idempotency keys cannot be told apart. Use scopes.per_header(...) with the "
             "header that identifies them, or scopes.shared(...) if they are all one caller."
         )
-    if not keys.fits(request.idempotency.key, keys.ANY_UUID):
-        raise refusals.key_guessable()
-    if keys.is_placeholder(request.idempotency.key):
-        raise refusals.key_is_placeholder()
-    setattr(request, _TAKEN_FOR_GUEST, True)
+    guest = reading.get(Reading())
+    if guest.key and not keys.fits(guest.key, keys.ANY_UUID):
+        template = gettext_noop(
+            "Anonymous callers share their idempotency keys, so the key must be a random UUID."
+        )
+        raise KeyInvalid(template)
+    if guest.key and keys.is_placeholder(guest.key):
+        template = gettext_noop(
+            "This idempotency key is a placeholder that other anonymous callers may send too. "
+            "Generate a random UUID."
+        )
+        raise KeyInvalid(template)
+    guest.is_guest = True
     return "anonymous"
+
+
+# Who called, as a record says it
+
+
+def _actor(user: Any, credential: Any) -> str:
+    """Who called, for people to read. A token's str() and primary key can be its secret."""
+    parts = []
+    if getattr(user, "is_authenticated", False):
+        name = user.get_username() if hasattr(user, "get_username") else ""
+        parts.append(str(name or f"{user.__class__.__name__} {getattr(user, 'pk', '')}"))
+    if application := getattr(credential, "application_id", None):
+        parts.append(f"application {application}")
+    elif isinstance(credential, Model) and isinstance(credential.pk, int):
+        parts.append(f"{type(credential).__name__} {credential.pk}")
+    elif isinstance(credential, Model) and not parts:
+        parts.append(type(credential).__name__)
+    return storable(", ".join(parts)) or "anonymous"
+
+
+def _caller_id(user: Any) -> str:
+    """Who called, in a form that outlasts a change of name. Empty if it was no user."""
+    if not getattr(user, "is_authenticated", False) or getattr(user, "pk", None) is None:
+        return ""
+    if isinstance(user, Model):
+        model = user._meta.concrete_model or type(user)
+        # A proxy or a child of the user model is the same person.
+        labels = [each._meta.label_lower for each in (model, *model._meta.get_parent_list())]
+        kind = "user" if settings.AUTH_USER_MODEL.lower() in labels else labels[0]
+    else:
+        kind = user.__class__.__name__
+    return storable(f"{kind}:{user.pk}")

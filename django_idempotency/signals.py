@@ -1,10 +1,15 @@
 """Signals for metrics and alerts. Each passes one `event`, once its fact is committed."""
 
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 from uuid import UUID
 
 from django.dispatch import Signal
+
+from ._text import dotted_name
 
 __all__ = [
     "Event",
@@ -39,3 +44,33 @@ refused = Signal(use_caching=True)
 became_indeterminate = Signal(use_caching=True)
 reconciled = Signal(use_caching=True)
 key_missing = Signal(use_caching=True)
+
+# A key can unlock a response, and a database error's text can quote a body, so the log holds only
+# ids and the names of types.
+_logger = logging.getLogger("django_idempotency")
+_LEVELS = {
+    completed: logging.DEBUG,
+    replayed: logging.INFO,
+    refused: logging.INFO,
+    reconciled: logging.INFO,
+    became_indeterminate: logging.ERROR,
+}
+_NAMES = {globals()[name]: name for name in __all__}
+
+
+def _send(signal: Signal, *, command_id: object, **facts: Any) -> None:
+    event = Event(command_id=UUID(str(command_id)) if command_id else None, **facts)
+    if level := _LEVELS.get(signal):
+        message = "%s: view=%s request_id=%s command_id=%s status=%s reason=%r"
+        ids = event.view_name, event.request_id, event.command_id
+        _log(level, message, _NAMES[signal], *ids, event.status, event.reason)
+    try:
+        signal.send_robust(Event, event=event)
+    except Exception as error:  # Django fails to log a receiver without a name, such as a partial.
+        _log(logging.ERROR, "a receiver raised %s", dotted_name(error.__context__ or error))
+
+
+def _log(level: int, message: str, *facts: object) -> None:
+    # A project's log filter may raise, and must no more fail a committed request than a receiver.
+    with suppress(Exception):
+        _logger.log(level, message, *facts)

@@ -14,8 +14,8 @@ from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext as _
 
 from .. import _settings
-from .._db.rows import Result
-from .dialect import is_header_name
+from .._engine.attempt import Result
+from .refusals import is_header_name
 
 _JSON = "application/json"
 _JSON_LINES = {"application/jsonl", "application/ndjson", "application/x-ndjson"}

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 from django.template.defaultfilters import pluralize
 
-from .. import _codes, _settings
-from .._core.operation import TurnedAway
-from .._db.rows import Row
-from . import keys, refusals, wording
-from .dialect import Refusal
+from .. import _settings
+from .._engine.attempt import Row
+from ..exceptions import Conflict, Indeterminate, InProgress, ResultGone, Unavailable
+from . import keys, refusals
 from .policy import Policy
+from .refusals import KeyRequired, Refusal
 from .responses import COMMAND_ID_HEADER
 
 _Json = dict[str, Any]
@@ -21,13 +22,6 @@ _Json = dict[str, Any]
 _SAMPLE_ID = "0193f1a2-7c3e-7b10-9d42-5a6b7c8d9e0f"
 # A dialect that echoes a trace would otherwise invent one, and the schema would never repeat.
 _SAMPLE_HEADERS = {"traceparent": f"00-{_SAMPLE_ID.replace('-', '')}-9d425a6b7c8d9e0f-00"}
-_FROM_CORE = (
-    _codes.CONFLICT,
-    _codes.RESPONSE_GONE,
-    _codes.IN_PROGRESS,
-    _codes.INDETERMINATE,
-    _codes.UNAVAILABLE,
-)
 _UNITS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
@@ -100,18 +94,18 @@ def _add_header(response: _Json, name: str, description: str) -> None:
 def add_refusals(responses: _Json, policy: Policy, refer_to: Callable[[_Json], _Json]) -> None:
     dialect = policy.dialect
     samples = {
-        refusal.code: (refusal, dict(wording.body(refusal, dialect)))
+        refusal.code: (refusal, dict(refusals.body(refusal, dialect)))
         for refusal in _sample_refusals(policy)
     }
     shape = _shape([body for _, body in samples.values()])
     reference = refer_to(shape)
     media_type = dialect.refusal_content_type
     if not policy.required:
-        del samples[_codes.KEY_REQUIRED]
+        del samples[KeyRequired.code]
     if policy.mode == "receipt":
-        del samples[_codes.INDETERMINATE]
+        del samples[Indeterminate.code]
     if policy._status_suffices:
-        del samples[_codes.RESPONSE_GONE]
+        del samples[ResultGone.code]
 
     for status in sorted({refusal.status for refusal, _ in samples.values()}):
         cases = [(refusal, body) for refusal, body in samples.values() if refusal.status == status]
@@ -126,19 +120,18 @@ def add_refusals(responses: _Json, policy: Policy, refer_to: Callable[[_Json], _
         elif declared := contents[media_type].get("schema"):
             contents[media_type]["schema"] = {"anyOf": [declared, dict(reference)]}
         for refusal, _ in cases:
-            for name in wording.headers(refusal, dialect):
+            for name in refusals.headers(refusal, dialect):
                 _add_header(response, name, "Says whether or when to retry with the same key.")
 
 
 def _sample_refusals(policy: Policy) -> Iterator[Refusal]:
     name = None if policy.key_from else policy.dialect.key_header
-    row = Row("", "", request_id=_SAMPLE_ID, response_status=200)
-    for refused in (
-        refusals.header_required(name) if name else refusals.identifier_required(),
-        refusals.key_invalid(policy.key_format),
-        *(refusals.explained(TurnedAway(code, row), row.method, row.path) for code in _FROM_CORE),
-    ):
-        yield wording.word(refused, policy.dialect, _SAMPLE_ID, _SAMPLE_HEADERS)
+    row = Row("", "", method="POST", path="/", request_id=_SAMPLE_ID, response_status=200)
+    request = SimpleNamespace(method=row.method, path=row.path, headers=_SAMPLE_HEADERS)
+    of_records = (Conflict, ResultGone, InProgress, Indeterminate, Unavailable)
+    of_keys = (keys.key_required(name), keys.key_invalid(policy.key_format))
+    for refused in (*of_keys, *(kind() for kind in of_records)):
+        yield refusals.word(refused, row, policy.dialect, _SAMPLE_ID, request)
 
 
 def _shape(samples: list[Any]) -> _Json:

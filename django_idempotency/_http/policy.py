@@ -1,18 +1,20 @@
+"""All the choices for one view, and the table that says which apply to each of its methods."""
+
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self, TypeAlias, TypedDict, Unpack
+from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, Unpack
 
 from asgiref.sync import iscoroutinefunction
-from django.http import HttpRequest
+from django.core.exceptions import ImproperlyConfigured
 
-from .._core.validation import RULES, ModeName, Requirement, validate
-from .dialect import Dialect
-from .headers import header
+from .. import _settings
+from .._engine.rules import FLAG, REQUIREMENTS, ModeName, Requirement, Rules, validate
 from .keys import PRINTABLE_ASCII, KeyFormat
+from .refusals import Dialect
 
 # A hook gets the request of its view's framework: DRF's, Django's, or a project's subclass.
 Request: TypeAlias = Any
@@ -22,10 +24,9 @@ WRITE_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class Policy(Rules):
     """How a view treats idempotency keys. `Policy()` is `presets.RESERVATION`."""
 
-    mode: ModeName = "reservation"
     methods: Collection[str] = WRITE_METHODS
     required: bool | Callable[[Request], bool] = False
     key_format: KeyFormat = PRINTABLE_ASCII
@@ -33,13 +34,8 @@ class Policy:
     scope: Scope | None = None
     fingerprint: Callable[[Request], object] | None = None
     retention: timedelta | None = timedelta(hours=24)
-    store_response: bool = True
     commit_client_errors: bool = False
     client_errors: tuple[type[Exception], ...] = ()
-    wait: timedelta = timedelta(0)
-    abandon_after: timedelta = timedelta(minutes=5)
-    resume_within: timedelta = timedelta(hours=12)
-    using: str | Callable[[Request], str] | None = None
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
     # Replay the status alone if the body is not stored. Webhook senders give up at a 410.
     _status_suffices: bool = dataclasses.field(default=False, repr=False)
@@ -53,16 +49,6 @@ class Policy:
     def replace(self, **fields: Unpack[PolicyFields]) -> Self:
         """A copy with these fields changed."""
         return dataclasses.replace(self, **fields)
-
-    def _requires_key(self, request: Request) -> bool:
-        return bool(self.required(request)) if callable(self.required) else self.required
-
-    def _leaves_alone(self, request: HttpRequest) -> bool:
-        """True for a request that, by its headers alone, will run just as if unprotected."""
-        name = self.dialect.key_header
-        if self.mode == "receipt" or self.required or self.key_from or name is None:
-            return False
-        return header(request, name) is None
 
 
 class PolicyFields(TypedDict, total=False):
@@ -100,13 +86,12 @@ def _are_exception_classes(value: object) -> bool:
     )
 
 
-_FLAG = (lambda value: isinstance(value, bool), "True or False")
 _HOOK = (
     lambda value: value is None or (callable(value) and not iscoroutinefunction(value)),
     "None or a callable(request) that is not async",
 )
 _RULES: dict[str, Requirement] = {
-    **RULES,
+    **REQUIREMENTS,
     "methods": (_are_write_methods, "a collection of POST, PUT, PATCH and DELETE"),
     "required": (
         lambda value: (
@@ -118,8 +103,62 @@ _RULES: dict[str, Requirement] = {
     "key_from": _HOOK,
     "scope": _HOOK,
     "fingerprint": _HOOK,
-    "store_response": _FLAG,
-    "commit_client_errors": _FLAG,
+    "commit_client_errors": FLAG,
     "client_errors": (_are_exception_classes, "a tuple of exception classes"),
     "dialect": (lambda value: isinstance(value, Dialect), "a Dialect"),
 }
+
+
+class Fault(NamedTuple):
+    """A mistake in the project. It fails the system check of this id, and the request."""
+
+    id: str
+    problem: str
+    fix: str
+
+    def as_exception(self, where: str) -> ImproperlyConfigured:
+        return ImproperlyConfigured(f"{where}: {self.problem} {self.fix}")
+
+
+@dataclass(frozen=True, eq=False)
+class Mark:
+    """What one decorator said."""
+
+    policy: Policy | None = None
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    exempt: bool = False
+
+
+class Entry:
+    """What a view does about keys, for one HTTP method. A view's table has one for each write
+    method that somebody has decided about, if only to exempt it.
+    """
+
+    def __init__(self, method: str, marks: Sequence[Mark], own_marks: Sequence[Mark]) -> None:
+        """`marks` go from the weakest to the strongest. `own_marks` are those of the handler."""
+        self.method, self.own_marks = method, own_marks
+        self.faults: list[Fault] = []
+        # It is from `protect`, and no decorator.
+        self.by_route = False
+        # The decorated handler claims the key when it is called, rather than its view before that.
+        self.is_lone = False
+        fields: dict[str, Any] = {}
+        policy, self.is_exempt = None, False
+        for mark in marks:
+            if mark.policy:
+                policy, fields = mark.policy, {}
+            fields, self.is_exempt = {**fields, **mark.fields}, mark.exempt
+        # What to change in the project's policy, which is read late so that tests can replace it.
+        self._fields = None if policy else fields
+        self._derived: tuple[Policy | None, Policy | None] = None, None
+        self.policy = self._applied(policy, fields) if policy else None
+
+    def projects_policy(self) -> Policy | None:
+        """In place of `policy`, if no mark names one."""
+        if self._fields is not None and self._derived[0] is not (base := _settings.policy()):
+            self._derived = base, self._applied(base, self._fields)
+        return self._derived[1]
+
+    def _applied(self, policy: Policy, fields: Mapping[str, Any]) -> Policy | None:
+        policy = policy.replace(**fields) if fields else policy
+        return policy if self.method in policy.methods and not self.is_exempt else None

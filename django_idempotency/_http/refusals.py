@@ -1,136 +1,201 @@
-"""Every reason for which a request is turned away, and its words."""
+"""Why a request is refused, and how a dialect words that."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-from django.utils.translation import gettext_noop
+from django.core.serializers.json import DjangoJSONEncoder
+from django.http import HttpRequest, HttpResponse
+from django.template.loader import render_to_string
+from django.utils.encoding import escape_uri_path
+from django.utils.translation import gettext, gettext_noop, override
 
-from .. import _codes
-from .._core.operation import TurnedAway
+from ..exceptions import (
+    Conflict,
+    Indeterminate,
+    InProgress,
+    Refused,
+    ResultGone,
+    Retryable,
+    Unavailable,
+)
+from .responses import FinalResponse
 
-if TYPE_CHECKING:
-    from .keys import KeyFormat
-
-
-DEFAULT_STATUSES = {
-    _codes.KEY_REQUIRED: 400,
-    _codes.KEY_INVALID: 400,
-    _codes.CONFLICT: 409,
-    _codes.RESPONSE_GONE: 410,
-    _codes.IN_PROGRESS: 503,
-    _codes.INDETERMINATE: 503,
-    _codes.UNAVAILABLE: 503,
-}
 # Whole seconds, because urllib3 rejects a fraction.
 RETRY_AFTER = "2"
 _REDIRECTS_THAT_RESEND = (307, 308)
 
 
-class Worded(TurnedAway):
-    """A refusal with its message, still to be translated."""
+class KeyInvalid(Refused):
+    """The request names no operation. The message is translated when a dialect words it."""
 
-    def __init__(self, code: str, template: str, **values: Any) -> None:
-        super().__init__(code)
-        self.template = template
-        self.values = values
+    code = "idempotency_key_invalid"
 
-    def message(self, translate: Callable[[str], str]) -> str:
-        return translate(self.template) % self.values
+    def __init__(self, template: str, **values: Any) -> None:
+        super().__init__(template)
+        self.template, self.values = template, values
 
 
-def header_required(header: str) -> Worded:
-    template = gettext_noop("This request needs an idempotency key in the %(header)s header.")
-    return Worded(_codes.KEY_REQUIRED, template, header=header)
+class KeyRequired(KeyInvalid):
+    code = "idempotency_key_required"
 
 
-def identifier_required() -> Worded:
-    template = gettext_noop("This request lacks the identifier that is its idempotency key.")
-    return Worded(_codes.KEY_REQUIRED, template)
+DEFAULT_STATUSES = {
+    KeyRequired.code: 400,
+    KeyInvalid.code: 400,
+    Conflict.code: 409,
+    ResultGone.code: 410,
+    InProgress.code: 503,
+    Indeterminate.code: 503,
+    Unavailable.code: 503,
+}
 
 
-def key_invalid(key_format: KeyFormat) -> Worded:
-    template = gettext_noop("The idempotency key must be %(format)s.")
-    return Worded(_codes.KEY_INVALID, template, format=key_format.description)
+@dataclass(frozen=True, kw_only=True)
+class Refusal:
+    """What a dialect is given to word."""
+
+    code: str
+    status: int
+    message: str
+    retryable: bool
+    request_id: str
+    original_request_id: str | None = None
+    # Out of the repr, since they hold the caller's credential.
+    request_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
-def key_badly_quoted() -> Worded:
-    template = gettext_noop("The idempotency key opens with a quote but is not one quoted string.")
-    return Worded(_codes.KEY_INVALID, template)
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """How a contract looks on the wire."""
+
+    key_header: str | None = "Idempotency-Key"
+    quoted_key: bool = False
+    echo_key: bool = False
+    replay_header: str = "Idempotent-Replay"
+    request_id_header: str | None = None
+    original_request_header: str | None = None
+    meta_command_id: bool = True
+    statuses: Mapping[str, int] = field(default_factory=dict, hash=False)
+    refusal_body: Callable[[Refusal], Mapping[str, Any]] | None = None
+    refusal_content_type: str = "application/json"
+    refusal_headers: Callable[[Refusal], Mapping[str, str]] | None = None
+    language: str | None = None
+    # Refusals are this page, unless `refusal_body` is given.
+    _refusal_template: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        optional = (self.key_header, self.request_id_header, self.original_request_header)
+        for name in (self.replay_header, *(name for name in optional if name is not None)):
+            if not is_header_name(name):
+                raise ValueError(f"{name!r} is not a header name.")
+        for code, status in self.statuses.items():
+            if code not in DEFAULT_STATUSES:
+                raise ValueError(f"{code!r} is not one of {', '.join(DEFAULT_STATUSES)}.")
+            if status not in range(400, 600):
+                raise ValueError(f"The status of {code} must be from 400 to 599, not {status!r}.")
+        for hook in (self.refusal_body, self.refusal_headers):
+            if hook is not None and not callable(hook):
+                raise ValueError(f"Expected None or a callable(refusal), not {hook!r}.")
+        object.__setattr__(self, "statuses", {**DEFAULT_STATUSES, **self.statuses})
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with these fields changed."""
+        return dataclasses.replace(self, **fields)
 
 
-def header_repeated(header: str) -> Worded:
-    template = gettext_noop(
-        "The %(header)s header was sent more than once, with different values. Send one."
+def is_header_name(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII))
+
+
+def word(refused: Refused, row: Any, dialect: Dialect, request_id: str, request: Any) -> Refusal:
+    """`row` is the record in the way, if there is one."""
+    template, values = _message(refused, row, request)
+    translate = gettext
+    if dialect.language:
+        # `override` does nothing when USE_I18N is off, yet a contract still holds.
+        from django.utils.translation import trans_real
+
+        translate = trans_real.translation(dialect.language).gettext
+    return Refusal(
+        code=refused.code,
+        status=dialect.statuses[refused.code],
+        message=translate(template) % values,
+        retryable=isinstance(refused, Retryable),
+        request_id=request_id,
+        original_request_id=values.get("original_request_id"),
+        request_headers=request.headers,
     )
-    return Worded(_codes.KEY_INVALID, template, header=header)
 
 
-def key_guessable() -> Worded:
-    template = gettext_noop(
-        "Anonymous callers share their idempotency keys, so the key must be a random UUID."
-    )
-    return Worded(_codes.KEY_INVALID, template)
-
-
-def key_is_placeholder() -> Worded:
-    template = gettext_noop(
-        "This idempotency key is a placeholder that other anonymous callers may send too. "
-        "Generate a random UUID."
-    )
-    return Worded(_codes.KEY_INVALID, template)
-
-
-def scope_header_missing(header: str) -> Worded:
-    template = gettext_noop("An idempotency key needs the %(header)s header to say whose it is.")
-    return Worded(_codes.KEY_INVALID, template, header=header)
-
-
-def visitor_unknown() -> Worded:
-    template = gettext_noop(
-        "An anonymous visitor's form needs a verified CSRF token to say whose key it is."
-    )
-    return Worded(_codes.KEY_INVALID, template)
-
-
-def explained(refusal: TurnedAway, method: str, path: str) -> Worded:
-    """A refusal of the core's, as it concerns a request with this method and path."""
-    if isinstance(refusal, Worded):
-        return refusal
-    row: Any = refusal.row
-    match refusal.code:
-        case _codes.CONFLICT if row.response_status in _REDIRECTS_THAT_RESEND:
+def _message(refused: Refused, row: Any, request: HttpRequest) -> tuple[str, dict[str, Any]]:
+    match refused:
+        case KeyInvalid():
+            return refused.template, refused.values
+        case Conflict() if row.response_status in _REDIRECTS_THAT_RESEND:
             template = gettext_noop(
                 "This idempotency key was already used by a request that got a %(status)s "
                 "redirect, so it cannot be used at another address."
             )
-            return Worded(refusal.code, template, status=row.response_status)
-        case _codes.CONFLICT if row.method != method:
+            return template, {"status": row.response_status}
+        case Conflict() if row.method != request.method:
             template = gettext_noop("This idempotency key was already used with another method.")
-        case _codes.CONFLICT if row.path != path:
+        case Conflict() if row.path != escape_uri_path(request.path):
             template = gettext_noop("This idempotency key was already used with another path.")
-        case _codes.CONFLICT:
+        case Conflict():
             template = gettext_noop(
                 "This idempotency key was already used with another body, query, media type or "
                 "host."
             )
-        case _codes.IN_PROGRESS:
+        case InProgress():
             template = gettext_noop(
                 "A request with this idempotency key is still running. Retry with the same key."
             )
-        case _codes.INDETERMINATE:
+        case Indeterminate():
             template = gettext_noop(
                 "Request %(original_request_id)s used this idempotency key, and its outcome is "
                 "unknown. Do not send it with a new key: contact support."
             )
-            return Worded(refusal.code, template, original_request_id=row.request_id)
-        case _codes.RESPONSE_GONE:
+            return template, {"original_request_id": row.request_id}
+        case ResultGone():
             template = gettext_noop(
                 "The request with this idempotency key completed with status %(status)s, "
                 "but its response is not available."
             )
-            return Worded(refusal.code, template, status=row.response_status)
+            return template, {"status": row.response_status}
         case _:
             template = gettext_noop("The request met a temporary failure. Retry with the same key.")
-    return Worded(refusal.code, template)
+    return template, {}
+
+
+def body(refusal: Refusal, dialect: Dialect) -> Mapping[str, Any]:
+    return (dialect.refusal_body or default_body)(refusal)
+
+
+def response(refusal: Refusal, dialect: Dialect, request: HttpRequest) -> HttpResponse:
+    if dialect._refusal_template and not dialect.refusal_body:
+        with override(dialect.language) if dialect.language else nullcontext():
+            page = render_to_string(dialect._refusal_template, {"refusal": refusal}, request)
+        return FinalResponse(page, status=refusal.status)
+    content = json.dumps(body(refusal, dialect), cls=DjangoJSONEncoder)
+    return FinalResponse(content, status=refusal.status, content_type=dialect.refusal_content_type)
+
+
+def headers(refusal: Refusal, dialect: Dialect) -> dict[str, str]:
+    return {
+        **({"Retry-After": RETRY_AFTER} if refusal.retryable else {}),
+        **(dialect.refusal_headers(refusal) if dialect.refusal_headers else {}),
+    }
+
+
+def default_body(refusal: Refusal) -> dict[str, str]:
+    fields = {"detail": refusal.message, "code": refusal.code, "request_id": refusal.request_id}
+    if refusal.original_request_id:
+        fields["original_request_id"] = refusal.original_request_id
+    return fields

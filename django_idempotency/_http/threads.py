@@ -1,8 +1,8 @@
-"""Runs the synchronous core between an async view and its async handler.
+"""Runs the synchronous engine between an async view and its async handler.
 
-    the async view -> `in_own_thread` -> the core -> `run_handler` -> the async handler
+    the async view -> `in_own_thread` -> the engine -> `run_handler` -> the async handler
 
-While the core's thread waits for the handler, asgiref sends it the handler's `sync_to_async`
+While the engine's thread waits for the handler, asgiref sends it the handler's `sync_to_async`
 calls, those of the async ORM among them. So they share its connection, and its transaction.
 """
 
@@ -11,39 +11,25 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from inspect import isawaitable
+from threading import Event
 from typing import Any, TypeVar
 
-import asgiref
 from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
-from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.wsgi import WSGIRequest
 from django.db import connections
+from django.db.backends.signals import connection_created
+from django.db.transaction import TransactionManagementError
 from django.http import HttpRequest
-from django.utils.version import get_version_tuple
-
-from .._db.strays import no_strays_after
 
 _Result = TypeVar("_Result")
 
 _has_thread = ContextVar("has_thread", default=False)
-
-
-class UnsafeAsgiref(ImproperlyConfigured):
-    problem = (
-        "Before version 3.9, asgiref can send one task's queries to another's thread, "
-        "and so into another request's transaction."
-    )
-    fix = "Upgrade asgiref, or write the handler with def."
-
-    @staticmethod
-    def is_installed() -> bool:
-        return get_version_tuple(asgiref.__version__) < (3, 9)
+# A task inherits it from the handler that started it.
+_handler_ended: ContextVar[Event | None] = ContextVar("handler_ended", default=None)
 
 
 async def in_own_thread(request: HttpRequest, call: Callable[[], _Result]) -> _Result:
     """Run `call` to its end, on a thread that serves no other request meanwhile."""
-    if UnsafeAsgiref.is_installed():
-        raise UnsafeAsgiref(f"{UnsafeAsgiref.problem} {UnsafeAsgiref.fix}")
     outcome: Future[_Result] = Future()
 
     def run() -> None:
@@ -61,13 +47,39 @@ async def in_own_thread(request: HttpRequest, call: Callable[[], _Result]) -> _R
 
 def run_handler(handler: Callable[[], Awaitable[_Result]]) -> _Result:
     """From that thread, run an async handler on the loop."""
-    with no_strays_after(handler) as fenced:
+    ended = Event()
+
+    async def fenced() -> _Result:
+        token = _handler_ended.set(ended)
+        try:
+            return await handler()
+        finally:
+            _handler_ended.reset(token)
+
+    _require_handler_running()
+    # Not at start-up, so that a project without async handlers pays nothing.
+    connection_created.connect(_fence)
+    for connection in connections.all(initialized_only=True):
+        _fence(connection)
+    try:
         return async_to_sync(fenced)()
+    finally:
+        ended.set()
 
 
 def awaited(value: Any) -> Any:
     """What a project's hook returned, whether it was written with `def` or `async def`."""
     return run_handler(lambda: value) if isawaitable(value) else value
+
+
+def load_user(request: Any) -> None:
+    """Scopes read `request.user`, but an async view's middleware may have given only `auser`."""
+    if not isinstance(request, HttpRequest) or not hasattr(request, "auser"):
+        return
+    if not getattr(getattr(request, "user", None), "is_authenticated", False):
+        user = run_handler(request.auser)
+        if getattr(user, "is_authenticated", False):
+            request.user = user
 
 
 async def _hand_over(request: HttpRequest, run: Callable[[], None]) -> None:
@@ -117,3 +129,24 @@ async def _uninterrupted(coroutine: Any) -> None:
     task.result()
     if cancellation:
         raise cancellation
+
+
+# A task that outlives its handler would query after the transaction, and commit on its own.
+
+
+def _fence(connection: Any, **kwargs: Any) -> None:
+    if _execute not in connection.execute_wrappers:
+        connection.execute_wrappers.insert(0, _execute)  # `execute_wrapper()` pops the last.
+
+
+def _execute(execute: Callable[..., Any], *args: Any) -> Any:
+    _require_handler_running()
+    return execute(*args)
+
+
+def _require_handler_running() -> None:
+    if (ended := _handler_ended.get()) and ended.is_set():
+        raise TransactionManagementError(
+            "This task outlived the idempotent handler that started it, so it may not use the "
+            "database. Await it before the handler ends, as asyncio.TaskGroup does."
+        )

@@ -15,7 +15,7 @@ def name_of(record: Any) -> str:
     The name also says how far its worker had got. One that has reported back or begun a step since
     was alive while the operator looked for its effect.
     """
-    token = f".{record.attempt}.{len(record.step_names or ())}" if record.attempt else ""
+    token = f".{record.lease}.{len(record.step_names or ())}" if record.lease else ""
     return f"{record.command_id}{token}" + (".running" if record.state == State.RUNNING else "")
 
 
@@ -24,5 +24,5 @@ def command_id_in(name: str) -> str:
 
 
 def is_current(record: Any, name: str) -> bool:
-    is_only_attempt = not record.attempt and name.lower() == str(record.command_id)
+    is_only_attempt = not record.lease and name.lower() == str(record.command_id)
     return is_only_attempt or name.lower() == name_of(record)

@@ -18,7 +18,7 @@ from django.utils.translation import pgettext_lazy
 
 from .. import _settings
 from .._text import storable
-from ..models import COMPLETED, FINISHED, Reconciliation, State, UtcNow
+from ..models import FINISHED, Reconciliation, State, UtcNow
 from . import _display
 
 _FIRST_DAY, _LAST_DAY = "created_at__date__gte", "created_at__date__lte"
@@ -77,10 +77,11 @@ class _StateFilter(_Filter):
     title = _("state")
     parameter_name = "state"
     states: tuple[str, ...]
+    noun: str
     all_label: Any
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        labels = _display.labels(model_admin.model.only_modes[0])
+        labels = _display.labels(self.noun)
         labels |= {"attention": _("Needs attention"), "all": self.all_label}
         return [(state, labels[state]) for state in self.states]
 
@@ -107,7 +108,7 @@ class _StateFilter(_Filter):
                 )
             case "expired":
                 # Failed hooks have their own choice.
-                expired = queryset.expired().filter(state__in=COMPLETED)
+                expired = queryset.expired().filter(state=State.COMPLETED)
                 # In order of expiry, the database would read all that began before the dates.
                 dated = any(request.GET.get(name) for name in _TIMES)
                 return expired.order_by("created_at" if dated else "expires_at")
@@ -127,11 +128,13 @@ class ReservationStateFilter(_StateFilter):
         "expired",
         "all",
     )
+    noun = "reservation"
     all_label = pgettext_lazy("reservations", "All")
 
 
 class ReceiptStateFilter(_StateFilter):
     states = ("all", "hook_failed", "completed", "expired")
+    noun = "receipt"
     all_label = pgettext_lazy("receipts", "All")
 
 

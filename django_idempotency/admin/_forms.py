@@ -9,7 +9,7 @@ from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
 from .. import _settings
-from .._core import values
+from .._engine import values
 from .._http.given_response import InvalidResponse, given_response
 from ._stored import Response
 

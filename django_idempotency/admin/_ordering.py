@@ -1,39 +1,30 @@
 """Taking the first rows of a list without sorting the table.
 
-The indexes that give an order begin with the mode or the state, and give it only for one value of
-that. A list covers several, so each is read by itself, and what they give is merged here.
+The index that gives the order begins with the mode and the kind, and gives it only for one pair of
+those. A list covers several, so each is read by itself, and what they give is merged here.
 """
 
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-from django.db.models.functions import Lower
-from django.db.models.lookups import In
+from ..models import CommandReceipt, Kind, Mode, Reconciliation
 
-from ..models import COMPLETED, CommandReceipt, Reconciliation, RecordQuerySet, Reservation
-
-_MODES = {*Reservation.only_modes, *CommandReceipt.only_modes}
 # SQLite compares times as text, and writes its own with fewer digits than Django does.
 _MARGIN = timedelta(milliseconds=1)
 
 
 def rows_of(model: Any, alias: str) -> Any:
-    """The same rows as `model.objects`, under a condition that no planner takes into account.
-
-    Given the plain one, SQLite reads the index of modes even to look for one key, and PostgreSQL
-    multiplies its rarity by that of a part's own mode, expects few rows, and sorts them all.
-    """
-    if model is Reconciliation:
-        return model.objects.using(alias)
-    others = sorted(_MODES - set(model.only_modes))
-    return RecordQuerySet(model, using=alias).exclude(In(Lower("mode"), others))
+    return model.objects.using(alias)
 
 
 def by_mode(rows: Any) -> list[Any]:
     if rows.model is Reconciliation:
         return [rows]
-    return [rows.filter(mode=mode) for mode in rows.model.only_modes]
+    pairs = {(mode, kind) for mode in Mode for kind in Kind} - {(Mode.RECEIPT, Kind.REQUEST)}
+    if rows.model is CommandReceipt:
+        pairs = {(Mode.RECEIPT, kind) for kind in Kind}
+    return [rows.filter(mode=mode, kind=kind) for mode, kind in sorted(pairs)]
 
 
 def first(parts: Iterable[Any], order: str, limit: int, *columns: str) -> list[tuple[Any, ...]]:
@@ -45,9 +36,7 @@ def first(parts: Iterable[Any], order: str, limit: int, *columns: str) -> list[t
 
 def cut_short(records: Any, order: str, limit: int) -> Any:
     """The records up to the time of the last that fits, so that only those are left to sort."""
-    parts, records = by_mode(records), records.filter(mode__in=records.model.only_modes)
-    if order == "expires_at":
-        parts = [records.filter(state=state) for state in COMPLETED]
+    parts = [records] if order == "expires_at" else by_mode(records)
     if not (found := first(parts, order, limit)):
         return records.none()
     (last,) = found[-1]

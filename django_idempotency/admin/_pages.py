@@ -16,7 +16,7 @@ from django.urls import URLPattern, path, reverse
 
 from .. import _settings
 from .._http import keys
-from ..models import CommandReceipt, Mode, Reconciliation, Record, Reservation
+from ..models import CommandReceipt, Kind, Mode, Reconciliation, Record, Reservation
 from . import _display, _steps
 
 
@@ -152,4 +152,4 @@ def _lists_with(row: Any) -> list[Any]:
         return [Reconciliation]
     if row.mode != Mode.RECEIPT:
         return [Reservation]
-    return [CommandReceipt] if row.method else [Reservation, CommandReceipt]
+    return [CommandReceipt] if row.kind == Kind.REQUEST else [Reservation, CommandReceipt]

@@ -14,7 +14,7 @@ from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
 
 from .. import _settings
-from .._db.backlog import Backlog, backlog
+from ..maintenance import _Backlog, _backlog
 from ..models import Reconciliation
 from . import _attempts, _display, _filters, _settling, _steps
 from ._base import OperationAdmin
@@ -136,8 +136,8 @@ class ReservationAdmin(RecordAdmin):
         return _settling.release(self, request, request.POST.getlist(ACTION_CHECKBOX_NAME))
 
 
-def _counts(alias: str) -> Backlog | None:
+def _counts(alias: str) -> _Backlog | None:
     try:
-        return backlog([alias])
+        return _backlog([alias])
     except DatabaseError:
         return None  # One shard that is down must not take the admin's front page with it.

@@ -5,15 +5,14 @@ with OR would have to sort all the records of a busy caller. Where a way has no 
 only if no id matches, and on one stretch of time after another.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from django.db import connections
-from django.db.models import Case, Func, Q, TextField, Value, When
+from django.db.models import Case, Q, Value, When
 from django.db.models.functions import Lower, Replace
-from django.db.models.lookups import Exact, In
+from django.db.models.lookups import In
 from django.utils.encoding import escape_uri_path
 
 from ..models import UNRESOLVED, Reconciliation
@@ -21,19 +20,6 @@ from . import _display, _ordering, _pasted
 
 # The rows of each mode that one search reads without an index.
 STRETCH = 20_000
-
-# On PostgreSQL, migration 0004 indexes these very expressions. An index entry is limited in size,
-# while a caller and a path are not. With the mode inside them, the planner knows how rare a caller
-# is in that mode, and has no other index that gives the order.
-_INDEXED_LENGTH = 200
-_CALLER = Func(
-    template="(mode || ' ' || lower(left(split_part(actor, ',', 1), 200)))",
-    output_field=TextField(),
-)
-_ENDPOINT = Func(
-    template="(mode || ' ' || left(coalesce(nullif(path, ''), view_name), 200))",
-    output_field=TextField(),
-)
 
 
 class Found(NamedTuple):
@@ -46,10 +32,7 @@ def matching(rows: Any, term: str, limit: int) -> Found:
     """The matches of an id, the closest first, and then up to `limit` of the newest others."""
     texts = _pasted.readings(term)
     found, back_to = _by_id(rows, texts, limit), None
-    if rows.model is not Reconciliation and connections[rows.db].vendor == "postgresql":
-        ways = (way for mode in rows.model.only_modes for way in _indexed_descriptions(mode, texts))
-        found |= _newest(map(rows.filter, ways), limit)
-    elif not found:
+    if not found:
         back_to = _end_of_stretch(rows)
         recent = rows.filter(created_at__gte=back_to) if back_to else rows
         found = _newest(_ordering.by_mode(recent.filter(_any_description(rows, texts))), limit)
@@ -101,17 +84,6 @@ def _id_spelt_anyhow(texts: list[str]) -> Q:
 
 
 # Callers, paths, functions' names and notes
-
-
-def _indexed_descriptions(mode: str, texts: list[str]) -> Iterator[Q]:
-    for caller in _callers(texts):
-        name = caller.partition(",")[0][:_INDEXED_LENGTH]
-        yield Q(Exact(_CALLER, Lower(Value(f"{mode} {name}")))) & (
-            Q() if name == caller else _is_by(caller)
-        )
-    for endpoint in _endpoints(texts):
-        whole = _is_at(endpoint) if len(endpoint) >= _INDEXED_LENGTH else Q()
-        yield Q(Exact(_ENDPOINT, f"{mode} {endpoint[:_INDEXED_LENGTH]}")) & whole
 
 
 def _any_description(rows: Any, texts: list[str]) -> Q:

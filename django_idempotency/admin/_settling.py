@@ -65,7 +65,7 @@ def release(
     for name in attempts:
         if name not in released:
             _too_late.say(request, name, alone=not released)
-    if len(reservations) == 1 and (reservations[0].operation_id or reservations[0].attempt):
+    if len(reservations) == 1 and (reservations[0].operation_id or reservations[0].lease):
         return console.back_to(request, _operation_of(reservations[0]))
     alias = next((each._state.db for each in reservations), None)
     return console.redirect(request, console.list_url(alias))

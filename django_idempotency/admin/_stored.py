@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.translation import gettext as _
 
-from .._keyring import CannotDecrypt
-from .._sealing import Seal
+from .._encryption import CannotDecrypt, Seal
 from .._text import is_json, storable
 
 _MAX_SHOWN = 8000

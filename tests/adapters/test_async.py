@@ -33,7 +33,7 @@ from django_idempotency import (
     presets,
     protect,
 )
-from django_idempotency._checks.views import check_views
+from django_idempotency._views.checks import check_views
 from django_idempotency.models import Record, Reservation
 from tests import urls
 from tests.app.models import Entry
@@ -227,7 +227,7 @@ def test_a_duplicate_that_waits_blocks_no_shared_thread(
         answered.set()
         return await duplicate
 
-    monkeypatch.setattr("django_idempotency._core.decision.time.sleep", sleep)
+    monkeypatch.setattr("time.sleep", sleep)
     mount(idempotent(policy, wait=timedelta(seconds=PATIENCE))(view))
     mount(non_atomic_requests(unprotected), "other/")
     assert replayed(run(scenario))
@@ -279,15 +279,6 @@ def test_two_calls_side_by_side_cannot_share_one_key(mode, policy, mount):
 
     mount(outer)
     assert (Caller().post().status_code, Entry.objects.count()) == (200, 1)
-
-
-def test_an_asgiref_that_mixes_tasks_up_is_refused(mount, monkeypatch):
-    monkeypatch.setattr("asgiref.__version__", "3.8.1")
-    mount(idempotent(create))
-    assert "django_idempotency.E022" in [message.id for message in check_views()]
-    with pytest.raises(ImproperlyConfigured, match="Upgrade asgiref"):
-        Caller(raise_request_exception=True).post()
-    assert (Entry.objects.count(), Record.objects.count()) == (0, 0)
 
 
 # Notes and steps

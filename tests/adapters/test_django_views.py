@@ -103,8 +103,9 @@ def lone_handler_in_a_protected_class(policy):
     return idempotent(lone_handler(policy))
 
 
-LONE = [lone_handler, lone_handler_below_its_check, through_method_decorator]
+LONE = [lone_handler_below_its_check, through_method_decorator]
 WHOLE = [
+    lone_handler,
     function,
     stacked_function,
     class_decorator,
@@ -194,7 +195,7 @@ def test_an_access_check_inside_the_protection_fails(mount, bob, make_view):
         lambda: type(
             "Child",
             (view_with(dispatch=idempotent(View.dispatch)),),
-            {"dispatch": lambda self, request: super(type(self), self).dispatch(request)},
+            {"dispatch": lambda self, request: type(self).__mro__[-3].dispatch(self, request)},
         ),
         lambda: view_with(setup=idempotent(View.setup)),
         lambda: method_decorator(idempotent, "dispatch")(view_with(APIView)),

@@ -20,8 +20,7 @@ from pydantic import field_validator
 from rest_framework.authtoken.models import Token
 
 from django_idempotency import idempotency_exempt, idempotent, presets, scopes
-from django_idempotency._adapters.ninja.routes import write_methods
-from django_idempotency._checks.views import check_views
+from django_idempotency._views.checks import check_views
 from django_idempotency.models import Record
 from example_project.ledger.models import Account
 from tests.app.models import Entry
@@ -323,10 +322,10 @@ def test_a_decorator_that_hides_ours_fails_the_request(route, alice):
 
 def test_a_missing_hook_fails_a_check_and_the_request(route, alice, monkeypatch):
     with monkeypatch.context() as newer_ninja:
-        newer_ninja.delattr(Operation, "_get_values")
+        newer_ninja.delattr(Operation, "_run_checks")
         route(idempotent(create))
         (message,) = check_views()
-    assert (message.id, "_get_values" in message.msg) == ("django_idempotency.E020", True)
+    assert (message.id, "_run_checks" in message.msg) == ("django_idempotency.E020", True)
     with pytest.raises(ImproperlyConfigured, match="not protected"):
         failing(alice).post()
 
@@ -351,7 +350,7 @@ def test_the_policy_is_checked(route, protect, found):
     assert problems() == found
 
 
-def test_each_write_method_is_listed_and_treated_as_it_is_marked(api, mount, alice):
+def test_each_write_method_is_treated_as_it_is_marked(api, mount, alice):
     def new():
         return lambda request: Entry.objects.create().pk
 
@@ -360,13 +359,7 @@ def test_each_write_method_is_listed_and_treated_as_it_is_marked(api, mount, ali
     api.put("")(idempotency_exempt(new()))
     idempotency_exempt(api.patch("")(new()))
     api.delete("")(new())
-    listed = write_methods(mount(view_of(api)))
-    assert [(each.method, each.policy, each.exempt) for each in listed] == [
-        ("POST", presets.RECEIPT, False),
-        ("PUT", None, True),
-        ("PATCH", None, True),
-        ("DELETE", None, False),
-    ]
+    mount(view_of(api))
     for method in ("GET", "PUT", "PATCH", "DELETE"):
         assert alice.send(method, "/x/").status_code == 200
     assert (Record.objects.count(), problems()) == (0, [])

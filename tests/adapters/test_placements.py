@@ -104,8 +104,9 @@ def override_of_a_decorated_method(policy):
     return View
 
 
-LONE = [generic_create, through_method_decorator, below_api_view]
+LONE = [through_method_decorator, below_api_view]
 WHOLE = [
+    generic_create,
     class_decorator,
     mixin,
     policy_given_to_as_view,

@@ -1,15 +1,17 @@
-"""A DRF view that picks its handler for each request, as by the API's version."""
+"""A view that picks its handler for each request, as by the API's version."""
 
-from functools import partial, wraps
+from functools import partial
 
 import pytest
+from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
-from rest_framework.response import Response
+from django.http import HttpResponse
+from django.views import View
 from rest_framework.views import APIView
 
-from django_idempotency import idempotent
+from django_idempotency import idempotent, presets
 from tests.app.models import Entry
-from tests.support.api import create, replayed
+from tests.support.api import Caller, create, replayed
 
 pytestmark = pytest.mark.any_database
 
@@ -46,48 +48,40 @@ class Decorated(Versioned):
         self.post = transaction.atomic(self.post_v2)
 
 
-@pytest.mark.parametrize("base", [InInitial, InDispatch, AsPartial, Decorated])
+class AsLambda(Versioned):
+    def initial(self, request):
+        super().initial(request)
+        self.post = lambda request: self.post_v2(request)
+
+
+@pytest.mark.parametrize("base", [InInitial, InDispatch, AsPartial, Decorated, AsLambda])
 def test_the_handler_that_it_picks_is_protected(mode, atomic_requests, mount, alice, base):
     mount(idempotent(mode=mode)(type("V", (base,), {})))
     first, retry = alice.post(), alice.post()
     assert (first.status_code, replayed(retry), Entry.objects.count()) == (201, True, 1)
 
 
-def by_attribute(check, handler):
-    view = check.__self__
-    view.unchecked = handler
-    return view.checked
-
-
-@pytest.mark.parametrize(
-    "around",
-    [
-        lambda check, handler: lambda request: check(handler, request),
-        lambda check, handler: wraps(handler)(lambda request: check(handler, request)),
-        partial,
-        by_attribute,
-    ],
-    ids=["closure", "wraps", "partial", "attribute"],
-)
-def test_a_check_that_it_puts_around_the_handler_also_meets_a_retry(mode, mount, alice, around):
+def test_a_django_view_may_not_replace_its_handler(mount):
     @mount
-    @idempotent(mode=mode)
-    class Checking(APIView):
+    @idempotent
+    class Replacing(View):
+        def dispatch(self, request):
+            self.post = lambda request: HttpResponse(Entry.objects.create())
+            return super().dispatch(request)
+
+    with pytest.raises(ImproperlyConfigured, match="Choose between the two inside post"):
+        Caller(raise_request_exception=True).post()
+    assert not Entry.objects.exists()
+
+
+def test_a_view_may_not_pick_its_policy(mount, new_caller):
+    @mount
+    @idempotent(presets.RECEIPT)
+    class Picking(InInitial):
         def initial(self, request):
+            self.idempotency_policy = presets.RESERVATION
             super().initial(request)
-            self.post = around(self.check, self.post)
 
-        def check(self, handler, request):
-            return handler(request) if allowed else Response(status=403)
-
-        def checked(self, request):
-            return self.check(self.unchecked, request)
-
-        def post(self, request):
-            return create(request)
-
-    allowed = True
-    first, retry = alice.post(), alice.post()
-    assert (first.status_code, replayed(retry), Entry.objects.count()) == (201, True, 1)
-    allowed = False
-    assert alice.post().status_code == 403
+    with pytest.raises(ImproperlyConfigured, match="during a request"):
+        new_caller("bob", raise_request_exception=True).post()
+    assert not Entry.objects.exists()

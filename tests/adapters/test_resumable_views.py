@@ -138,10 +138,10 @@ def test_a_takeover_needs_the_same_request_and_a_replays_authorisation(serve, al
 
     handler = serve(raising(KeyError()), view={"authorize_replay": authorize_replay})
     alice.post()
-    before = operation().attempt
+    before = operation().lease
     assert refusal(alice.post({"amount": 99})) == (409, "conflict")
     assert alice.post(headers={"X-Locked-Out": "1"}).status_code == 403
-    assert (handler.runs, operation().attempt) == (1, before)
+    assert (handler.runs, operation().lease) == (1, before)
 
 
 def test_a_view_that_is_no_longer_resumable_takes_nothing_over(serve, alice):

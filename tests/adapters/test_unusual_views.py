@@ -71,7 +71,7 @@ def test_the_checks_run_no_code_of_an_unprotected_view(mount):
 
 
 def test_an_override_of_a_lone_handler_is_listed_as_unprotected(mount):
-    parent = api_view_class(post=idempotent(lambda self, request: create(request)))
+    parent = method_decorator(idempotent, "post")(api_view_class())
     mount(parent, "parent/")
     mount(api_view_class(parent), "child/")
     call_command("idempotency_routes", "--json", stdout=(out := StringIO()))

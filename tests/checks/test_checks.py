@@ -11,7 +11,7 @@ from rest_framework.permissions import AllowAny, BasePermission, IsAdminUser, Is
 from rest_framework_api_key.permissions import HasAPIKey
 
 from django_idempotency import IdempotentMixin, idempotent, presets, scopes
-from tests.adapters.test_placements import LONE, WHOLE, generic_create
+from tests.adapters.test_placements import LONE, WHOLE, generic_create, through_method_decorator
 from tests.support.api import Entries, create
 from tests.support.servers import ROOT
 
@@ -62,7 +62,7 @@ def plain_class_view():
 
 
 def unprotected_override():
-    class View(generic_create(presets.RECEIPT)):
+    class View(through_method_decorator(presets.RECEIPT)):
         def create(self, request):
             return super().create(request)
 
@@ -110,7 +110,7 @@ TENANT_AND_USER = scopes.combine(scopes.per_header("X-Tenant"), scopes.per_user)
         (atomic_above_a_lone_method, ["E016"]),
         (lambda: entries(create=idempotent(transaction.atomic(Entries.create))), []),
         (unprotected_override, ["W001"]),
-        (lambda: type("View", (generic_create(presets.RECEIPT),), {"post": create}), ["W001"]),
+        (lambda: type("View", (generic_create(presets.RECEIPT),), {"post": create}), []),
         (lambda: entries(destroy=idempotent(presets.STRIPE)(Entries.destroy)), ["W002"]),
         (lambda: entries(update=idempotent(presets.IETF)(Entries.update)), []),
     ],
@@ -188,6 +188,6 @@ def test_autocommit_off(monkeypatch):
 
 
 def test_every_check_is_documented():
-    source = "".join(path.read_text() for path in ROOT.glob("django_idempotency/_checks/*.py"))
+    source = "".join(path.read_text() for path in ROOT.glob("django_idempotency/_views/*.py"))
     manual = (ROOT / "docs/settings.md").read_text()
     assert set(re.findall(r"[EW]0\d\d", source)) == set(re.findall(r"[EW]0\d\d", manual))

@@ -7,7 +7,14 @@ from django.utils.decorators import method_decorator
 from django.views.generic import CreateView
 
 from django_idempotency import IdempotentMixin, idempotent, presets
-from tests.adapters.test_django_views import LONE, WHOLE, create, lone_handler, view_with
+from tests.adapters.test_django_views import (
+    LONE,
+    WHOLE,
+    create,
+    lone_handler,
+    through_method_decorator,
+    view_with,
+)
 from tests.app.models import Entry
 from tests.checks.test_checks import found
 
@@ -42,7 +49,8 @@ def overriding(parent):
             ["E016"],
         ),
         (lambda: idempotent(method_decorator(transaction.atomic, "post")(view_with())), []),
-        (lambda: overriding(lone_handler(presets.FORM)), ["W001"]),
+        (lambda: overriding(lone_handler(presets.FORM)), []),
+        (lambda: overriding(through_method_decorator(presets.FORM)), ["W001"]),
         (lambda: view_with(delete=idempotent(presets.FORM)(lambda self, request: None)), ["W002"]),
     ],
 )
@@ -71,5 +79,5 @@ def test_a_refusal_page_that_cannot_be_found(settings):
 
 def test_a_lone_resumable_handler_minds_atomic_requests(set_atomic_requests, mount):
     set_atomic_requests()
-    mount(lone_handler(presets.RESUMABLE))
+    mount(through_method_decorator(presets.RESUMABLE))
     assert found() == ["E015"]

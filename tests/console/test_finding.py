@@ -214,7 +214,7 @@ def test_the_front_page_shows_how_many_wait(make_stuck, operator, page, monkeypa
     make_stuck()
     assert "<b>1</b> Indeterminate" in text(operator.get(page))
     assert "Indeterminate" not in text(staff("lim", "view_commandreceipt").get(page))
-    monkeypatch.setattr(_records, "backlog", down)
+    monkeypatch.setattr(_records, "_backlog", down)
     assert "could not be counted" in text(operator.get(page))
 
 

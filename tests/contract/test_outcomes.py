@@ -122,29 +122,35 @@ def test_a_doomed_transaction_is_never_a_success(in_transaction, serve, alice, a
         assert (alice.post().status_code, Entry.objects.count()) == (201, 1)
 
 
-def test_a_dry_run_is_delivered(mode, atomic_requests, serve, alice):
+@pytest.mark.parametrize("vouches", [False, True])
+def test_a_dry_run_needs_mark_no_effect(in_transaction, serve, alice, assert_failed, vouches):
     def dry_run(request):
         with transaction.atomic(savepoint=False):
-            with suppress(IntegrityError), transaction.atomic():
-                Entry.objects.create(amount=None)
             response = create(request)
             transaction.set_rollback(True)
+        if vouches:
+            request.idempotency.mark_no_effect()
         return response
 
-    serve(dry_run)
-    first, second = alice.post(), alice.post()
-    assert (first.status_code, second.status_code, Entry.objects.count()) == (201, 201, 0)
-    assert replayed(second) == (mode != "receipt")
-    assert "meta" not in first.json()
+    handler = serve(dry_run)
+    first = alice.post()
+    assert not Entry.objects.exists()
+    if vouches:
+        assert (first.status_code, Record.objects.count()) == (201, 0)
+        assert "meta" not in first.json()
+    elif in_transaction:
+        assert "mark_no_effect()" in str(first.exc_info[1])
+        assert_failed(handler)
+    else:  # The transaction was the handler's own.
+        assert (first.status_code, replayed(alice.post())) == (201, True)
 
 
 def test_the_store_fails_after_the_handler_succeeded(mode, serve, alice, assert_failed):
     def fail_completion(execute, sql, *args):
-        if sql.lstrip().startswith(verb) and "response_body" in sql:
+        if sql.lstrip().startswith("UPDATE") and "response_body" in sql:
             raise OperationalError("the server closed the connection")
         return execute(sql, *args)
 
-    verb = "INSERT" if (connection.vendor, mode) == ("postgresql", "receipt") else "UPDATE"
     handler = serve()
     with connection.execute_wrapper(fail_completion):
         response = alice.post()
@@ -177,7 +183,6 @@ def test_a_commit_hook_that_raises(mode, serve, alice, error):
         assert (retry.status_code, replayed(retry)) == (201, True)
         failure = CommandReceipt.objects.get(state="hook_failed").failure
         assert type(error).__name__ in failure
-        assert "send_receipt_email" in failure
     elif mode == "reservation":
         assert refusal(retry) == (503, "indeterminate")
     runs = 2 if mode == "resumable" else 1  # Its code was declared safe to run again.

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from django_idempotency._core.canonical import (
+from django_idempotency._engine.canonical import (
     MAX_DEPTH,
     TooDeep,
     _by_json_module,

@@ -7,7 +7,7 @@ from rest_framework.exceptions import ValidationError
 from rest_framework.response import Response
 
 from django_idempotency import reconciliation
-from django_idempotency.models import CommandReceipt, Record, Reservation
+from django_idempotency.models import CommandReceipt, Reservation
 from tests.app.models import Entry
 from tests.support.api import create, let_time_pass, refusal, replayed, write_then
 from tests.support.concurrency import killed_in_handler
@@ -73,14 +73,3 @@ def test_a_killed_handler_is_abandoned_in_time(serve, alice):
     reconciliation.release(stuck, note="undone by hand", worker_stopped=True)
     assert alice.post().status_code == 201
     assert CommandReceipt.objects.get().state == "completed"
-
-
-def test_a_retry_brings_a_receipt_stored_as_running_within_reach(serve, alice):
-    """Version 1.0 left such rows."""
-    handler = serve(mode="receipt")
-    killed_in_handler(handler, alice.post, after=commit_halfway(create))
-    Record.objects.update(mode="receipt", abandon_at=None)
-    let_time_pass(minutes=6)
-    assert alice.post().status_code == 503
-    assert Reservation.objects.abandoned().exists()
-    assert refusal(alice.post()) == (503, "indeterminate")

@@ -147,6 +147,7 @@ def swallow_raw_error():
         swallow_error_then_ask_for_rollback,
         swallow_error_after_an_inner_dry_run,
         swallow_raw_error,
+        lambda: transaction.set_rollback(True),
     ],
 )
 @pytest.mark.parametrize("with_key", [True, False])
@@ -171,11 +172,6 @@ def test_an_error_handled_in_its_own_atomic_dooms_nothing(mode, serve, alice):
     serve(act)
     assert alice.post().status_code == 201
     assert replayed(alice.post())
-
-
-def test_a_dry_run_that_met_no_error_is_delivered(serve, alice):
-    serve(write_then(lambda request: Response(transaction.set_rollback(True))), mode="receipt")
-    assert (alice.post().status_code, Entry.objects.count(), Record.objects.count()) == (200, 0, 0)
 
 
 def test_a_robust_hook_may_fail(mode, serve, alice):

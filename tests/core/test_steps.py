@@ -193,7 +193,7 @@ def test_an_operation_cannot_end_beside_its_running_step(mode, row_locks):
 
 
 def test_past_the_limit_on_steps():
-    with mock.patch("django_idempotency._core.steps.MAX_STEPS", 2):
+    with mock.patch("django_idempotency._engine.steps.MAX_STEPS", 2):
         with pytest.raises(ValueError, match="may have 2 steps, and 'c'"):
             resumable(steps("a", "b", "c"))()
         assert len(resumable(steps("a", "b"))()) == 2

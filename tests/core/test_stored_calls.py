@@ -5,9 +5,8 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 from uuid import UUID
 
-from django.db import connection
-
 from django_idempotency import current, once
+from django_idempotency.models import Record
 from tests.app.models import Entry
 from tests.support.api import KEY
 
@@ -36,6 +35,8 @@ def test_a_function_and_its_step():
         '{"$type":"datetime","value":"2026-01-02T00:00:00+00:00"},'
         '{"$type":"dict","value":[["$type",1]]}]'
     )
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT mode, state FROM django_idempotency_record")
-        assert sorted(cursor.fetchall()) == [("fn_receipt", "done"), ("fn_resuming", "done")]
+    stored = Record.objects.values_list("kind", "mode", "state")
+    assert sorted(stored) == [
+        ("function", "resumable", "completed"),
+        ("step", "receipt", "completed"),
+    ]

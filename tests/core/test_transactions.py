@@ -24,8 +24,8 @@ def depth(request=None):
 
 
 def lone_method(policy, handler):
+    @method_decorator(idempotent(policy), "post")
     class View(APIView):
-        @idempotent(policy)
         def post(self, request):
             return handler(request)
 

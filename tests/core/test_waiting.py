@@ -65,8 +65,7 @@ def sleepers(monkeypatch):
 def test_fifty_duplicates_leave_the_pool_to_others(
     mode, atomic_requests, serve, alice, pool_of_four, sleepers
 ):
-    # A transaction of ATOMIC_REQUESTS pins a receipt's connection, so half the pool may wait.
-    waiting = 2 if atomic_requests and mode == "receipt" else MOST_WAITERS
+    waiting = 2  # Each keeps its connection, so half the pool may wait.
     handler = serve(wait=A_WHILE)
     connection.close()
     with held_in_handler(handler, alice.post):
@@ -80,15 +79,14 @@ def test_fifty_duplicates_leave_the_pool_to_others(
     assert handler.runs == 2
 
 
-def test_the_limit_on_waiters_is_for_one_key_at_one_time(serve, alice, sleepers):
+def test_the_limit_on_waiters_is_for_all_keys(serve, alice, sleepers):
     handler = serve(wait=A_WHILE)
     with held_in_handler(handler, alice.post):
         waiters = [in_thread(alice.post) for _ in range(MOST_WAITERS)]
         sleepers.wait_for(MOST_WAITERS)
         assert refusal(in_thread(alice.post).result(15)) == (503, "in_progress")
         with held_in_handler(handler, lambda: alice.post(key=OTHER_KEY)):
-            waiters.append(in_thread(alice.post, key=OTHER_KEY))
-            sleepers.wait_for(1)
+            assert refusal(in_thread(alice.post, key=OTHER_KEY).result(15)) == (503, "in_progress")
     sleepers.woken.set()
     assert all(replayed(waiter.result(PATIENCE)) for waiter in waiters)
 
@@ -108,7 +106,7 @@ def test_a_waiter_that_gives_up_makes_room_for_another(serve, alice, monkeypatch
     assert len(pauses) == MOST_WAITERS + 1
 
 
-def test_a_waiter_comes_back_to_its_own_schema(serve, alice, pool_of_four, sleepers):
+def test_a_waiter_keeps_what_was_set_on_its_session(serve, alice, pool_of_four, sleepers):
     class Tenant(BasePermission):
         def has_permission(self, request, view):
             return connection.cursor().execute("SET search_path = public, " + request.headers["T"])

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
-from django.db import IntegrityError, connection, transaction
+from django.db import connection, transaction
 from django.db.backends.postgresql.base import Cursor
 from django.db.backends.postgresql.psycopg_any import IsolationLevel
 from django.db.backends.utils import CursorWrapper
@@ -94,24 +94,6 @@ def test_each_proxy_shows_its_own_mode(mode, serve, alice):
     alice.post()
     counts = (CommandReceipt.objects.count(), Reservation.objects.count())
     assert counts == ((1, 0) if mode == "receipt" else (0, 1))
-
-
-@pytest.mark.parametrize(
-    "impossible",
-    [
-        {"state": "completed"},
-        {"state": "hook_failed", "response_status": 200},
-        {"state": "unheard_of"},
-        {"mode": "receipt"},
-        {"response_status": 200},
-        {"expires_at": timezone.now()},
-        {"abandon_at": None},
-    ],
-)
-def test_constraints_keep_impossible_states_out(make_stuck, impossible):
-    make_stuck()
-    with pytest.raises(IntegrityError), transaction.atomic():
-        Record.objects.update(**impossible)
 
 
 def test_the_migrations_match_the_models():

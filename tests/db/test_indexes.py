@@ -7,7 +7,7 @@ from io import StringIO
 import pytest
 from django.contrib.auth.models import User
 from django.core.management import call_command
-from django.db import IntegrityError, connection, transaction
+from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
@@ -108,27 +108,3 @@ def test_a_search_for_an_id_stays_on_the_indexes_of_ids_without_statistics(make_
             with connection.cursor() as cursor:
                 plan = str(cursor.execute(f"EXPLAIN QUERY PLAN {sql}").fetchall())
             assert ("SCAN" in plan, "mode_created" in plan) == (False, False), (plan, sql)
-
-
-def test_the_search_indexes_are_built_again_after_a_failure_and_can_be_dropped(postgresql):
-    def validity():
-        with connection.cursor() as cursor:
-            cursor.execute(
-                "SELECT indisvalid FROM pg_index "
-                "WHERE indexrelid::regclass::text IN ('idempotency_caller', 'idempotency_endpoint')"
-            )
-            return [is_valid for (is_valid,) in cursor.fetchall()]
-
-    seed(100)
-    call_command("migrate", "django_idempotency", "0003", verbosity=0)
-    try:
-        assert validity() == []
-        with pytest.raises(IntegrityError), connection.cursor() as cursor:
-            cursor.execute(
-                "CREATE UNIQUE INDEX CONCURRENTLY idempotency_caller "
-                "ON django_idempotency_record (actor)"
-            )
-        assert validity() == [False]
-    finally:
-        call_command("migrate", "django_idempotency", verbosity=0)
-    assert validity() == [True, True]

@@ -1,4 +1,4 @@
-"""On PostgreSQL a receipt holds its key by a lock, and writes its row once."""
+"""What is particular to a receipt on PostgreSQL."""
 
 import re
 from contextlib import closing, contextmanager
@@ -10,13 +10,12 @@ from django.db import IntegrityError, connection, transaction
 from django.db.backends.postgresql.psycopg_any import IsolationLevel, is_psycopg3
 from django.db.transaction import TransactionManagementError
 
-from django_idempotency import exceptions, once
+from django_idempotency import exceptions, once, reconciliation
 from django_idempotency.models import Record, Reservation
 from tests.app.models import Entry
-from tests.support.api import create, let_time_pass, refusal, replayed, returning
-from tests.support.concurrency import PATIENCE, held_in_handler, in_thread
+from tests.support.api import let_time_pass, refusal, replayed
+from tests.support.concurrency import PATIENCE, die, held_in_handler, in_thread, start_process
 from tests.support.servers import wait_until
-from tests.support.work import FakeWork, attempt
 
 pytestmark = pytest.mark.usefixtures("postgresql")
 TABLE = Record._meta.db_table
@@ -54,17 +53,19 @@ def rewriting(pattern, replacement):
     )
 
 
-def ignoring_the_lock():
-    return rewriting(r"pg_try_advisory_xact_lock\(%s\)", "(%s::text IS NOT NULL)")
+def test_completing_a_permanent_receipt_touches_no_index(atomic_requests, serve, alice):
+    def counts():
+        return sql(
+            "SELECT n_tup_upd, n_tup_hot_upd FROM pg_stat_xact_user_tables "
+            f"WHERE relname = '{TABLE}'"
+        )[0]
 
-
-def test_its_row_is_the_only_version_ever_written(atomic_requests, serve, alice):
     sql(f"TRUNCATE {TABLE}")
-    handler = serve(returning(400))
-    assert alice.post().status_code == 400
-    handler.act = create
-    assert [replayed(alice.post()) for _ in range(2)] == [False, True]
-    assert sql(f"SELECT ctid::text FROM {TABLE}") == [("(0,1)",)]
+    serve(retention=None)
+    with transaction.atomic():
+        before = counts()
+        assert alice.post().status_code == 201
+        assert counts() == (before[0] + 1, before[1] + 1)
 
 
 def test_its_times_are_those_of_the_start_and_the_end():
@@ -88,47 +89,15 @@ def test_the_read_sees_a_commit_made_just_before_the_lock_was_won(serve, alice):
     assert (replayed(second.result(PATIENCE)), handler.runs) == (True, 1)
 
 
-@pytest.mark.parametrize("amount", [10, 11])
-def test_the_primary_key_decides_if_the_lock_does_not(atomic_requests, serve, alice, amount):
-    hooks = []
-
-    def write_with_hook(request):
-        transaction.on_commit(lambda: hooks.append("ran"))
-        return create(request)
-
-    handler = serve()
-    with held_in_handler(handler, alice.post, write_with_hook) as loser, ignoring_the_lock():
-        winner = alice.post({"amount": amount})
-    if amount == 10:
-        assert (replayed(loser.result()), loser.result().content) == (True, winner.content)
-    else:
-        assert refusal(loser.result())[1] == "conflict"
-    assert ([entry.pk for entry in Entry.objects.all()], hooks) == ([winner.json()["id"]], [])
-
-
-def test_losing_to_the_primary_key_spares_the_callers_transaction():
-    def elsewhere():
-        with ignoring_the_lock():
-            return receipt(add_entry)()
-
-    def overtaken():
-        add_entry()
-        return -in_thread(elsewhere).result(PATIENCE)
-
-    with transaction.atomic():
-        callers, winners = add_entry(), receipt(overtaken)()
-    assert {entry.pk for entry in Entry.objects.all()} == {callers, winners}
-
-
 @pytest.mark.parametrize("modes", [("receipt", "reservation"), ("reservation", "receipt")])
 def test_the_modes_keep_each_other_out(modes):
-    def try_the_other():
-        answers.append(in_thread(attempt, modes[1]).result(PATIENCE))
-        return FakeWork().ending
+    def first():
+        with pytest.raises(exceptions.InProgress):
+            in_thread(second).result(PATIENCE)
+        return add_entry()
 
-    answers = []
-    assert (attempt(modes[0], FakeWork(try_the_other)), answers) == ("ran", ["in_progress"])
-    assert attempt(modes[1]) == b"%d" % Entry.objects.get().pk
+    second = once("job", key=lambda: "k", mode=modes[1])(add_entry)
+    assert once("job", key=lambda: "k", mode=modes[0])(first)() == second()
 
 
 def test_an_expired_key_has_one_successor(atomic_requests, serve, alice):
@@ -238,14 +207,25 @@ def test_a_failed_commit_after_a_raw_commit_blocks_the_key():
         receipt(add_entry)()
 
 
-def test_a_duplicate_that_a_raw_commit_let_in_is_not_hushed_up():
+def test_a_raw_commit_lets_no_duplicate_in():
     def overtaken():
-        add_entry()
         sql("COMMIT")
-        in_thread(receipt(add_entry)).result(PATIENCE)
+        with pytest.raises(exceptions.InProgress):
+            in_thread(receipt(add_entry)).result(PATIENCE)
+        return add_entry()
 
-    with pytest.raises(TransactionManagementError, match="raw SQL"):
-        receipt(overtaken)()
+    assert receipt(overtaken)() == Entry.objects.get().pk
+
+
+def test_a_kill_after_a_raw_commit_blocks_the_key_until_it_is_reconciled():
+    start_process(receipt(lambda: [add_entry(), sql("COMMIT"), die()])).join(PATIENCE)
+    with pytest.raises(exceptions.InProgress):
+        receipt(add_entry)()
+    let_time_pass(minutes=6)
+    with pytest.raises(exceptions.Indeterminate):
+        receipt(add_entry)()
+    reconciliation.complete(Reservation.objects.indeterminate().get(), result=7, note="Done.")
+    assert (receipt(add_entry)(), Entry.objects.count()) == (7, 1)
 
 
 def test_the_record_is_never_written_to_another_tenants_table():

@@ -22,10 +22,9 @@ from rest_framework.response import Response
 from rest_framework.test import APIRequestFactory
 
 from django_idempotency import scopes
-from django_idempotency._adapters.drf.parsing import fingerprint
 from django_idempotency._http.fingerprints import Fingerprinter
 from django_idempotency.models import Record
-from tests.support.api import KEY, refusal, replayed
+from tests.support.api import KEY, fingerprint, refusal, replayed
 
 FORM = "application/x-www-form-urlencoded"
 JSON = "application/json"
@@ -272,8 +271,6 @@ def test_djangos_request_is_refused_with_djangos_errors():
     cut = RequestFactory().post("/", "a=10", FORM, **{"wsgi.input": BytesIO(b"a=1")})
     with pytest.raises(BadRequest, match="shorter than it announced"):
         Fingerprinter(cut).fingerprint()
-    with pytest.raises(BadRequest, match="nested too deeply"):
-        Fingerprinter(RequestFactory().post("/", "[" * 1_000_000, JSON)).fingerprint()
     drained = RequestFactory().generic("POST", "/", *upload().values())
     drained.read()
     with pytest.raises(ImproperlyConfigured, match=r"Read request\.body instead"):

@@ -17,10 +17,9 @@ from rest_framework.request import Request
 from rest_framework.test import APIRequestFactory
 
 from django_idempotency import presets, scopes
-from django_idempotency._adapters.drf.parsing import fingerprint
 from django_idempotency.models import Record
 from tests.http.test_fingerprint import FORM, fingerprint_of, upload
-from tests.support.api import KEY, Caller
+from tests.support.api import KEY, Caller, fingerprint
 
 
 def sha256(text):

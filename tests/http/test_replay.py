@@ -10,6 +10,7 @@ from rest_framework.exceptions import PermissionDenied
 from rest_framework.permissions import BasePermission, IsAuthenticated
 from rest_framework.renderers import AdminRenderer, BrowsableAPIRenderer, JSONRenderer
 from rest_framework.response import Response
+from rest_framework.views import APIView
 from rest_framework.viewsets import GenericViewSet
 
 from django_idempotency import idempotent, reconciliation
@@ -27,7 +28,7 @@ def test_envelopes_are_put_on_once(mode, serve, alice):
 
     def finalize_response(self, request, response, **kwargs):
         response.data = {"finalised": response.data}
-        return super(type(self), self).finalize_response(request, response, **kwargs)
+        return APIView.finalize_response(self, request, response, **kwargs)
 
     view = {"renderer_classes": [Enveloping], "finalize_response": finalize_response}
     serve(lambda request: Response(1), view=view)

@@ -13,7 +13,7 @@ from rest_framework_api_key.models import APIKey
 from rest_framework_api_key.permissions import HasAPIKey
 
 from django_idempotency import presets, scopes
-from django_idempotency._adapters.marks import policy_for
+from django_idempotency._views.tables import table_of
 from django_idempotency.models import Record
 from tests.manual.test_docs import example, run
 from tests.support.api import KEY, OTHER_KEY, Caller, replayed
@@ -92,7 +92,7 @@ def deliver(event, path="/x/", host="testserver"):
 
 def test_a_named_senders_event_runs_once_at_any_url(serve):
     view = example("docs/webhooks.md", "class DepositWebhook")["DepositWebhook"]
-    handler = serve(policy=policy_for(view(), "POST"), view=OPEN)
+    handler = serve(policy=table_of(view.as_view()).policy("POST"), view=OPEN)
     responses = [deliver(1), deliver(1, "/x/again"), deliver(1, host="localhost"), deliver(1)]
     assert [response.status_code for response in responses] == [201, 409, 409, 201]
     assert handler.runs == 1

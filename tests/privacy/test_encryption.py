@@ -13,8 +13,7 @@ from django.db import connection
 from django.http import HttpResponse
 
 from django_idempotency import current, exceptions, once, reconciliation
-from django_idempotency._keyring import CannotDecrypt
-from django_idempotency._sealing import Seal
+from django_idempotency._encryption import CannotDecrypt, Seal
 from django_idempotency.models import Reconciliation, Record, Reservation
 from tests.support.api import KEY, OTHER_KEY, let_time_pass, refusal, replayed
 from tests.support.checkout import fail, operation, resumable
@@ -231,11 +230,13 @@ def test_a_key_as_a_file_or_a_vault_gives_it(encrypted, use_keys, serve, alice, 
 
 
 def test_downstream_keys_do_not_depend_on_encryption(encrypted, use_keys, make_stuck):
-    stuck = make_stuck()
-    assert stuck.fingerprint.startswith("v1:")
     use_keys()
-    expected = stuck.downstream_key("provider")
+    plain = make_stuck()
+    expected = plain.downstream_key("provider")
+    reconciliation.release(plain, note="Not paid.")
     use_keys(OLD_KEY)
+    stuck = make_stuck()
+    assert (stuck.fingerprint[:7], stuck.downstream_key("provider")) == ("sealed:", expected)
     reconciliation.complete(stuck, status=201, note="Paid.")
     assert Record.objects.get().downstream_key("provider") == expected
     use_keys(NEW_KEY)

@@ -13,7 +13,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from prometheus_client import REGISTRY
 
 from django_idempotency import reconciliation, signals
-from django_idempotency._core import attempt
+from django_idempotency._engine import attempt
 from django_idempotency.models import Record
 from tests.support.api import KEY, create, refusal, replayed
 from tests.support.checkout import fail, resumable

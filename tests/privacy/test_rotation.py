@@ -8,8 +8,8 @@ import pytest
 from django.core.management import CommandError
 from django.db import connection
 
-from django_idempotency import _sealing, once, reconciliation
-from django_idempotency._db import resealing
+from django_idempotency import _encryption, once, reconciliation
+from django_idempotency.management.commands import idempotency_reencrypt as resealing
 from django_idempotency.models import Reconciliation, Record
 from tests.support.api import KEY, refusal, replayed
 from tests.support.concurrency import PATIENCE, die, fork, in_thread, start_process
@@ -19,7 +19,9 @@ KEYS = [f"key-{number}" for number in range(12)]
 
 
 def key_ids():
-    return [_sealing.key_id(each) for each in Record.objects.values_list("fingerprint", flat=True)]
+    return [
+        _encryption.key_id(each) for each in Record.objects.values_list("fingerprint", flat=True)
+    ]
 
 
 def test_clear_rows_and_old_ones_are_brought_to_the_first_key(use_keys, serve, alice, make_stuck):
@@ -35,14 +37,14 @@ def test_clear_rows_and_old_ones_are_brought_to_the_first_key(use_keys, serve, a
     use_keys(NEW_KEY, OLD_KEY)
     output = reencrypt("--batch-size=2")
     assert "so far" in output
-    assert "Encrypted 5 of 5" in output
+    assert "Encrypted 6 of 6" in output
     use_keys(NEW_KEY)
-    assert "Encrypted 0 of 5" in reencrypt()
+    assert "Encrypted 0 of 6" in reencrypt()
     assert SECRET not in stored()
     assert (alice.post()["X-Token"], alice.post(key="by-hand").json()) == (SECRET, [SECRET])
     assert (function(), refusal(alice.post(key="unstored"))) == (SECRET, (410, "response_gone"))
-    assert Record.objects.get(key="stuck").fingerprint == stuck.fingerprint
-    assert _sealing.key_id(Reconciliation.objects.get().response_headers) in key_ids()
+    assert Record.objects.get(key="stuck").downstream_key("a") == stuck.downstream_key("a")
+    assert _encryption.key_id(Reconciliation.objects.get().response_headers) in key_ids()
 
 
 def test_rotating_under_traffic(encrypted, use_keys, serve, alice, mode, row_locks):

@@ -54,7 +54,7 @@ def test_the_purge_shows_progress_on_a_terminal(seven_expired):
 def test_the_purge_tests_expiry_again_as_it_deletes(seven_expired):
     def renew_first(execute, sql, params, *args):
         if sql.startswith("DELETE"):
-            execute("UPDATE django_idempotency_record SET expires_at = NULL", None, *args)
+            execute("UPDATE django_idempotency_record SET expiry = NULL", None, *args)
         return execute(sql, params, *args)
 
     with connection.execute_wrapper(renew_first):

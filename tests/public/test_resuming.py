@@ -85,7 +85,7 @@ def test_it_too_must_retrace(forsaken, alice):
 def test_a_bad_argument_runs_nothing(forsaken, bad, error):
     with pytest.raises(error):
         resume(forsaken, **bad)
-    assert (operation().attempt, Entry.objects.count()) == (forsaken.attempt, 1)
+    assert (operation().lease, Entry.objects.count()) == (forsaken.lease, 1)
 
 
 def test_it_needs_a_finished_step():

@@ -9,6 +9,7 @@ from django.test import Client
 from rest_framework import serializers, viewsets
 from rest_framework.response import Response
 
+from django_idempotency._views.drf import Fingerprinter
 from django_idempotency.models import Record
 from tests.app.models import Entry
 
@@ -114,3 +115,7 @@ def failing_claims(error):
         return execute(sql, *args)
 
     return connection.execute_wrapper(wrapper)
+
+
+def fingerprint(request, custom):
+    return Fingerprinter(request).fingerprint(custom and (lambda: custom(request)))

@@ -4,8 +4,8 @@ from django.db import connection
 
 _SEED = """
 INSERT INTO django_idempotency_record (
-    digest, fingerprint, mode, state, key, command_id, request_id, actor, view_name, method, path,
-    failure, notes, object_hidden, retention, created_at, abandon_at, completed_at, expires_at,
+    key_digest, fingerprint, mode, state, key, command_id, request_id, actor, view_name, method, path,
+    failure, notes, object_hidden, retention, created_at, abandon_at, completed_at, expiry,
     response_status, response_headers, response_body
 )
 SELECT gen_random_uuid(), 'v1:' || encode(sha256(n::text::bytea), 'hex'), mode, state,
@@ -30,11 +30,11 @@ LATERAL (SELECT state <> 'indeterminate' AS done) finished
 
 # By the last digit of its command id, a completed record becomes one of the other kinds.
 _MIX = """
-UPDATE django_idempotency_record SET state = 'done', mode = kinds.mode, view_name = 'invoice.apply',
-    actor = '', method = '', path = '', response_status = NULL, abandon_at = created_at
-FROM (VALUES ('[045]', 'fn_receipt'), ('1', 'fn_reserved'), ('2', 'fn_resuming')) kinds (tail, mode)
+UPDATE django_idempotency_record SET kind = 'function', mode = kinds.mode, response_status = NULL,
+    view_name = 'invoice.apply', actor = '', method = '', path = ''
+FROM (VALUES ('[045]', 'receipt'), ('1', 'reservation'), ('2', 'resumable')) kinds (tail, mode)
 WHERE state = 'completed' AND right(command_id::text, 1) ~ tail;
-UPDATE django_idempotency_record SET state = 'done', mode = 'resumable', abandon_at = created_at
+UPDATE django_idempotency_record SET mode = 'resumable'
 WHERE state = 'completed' AND right(command_id::text, 1) = '3'
 """
 

@@ -1,15 +1,24 @@
 import time
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+from uuid import UUID
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import connections, transaction
+from django.db.models import Value
+from django.db.models.functions import Length
 
 from ... import _settings
-from ..._db.resealing import reseal
-from ..._keyring import keyring
+from ..._encryption import CannotDecrypt, Seal, key_id, keyring
+from ..._engine.transactions import with_retries
+from ...models import Reconciliation, Record
 
 _MAX_BATCH_SIZE = 10_000
+_MAX_BATCH_BYTES = 16 * 1024 * 1024
 _SECONDS_BETWEEN_REPORTS = 5
 
 
@@ -24,10 +33,10 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, database: str | None, batch_size: int, **options: Any) -> None:
         try:
-            aliases, key_id = _settings.chosen_databases(database), keyring().first_id
+            aliases, first_id = _settings.chosen_databases(database), keyring().first_id
         except (ImproperlyConfigured, ValueError) as error:
             raise CommandError(error) from error
-        if not key_id:
+        if not first_id:
             raise CommandError("IDEMPOTENCY_ENCRYPTION_KEYS has no key to encrypt with.")
         if not 1 <= batch_size <= _MAX_BATCH_SIZE:
             raise CommandError(f"The batch size must be from 1 to {_MAX_BATCH_SIZE}.")
@@ -44,7 +53,106 @@ class Command(BaseCommand):
                     self.stdout.write(f"Read {read} row(s) so far, and rewrote {rewritten}...")
                     self.stdout.flush()
 
-        self.stdout.write(f"Encrypted {rewritten} of {read} row(s) with the key {key_id}.")
+        self.stdout.write(f"Encrypted {rewritten} of {read} row(s) with the key {first_id}.")
         if unopened:
             reasons = "".join(f"\n{count}: {why}" for why, count in unopened.items())
             raise CommandError(f"Skipped {unopened.total()} row(s) that no key opens.{reasons}")
+
+
+class Tally(NamedTuple):
+    read: int
+    rewritten: int
+    # For each row that no key opens, why not.
+    unopened: list[str]
+
+
+class _Stored(NamedTuple):
+    pk: UUID
+    digest: UUID
+    command_id: UUID
+    fingerprint: str
+    response_headers: str
+    response_body: bytes | None
+
+
+def reseal(alias: str, batch_size: int) -> Iterator[Tally]:
+    """One tally for each batch, once that has committed."""
+    records = Record.objects.using(alias)
+    entries = Reconciliation.objects.using(alias).annotate(fingerprint=Value(""))
+    for table in (records, entries):
+        yield from map(_reseal, _batches(table, batch_size))
+
+
+def _batches(table: Any, size: int) -> Iterator[Any]:
+    rest = table
+    while heads := list(rest.order_by("pk").values_list("pk", Length("response_body"))[:size]):
+        totals = accumulate(length or 0 for _, length in heads)
+        fitting = max(1, sum(total <= _MAX_BATCH_BYTES for total in totals))
+        last = heads[fitting - 1][0]
+        yield rest.filter(pk__lte=last)
+        rest = table.filter(pk__gt=last)
+
+
+def _reseal(batch: Any) -> Tally:
+    rewritten = 0
+    while True:
+        rows = [*map(_Stored._make, batch.order_by("pk").values_list(*_Stored._fields))]
+        changes, unopened = [], []
+        for row in rows:
+            try:
+                if fresh := _under_first_key(row):
+                    changes.append((row, fresh))
+            except CannotDecrypt as error:
+                unopened.append(str(error))
+        written = with_retries(batch.db, partial(_rewrite, batch, changes)) if changes else 0
+        rewritten += written
+        # Else one changed meanwhile. If its response was erased, its fingerprint is still to do.
+        if written == len(changes):
+            return Tally(len(rows), rewritten, unopened)
+
+
+def _under_first_key(row: _Stored) -> _Stored | None:
+    """None if it is so already. It is opened all the same, so that a run checks every row."""
+    seal = Seal.of(row)
+    fingerprint = seal.open_fingerprint(row.fingerprint)
+    response = seal.open_response(row.response_headers, row.response_body)
+    sealed_with = {key_id(row.fingerprint)} if fingerprint else set()
+    if row.response_body is not None:
+        sealed_with.add(key_id(row.response_headers))
+    if sealed_with <= {keyring().first_id}:
+        return None
+    return _Stored(*row[:3], seal.fingerprint(fingerprint), *seal.response(*response))
+
+
+def _rewrite(batch: Any, changes: list[tuple[_Stored, _Stored]]) -> int:
+    """Write each row only if it still holds what was read. The ORM would take a statement each.
+
+    A body is not sent back to be compared: it changes only with its headers, or to NULL.
+    """
+    connection, meta = connections[batch.db], batch.model._meta
+    texts = ["response_headers", *(["fingerprint"] if batch.model is Record else [])]
+    as_id = partial(meta.pk.get_db_prep_value, connection=connection)
+    # Each is an expression with a place for one value, that value's type, and its values.
+    writes = [
+        *((f"{name} = {{}}", "text", [getattr(new, name) for _, new in changes]) for name in texts),
+        ("response_body = {}", "bytea", [new.response_body for _, new in changes]),
+    ]
+    conditions = [
+        (f"{meta.pk.column} = {{}}", "uuid", [as_id(old.pk) for old, _ in changes]),
+        ("command_id = {}", "uuid", [as_id(old.command_id) for old, _ in changes]),
+        *((f"{name} = {{}}", "text", [getattr(old, name) for old, _ in changes]) for name in texts),
+        ("(response_body IS NULL) = {}", "bool", [old.response_body is None for old, _ in changes]),
+    ]
+    _, types, columns = zip(*writes, *conditions, strict=True)
+    update = f"UPDATE {meta.db_table} SET " + ", ".join(part[0] for part in writes)
+    where = " WHERE " + " AND ".join(part[0] for part in conditions)
+    with transaction.atomic(batch.db), connection.cursor() as cursor:
+        if connection.vendor == "postgresql":
+            names = [f"v{place}" for place in range(len(types))]
+            arrays = ", ".join(f"%s::{each}[]" for each in types)
+            source = f" FROM unnest({arrays}) AS given({', '.join(names)})"
+            cursor.execute((update + source + where).format(*names), columns)
+        else:
+            sql = (update + where).replace("{}", "%s")
+            cursor.executemany(sql, list(zip(*columns, strict=True)))
+        return cursor.rowcount

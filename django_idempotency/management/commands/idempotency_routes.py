@@ -3,8 +3,8 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from ..._adapters.coverage import Write, project_writes, status
-from ..._adapters.routes import Route
+from ..._views.checks import has_gap
+from ..._views.routes import Route, Write, project_writes
 
 _KEY = {True: "required", False: "optional", "conditional": "conditional", None: ""}
 
@@ -35,14 +35,20 @@ def _row(route: Route, write: Write) -> dict[str, Any]:
         "method": write.method,
         "name": route.name if route.url_name else None,
         "view": f"{source.__module__}.{getattr(source, '__name__', type(source).__name__)}",
-        "status": status(route, write),
+        "status": _status(route, write),
         "mode": None,
         "required": None,
     }
-    if row["status"] == "protected" and (policy := write.policy):
+    if row["status"] == "protected" and (policy := write.table.policy(write.method)):
         row["mode"] = policy.mode
         row["required"] = "conditional" if callable(policy.required) else policy.required
     return row
+
+
+def _status(route: Route, write: Write) -> str:
+    if write.table.policy(write.method):
+        return "unprotected" if has_gap(write) else "protected"
+    return "exempt" if write.method in write.table.entries or route.is_excluded else "unprotected"
 
 
 def _table(rows: list[dict[str, Any]]) -> str:

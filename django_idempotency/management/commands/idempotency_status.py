@@ -4,7 +4,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from ... import _settings
-from ..._db.backlog import backlog
+from ...maintenance import _backlog
 
 
 class Command(BaseCommand):
@@ -23,7 +23,7 @@ class Command(BaseCommand):
         minutes = options["fail_if_older_than"]
         if minutes is not None and not minutes >= 0:
             raise CommandError("--fail-if-older-than takes zero or more minutes.")
-        found = backlog(_settings.databases())
+        found = _backlog(_settings.databases())
         age = None if found.oldest is None else found.oldest.total_seconds()
         figures = {
             "running": found.running,

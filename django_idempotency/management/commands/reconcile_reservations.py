@@ -7,12 +7,11 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db.models import F
 
 from ... import _settings
-from ..._core.accounting import acting_as
-from ..._db.transactions import reconnect_if_lost
+from ..._engine.transactions import reconnect_if_lost
 from ..._text import dotted_name
 from ...exceptions import InProgress
 from ...models import UNRESOLVED, Reservation, UtcNow
-from ...reconciliation import StateChanged, WorkerMayBeRunning
+from ...reconciliation import StateChanged, WorkerMayBeRunning, _default_operator
 
 _OUTCOMES = ("released", "completed", "left", "skipped", "failed")
 
@@ -56,9 +55,9 @@ class Command(BaseCommand):
 
     def _reconcile(self, reconciler: Callable[[Any], object], reservation: Reservation) -> str:
         alias = str(reservation._state.db)
+        token = _default_operator.set("reconcile_reservations")
         try:
-            with acting_as("reconcile_reservations"):
-                reconciler(reservation)
+            reconciler(reservation)
         except (StateChanged, WorkerMayBeRunning, InProgress):
             return "skipped"
         except Exception as error:
@@ -67,6 +66,8 @@ class Command(BaseCommand):
             self.stderr.write(f"{frames}{dotted_name(error)} for {reservation.command_id}")
             reconnect_if_lost(alias)
             return "failed"
+        finally:
+            _default_operator.reset(token)
         stored = Reservation.objects.using(alias).filter(command_id=reservation.command_id)
         if (now := stored.values("state", "resume_until").first()) is None:
             return "released"

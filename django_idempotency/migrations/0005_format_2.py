@@ -1,0 +1,35 @@
+"""Format 2's columns. The renamed ones fail every statement of an earlier release's process."""
+
+from django.db import migrations, models
+
+from . import Repeatable, search_indexes
+
+_KINDS = [("request", "Request"), ("function", "Function"), ("step", "Step")]
+_OPERATIONS = [
+    migrations.RemoveConstraint("record", "idempotency_possible_state"),
+    migrations.RunPython(search_indexes({}), hints={"model_name": "record"}),
+    migrations.AlterField(
+        "record",
+        "digest",
+        models.UUIDField(db_column="key_digest", primary_key=True, serialize=False),
+    ),
+    migrations.AlterField(
+        "record",
+        "expires_at",
+        models.DateTimeField(db_column="expiry", null=True, verbose_name="expires"),
+    ),
+    migrations.RenameField("record", "attempt", "lease"),
+    migrations.AddField(
+        "record", "kind", models.CharField(choices=_KINDS, db_default="request", max_length=8)
+    ),
+    migrations.RemoveIndex("record", "idempotency_mode_created"),
+    migrations.AddIndex(
+        "record", models.Index(fields=["mode", "kind", "created_at"], name="idempotency_lists")
+    ),
+]
+
+
+class Migration(migrations.Migration):
+    dependencies = [("django_idempotency", "0004_search_indexes")]
+
+    operations = [Repeatable(_OPERATIONS)]
