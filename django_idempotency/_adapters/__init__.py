@@ -1,1 +1,0 @@
-"""The ways in. Each translates a framework's calls into work for the core."""

@@ -1,1 +1,0 @@
-"""Django's own function and class views."""

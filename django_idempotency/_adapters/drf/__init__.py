@@ -1,1 +1,0 @@
-"""Django REST framework's views."""
