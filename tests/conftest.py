@@ -22,8 +22,12 @@ from tests.support.servers import IN_CI, NotInstalled, find_program
 _FILLED_BY_MIGRATE = {"auth_permission", "django_content_type", "django_migrations"}
 
 
+def pytest_configure():
+    gc.set_threshold(50_000)  # At the default, collecting garbage takes a seventh of a run.
+
+
 def pytest_addoption(parser):
-    purpose = "run every case of tests/contract, rather than this database's share"
+    purpose = "run all of tests/contract on every adapter, rather than on DRF alone"
     parser.addoption("--whole-contract", action="store_true", help=purpose)
 
 

@@ -25,6 +25,13 @@ INSTALLED_APPS = [
     "rest_framework_api_key",
     "tests.app",
 ]
+# Their tables are made straight from their models, which saves each run seconds.
+MIGRATION_MODULES = dict.fromkeys(
+    [
+        *("admin", "auth", "contenttypes", "sessions"),
+        *("authtoken", "knox", "oauth2_provider", "rest_framework_api_key"),
+    ]
+)
 # Django would write out a report for each 500, to mail to nobody.
 LOGGING = {"version": 1, "disable_existing_loggers": False, "loggers": {"django": {"handlers": []}}}
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]

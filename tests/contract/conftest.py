@@ -1,4 +1,7 @@
-"""Every test here runs for each adapter, in each mode, with ATOMIC_REQUESTS on and off."""
+"""Every test here holds for each adapter, in each mode, with ATOMIC_REQUESTS on and off.
+
+Without `--whole-contract`, only DRF runs them all. The others run those that are marked `seam`.
+"""
 
 import pytest
 from django.db import connection
@@ -17,9 +20,14 @@ def is_left_out(item, *, whole):
     name, is_atomic = case.get("adapter", "drf"), case.get("atomic_requests")
     if is_atomic and not ADAPTERS[name].allows_atomic_requests:
         return True
-    if whole or name == "drf" or "side_by_side" in item.fixturenames:
+    if whole or name == "drf":
         return False
-    # The databases share out the other adapters' cases, to keep a run short.
+    seam = item.get_closest_marker("seam")
+    if not seam or any(case[parameter] != value for parameter, value in seam.kwargs.items()):
+        return True
+    if "side_by_side" in item.fixturenames:  # SQLite would skip its share.
+        return name in CLASS_TWINS or is_atomic
+    # The databases share out the cases.
     return name in CLASS_TWINS or is_atomic == (connection.vendor == "sqlite")
 
 

@@ -37,6 +37,7 @@ def test_a_completed_request_replays(mode, serve, alice):
     assert (handler.runs, Entry.objects.count()) == (1, 1)
 
 
+@pytest.mark.seam(mode="reservation")
 def test_another_request_is_a_conflict(mode, serve, alice):
     handler = serve()
     alice.post(path="/x/1")
@@ -54,6 +55,7 @@ def test_another_request_is_a_conflict(mode, serve, alice):
     assert handler.runs == 1
 
 
+@pytest.mark.seam
 def test_a_running_request_keeps_duplicates_out(mode, side_by_side, serve, alice):
     handler = serve()
     with held_in_handler(handler, alice.post):
@@ -65,6 +67,7 @@ def test_a_running_request_keeps_duplicates_out(mode, side_by_side, serve, alice
     assert handler.runs == 1
 
 
+@pytest.mark.seam(mode="receipt")
 def test_a_claim_that_fails_never_lets_the_handler_run(mode, serve, alice):
     handler = serve()
     with failing_claims(OperationalError("the server closed the connection")):
@@ -114,6 +117,7 @@ def test_an_expired_key_runs_once_beside_a_purge(mode, atomic_requests, serve, a
         let_time_pass(days=2)
 
 
+@pytest.mark.seam(mode="receipt")
 def test_a_required_key_is_asked_for_by_its_header(mode, serve, alice):
     handler = serve(required=True)
     response = alice.post(key=None)

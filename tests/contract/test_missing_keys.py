@@ -13,6 +13,7 @@ def test_a_write_without_a_key_is_announced(serve, alice, missing):  # noqa: F81
     assert [event.actor for event in missing] == ["alice"]
 
 
+@pytest.mark.seam(mode="receipt")
 def test_a_key_is_required_by_a_function_that_may_query(serve, alice, missing):  # noqa: F811
     handler = serve(required=lambda request: alice.user.groups.exists())
     assert alice.post(key=None).status_code == 201

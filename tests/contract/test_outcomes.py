@@ -23,6 +23,7 @@ from tests.support.api import (
 )
 
 
+@pytest.mark.seam
 @pytest.mark.parametrize("ending", [returning(200), lambda request: HttpResponseRedirect("/y/")])
 def test_a_success_commits_and_replays(mode, serve, alice, ending):
     serve(write_then(ending))
@@ -32,6 +33,7 @@ def test_a_success_commits_and_replays(mode, serve, alice, ending):
     assert Entry.objects.count() == 1
 
 
+@pytest.mark.seam(mode="reservation")
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
@@ -54,6 +56,7 @@ def test_a_client_error(adapter, mode, in_transaction, serve, alice, ending, sta
         assert Entry.objects.count() == (0 if rolled_back else 1)
 
 
+@pytest.mark.seam
 @pytest.mark.parametrize(
     ("ending", "status", "failure"),
     [
@@ -70,6 +73,7 @@ def test_a_failure(mode, serve, alice, assert_failed, ending, status, failure):
         assert Reservation.objects.get().failure == failure
 
 
+@pytest.mark.seam(mode="reservation")
 def test_a_worker_that_exits_has_failed(mode, serve, alice, assert_failed):
     handler = serve(write_then(SystemExit(1)))
     with pytest.raises(SystemExit):
@@ -94,6 +98,7 @@ def test_a_passing_database_error_in_the_handler(mode, serve, alice, assert_fail
     assert_failed(handler)
 
 
+@pytest.mark.seam(mode="receipt")
 def test_a_commit_that_fails(mode, serve, alice, assert_failed):
     def act(request):
         with transaction.atomic():
@@ -107,6 +112,7 @@ def test_a_commit_that_fails(mode, serve, alice, assert_failed):
     assert_failed(handler)
 
 
+@pytest.mark.seam(mode="receipt")
 def test_a_doomed_transaction_is_never_a_success(in_transaction, serve, alice, assert_failed):
     def act(request):
         response = create(request)
@@ -163,6 +169,7 @@ def test_the_store_fails_after_the_handler_succeeded(mode, serve, alice, assert_
     assert_failed(handler)
 
 
+@pytest.mark.seam(mode="receipt")
 @pytest.mark.parametrize("error", [KeyError(), Http404(), OperationalError()])
 def test_a_commit_hook_that_raises(mode, serve, alice, error):
     calls = []
@@ -205,6 +212,7 @@ def test_mark_no_effect_frees_the_key(mode, serve, alice, ending):
     assert Record.objects.get().notes == {}
 
 
+@pytest.mark.seam(mode="reservation", why="streamed")
 @pytest.mark.parametrize("why", ["streamed", "too large", "erased"])
 def test_a_response_that_is_gone_is_said_to_have_completed(mode, serve, alice, settings, why):
     settings.IDEMPOTENCY_MAX_RESPONSE_BYTES = 100

@@ -3,6 +3,7 @@
 import hashlib
 from decimal import Decimal
 
+import pytest
 from django.http import HttpResponse
 from rest_framework.response import Response
 from rest_framework_simplejwt.tokens import AccessToken
@@ -18,6 +19,7 @@ def lasting_headers(response):
     return {name: value for name, value in response.items() if name not in fleeting}
 
 
+@pytest.mark.seam(mode="receipt")
 def test_a_replay_is_the_same_byte_for_byte(serve, alice):
     responses = [
         Response({"amount": Decimal("10.10"), "name": "ação\0"}),
@@ -37,6 +39,7 @@ def test_a_replay_is_the_same_byte_for_byte(serve, alice):
         assert second["X-Request-Id"] != first["X-Request-Id"]
 
 
+@pytest.mark.seam(mode="reservation")
 def test_headers_are_replayed_but_cookies_are_never_stored(mode, serve, alice):
     def act(request):
         headers = {"Location": "/x/7/", "ETag": '"v1"', "Set-Cookie": "raw=cookie-secret"}
@@ -52,6 +55,7 @@ def test_headers_are_replayed_but_cookies_are_never_stored(mode, serve, alice):
     assert "cookie-secret" not in str(Record.objects.values().get())
 
 
+@pytest.mark.seam(mode="receipt")
 def test_two_callers_never_share_a_response(mode, atomic_requests, serve, alice, new_caller):
     serve()
     bob = new_caller("bob")
@@ -67,6 +71,7 @@ def test_a_refreshed_jwt_is_the_same_caller(serve, alice):
     assert [replayed(caller.post()) for caller in (first, second)] == [False, True]
 
 
+@pytest.mark.seam(mode="reservation")
 def test_the_views_own_checks_come_first_and_leave_the_key_alone(serve, alice):
     handler, throttled = serve(), {"X-Throttled": "1"}
     assert Caller("Token wrong").post().status_code == 401
@@ -90,6 +95,7 @@ def test_the_order_of_members_does_not_count(serve, alice):
     assert replayed(alice.post('{"b":2,"a":1}'))
 
 
+@pytest.mark.seam(mode="receipt")
 def test_an_upload_works_as_without_a_key(serve, alice, settings):
     settings.DATA_UPLOAD_MAX_MEMORY_SIZE = settings.FILE_UPLOAD_MAX_MEMORY_SIZE = 1000
     serve(hash_upload)
@@ -106,6 +112,7 @@ def reading_the_form(get_response):
     return lambda request: (request.POST, get_response(request))[1]
 
 
+@pytest.mark.seam(mode="receipt")
 def test_an_upload_that_was_read_before_the_view_is_the_same_request(serve, alice, settings):
     serve(hash_upload)
     settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.reading_the_form"]

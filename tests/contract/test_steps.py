@@ -11,6 +11,7 @@ from tests.support.api import replayed
 pytestmark = pytest.mark.parametrize("mode", ["resumable"])
 
 
+@pytest.mark.seam
 @pytest.mark.parametrize("error", ["failure", "Django's client error", "the framework's own"])
 def test_a_retry_resumes_after_the_finished_step(adapter, serve, alice, error):
     errors = {"failure": KeyError(), "Django's client error": Http404()}
