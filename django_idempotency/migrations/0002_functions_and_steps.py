@@ -1,8 +1,9 @@
 from typing import Any
 
 from django.db import migrations, models
+from django.db.models import Q
 
-from . import Repeatable
+from . import Repeatable, choices
 
 _COPIED_IN_A_MOMENT = 10_000
 
@@ -24,130 +25,42 @@ class AddConstraintUnchecked(migrations.AddConstraint):
         ):
             editor.add_constraint(model, self.constraint)
 
-    def database_backwards(self, app_label: str, editor: Any, old: Any, new: Any) -> None:
-        model, connection = old.apps.get_model(app_label, self.model_name), editor.connection
-        if not self.allow_migrate_model(connection.alias, model):
-            return
-        with connection.cursor() as cursor:
-            present = connection.introspection.get_constraints(cursor, model._meta.db_table)
-        if self.constraint.name in present:
-            super().database_backwards(app_label, editor, old, new)
-
 
 def _is_large(model: Any, connection: Any) -> bool:
     return model.objects.using(connection.alias)[_COPIED_IN_A_MOMENT:].exists()
 
 
+_MODES = choices("reservation", "receipt", "resumable")
+_UNFINISHED = Q(expires_at=None, response_body=None, response_status=None) & (
+    Q(state="running") | Q(state="indeterminate") & ~Q(mode="receipt")
+)
+_FINISHED = Q(response_status__isnull=False) & (
+    Q(state="completed") | Q(mode="receipt", state="hook_failed")
+)
+_STATES = _UNFINISHED | _FINISHED | Q(state="done") | Q(mode="fn_receipt", state="hook_failed")
+_POSSIBLE = models.CheckConstraint(
+    condition=_STATES & (Q(mode="receipt") | Q(abandon_at__isnull=False)),
+    name="idempotency_possible_state",
+)
 _OPERATIONS = [
-    migrations.RemoveConstraint(
-        model_name="record",
-        name="idempotency_possible_state",
-    ),
-    migrations.AddField(
-        model_name="record",
-        name="abandon_after",
-        field=models.DurationField(null=True),
-    ),
-    migrations.AddField(
-        model_name="record",
-        name="attempt",
-        field=models.UUIDField(null=True),
-    ),
-    migrations.AddField(
-        model_name="record",
-        name="operation_id",
-        field=models.UUIDField(null=True),
-    ),
-    migrations.AddField(
-        model_name="record",
-        name="resume_until",
-        field=models.DateTimeField(null=True),
-    ),
-    migrations.AddField(
-        model_name="record",
-        name="resume_within",
-        field=models.DurationField(null=True),
-    ),
-    migrations.AddField(
-        model_name="record",
-        name="step_name",
-        field=models.TextField(null=True),
-    ),
-    migrations.AddField(
-        model_name="record",
-        name="step_names",
-        field=models.JSONField(null=True),
-    ),
-    migrations.AddField(
-        model_name="record",
-        name="waived_steps",
-        field=models.JSONField(null=True),
-    ),
+    migrations.RemoveConstraint("record", "idempotency_possible_state"),
+    migrations.AddField("record", "abandon_after", models.DurationField(null=True)),
+    migrations.AddField("record", "attempt", models.UUIDField(null=True)),
+    migrations.AddField("record", "operation_id", models.UUIDField(null=True)),
+    migrations.AddField("record", "resume_until", models.DateTimeField(null=True)),
+    migrations.AddField("record", "resume_within", models.DurationField(null=True)),
+    migrations.AddField("record", "step_name", models.TextField(null=True)),
+    migrations.AddField("record", "step_names", models.JSONField(null=True)),
+    migrations.AddField("record", "waived_steps", models.JSONField(null=True)),
     migrations.AlterField(
-        model_name="reconciliation",
-        name="mode",
-        field=models.CharField(
-            choices=[
-                ("reservation", "Reservation"),
-                ("receipt", "Receipt"),
-                ("resumable", "Resumable"),
-            ],
-            max_length=11,
-        ),
+        "reconciliation", "mode", models.CharField(choices=_MODES, max_length=11)
     ),
-    migrations.AlterField(
-        model_name="record",
-        name="mode",
-        field=models.CharField(
-            choices=[
-                ("reservation", "Reservation"),
-                ("receipt", "Receipt"),
-                ("resumable", "Resumable"),
-            ],
-            max_length=11,
-        ),
-    ),
-    AddConstraintUnchecked(
-        model_name="record",
-        constraint=models.CheckConstraint(
-            condition=models.Q(
-                models.Q(
-                    models.Q(
-                        ("expires_at", None),
-                        ("response_body", None),
-                        ("response_status", None),
-                        models.Q(
-                            ("state", "running"),
-                            models.Q(
-                                ("state", "indeterminate"),
-                                models.Q(("mode", "receipt"), _negated=True),
-                            ),
-                            _connector="OR",
-                        ),
-                    ),
-                    models.Q(
-                        ("response_status__isnull", False),
-                        models.Q(
-                            ("state", "completed"),
-                            models.Q(("mode", "receipt"), ("state", "hook_failed")),
-                            _connector="OR",
-                        ),
-                    ),
-                    ("state", "done"),
-                    models.Q(("mode", "fn_receipt"), ("state", "hook_failed")),
-                    _connector="OR",
-                ),
-                models.Q(("mode", "receipt"), ("abandon_at__isnull", False), _connector="OR"),
-            ),
-            name="idempotency_possible_state",
-        ),
-    ),
+    migrations.AlterField("record", "mode", models.CharField(choices=_MODES, max_length=11)),
+    AddConstraintUnchecked("record", _POSSIBLE),
 ]
 
 
 class Migration(migrations.Migration):
-    dependencies = [
-        ("django_idempotency", "0001_initial"),
-    ]
+    dependencies = [("django_idempotency", "0001_initial")]
 
     operations = [Repeatable(_OPERATIONS)]

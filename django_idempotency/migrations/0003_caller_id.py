@@ -2,38 +2,23 @@ from django.db import migrations, models
 
 from . import Repeatable
 
+_ACTIONS = [
+    ("released", "Released"),
+    ("completed", "Completed"),
+    ("erased", "Response erased"),
+    ("late_result", "Late result"),
+    ("user_erased", "User erased"),
+]
 _OPERATIONS = [
-    migrations.AddField(
-        model_name="record",
-        name="caller_id",
-        field=models.TextField(null=True),
-    ),
-    migrations.AddField(
-        model_name="reconciliation",
-        name="caller_id",
-        field=models.TextField(null=True),
-    ),
+    migrations.AddField("record", "caller_id", models.TextField(null=True)),
+    migrations.AddField("reconciliation", "caller_id", models.TextField(null=True)),
     migrations.AlterField(
-        model_name="reconciliation",
-        name="action",
-        field=models.CharField(
-            choices=[
-                ("released", "Released"),
-                ("completed", "Completed"),
-                ("erased", "Response erased"),
-                ("late_result", "Late result"),
-                ("user_erased", "User erased"),
-            ],
-            max_length=11,
-            verbose_name="action",
-        ),
+        "reconciliation", "action", models.CharField("action", choices=_ACTIONS, max_length=11)
     ),
 ]
 
 
 class Migration(migrations.Migration):
-    dependencies = [
-        ("django_idempotency", "0002_functions_and_steps"),
-    ]
+    dependencies = [("django_idempotency", "0002_functions_and_steps")]
 
     operations = [Repeatable(_OPERATIONS)]

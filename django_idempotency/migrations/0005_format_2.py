@@ -2,9 +2,9 @@
 
 from django.db import migrations, models
 
-from . import Repeatable, search_indexes
+from . import Repeatable, choices, search_indexes
 
-_KINDS = [("request", "Request"), ("function", "Function"), ("step", "Step")]
+_KINDS = choices("request", "function", "step")
 _OPERATIONS = [
     migrations.RemoveConstraint("record", "idempotency_possible_state"),
     migrations.RunPython(search_indexes({}), hints={"model_name": "record"}),

@@ -9,6 +9,10 @@ from django.db import DatabaseError, migrations
 _DONE_ALREADY = {1050, 1054, 1060, 1061, 1091, 1826, 3821, 3822}
 
 
+def choices(*values: str) -> list[tuple[str, str]]:
+    return [(value, value.replace("_", " ").title()) for value in values]
+
+
 class Repeatable(migrations.SeparateDatabaseAndState):
     """MySQL and MariaDB commit each change of schema, so there a second run skips what is done."""
 
