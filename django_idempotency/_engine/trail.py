@@ -94,63 +94,51 @@ def as_it_stands(finished: Any, subject: Record | Reconciliation) -> Record | Re
 def erase_caller(alias: str, caller_id: str, names: Collection[str]) -> tuple[int, int]:
     """How many of the caller's records were erased, and how many are unresolved."""
     erased = unresolved = 0
-    for batch in _in_ranges(Record.objects.using(alias), _BATCH_SIZE):
-        if found := _of_caller(batch, caller_id, names):
-            counts = with_retries(alias, partial(_erase_records, found))
-            erased, unresolved = erased + counts[0], unresolved + counts[1]
+    for command_ids in _of_caller(Record.objects.using(alias), caller_id, names):
+        counts = with_retries(alias, partial(_erase_records, alias, command_ids))
+        erased, unresolved = erased + counts[0], unresolved + counts[1]
     # Second, since a record that is released meanwhile leaves an entry.
-    for batch in _in_ranges(Reconciliation.objects.using(alias), _BATCH_SIZE):
-        if found := _of_caller(batch, caller_id, names):
-            with_retries(alias, partial(_erase_entries, found))
+    for command_ids in _of_caller(Reconciliation.objects.using(alias), caller_id, names):
+        with_retries(alias, partial(_erase_entries, alias, command_ids))
     return erased, unresolved
 
 
-class _Found:
-    """Some rows of one caller. A command id names the same operation whatever its key does."""
-
-    def __init__(self, alias: str, command_ids: list[Any]) -> None:
-        self.alias = alias
-        self.records = Record.objects.using(alias).filter(command_id__in=command_ids)
-        self.entries = Reconciliation.objects.using(alias).filter(command_id__in=command_ids)
-
-
-def _of_caller(rows: Any, caller_id: str, names: Collection[str]) -> _Found | None:
+def _of_caller(rows: Any, caller_id: str, names: Collection[str]) -> Iterator[list[Any]]:
+    """Command ids, in batches. Each names the same operation whatever becomes of its key."""
     likely = Q(caller_id=caller_id)
     for name in names:
         likely |= Q(caller_id=None, actor__startswith=name)
-    candidates = rows.filter(likely).values_list("command_id", "caller_id", "actor")
-    # Compared again here, because a database may ignore case and accents.
-    command_ids = [
-        command_id
-        for command_id, stored_id, actor in candidates
-        if stored_id == caller_id
-        or (stored_id is None and (actor in names or _CREDENTIAL.sub("", actor) in names))
-    ]
-    return _Found(rows.db, command_ids) if command_ids else None
+    for batch in _in_ranges(rows, _BATCH_SIZE):
+        candidates = batch.filter(likely).values_list("command_id", "caller_id", "actor")
+        # Compared again here, because a database may ignore case and accents.
+        if command_ids := [
+            command_id
+            for command_id, stored_id, actor in candidates
+            if stored_id == caller_id
+            or (stored_id is None and (actor in names or _CREDENTIAL.sub("", actor) in names))
+        ]:
+            yield command_ids
 
 
-def _erase_records(found: _Found) -> tuple[int, int]:
-    records = Record.objects.using(found.alias)
-    with transaction.atomic(found.alias):
-        _lock(found.records)
+def _erase_records(alias: str, command_ids: list[Any]) -> tuple[int, int]:
+    records = Record.objects.using(alias)
+    found = records.filter(command_id__in=command_ids)
+    with transaction.atomic(alias):
+        _lock(found)
         # An unresolved operation still needs its finished steps.
-        parents = set(
-            found.records.exclude(operation_id=None).values_list("operation_id", flat=True)
-        )
+        parents = set(found.exclude(operation_id=None).values_list("operation_id", flat=True))
         unresolved_parents = records.filter(command_id__in=parents, state__in=UNRESOLVED)
         needed = list(unresolved_parents.values_list("command_id", flat=True))
-        finished = found.records.filter(state__in=FINISHED).exclude(operation_id__in=needed)
+        finished = found.filter(state__in=FINISHED).exclude(operation_id__in=needed)
         erased = 0
         for rows in (finished, *finished_steps(finished)):
             erased += rows.exclude(caller_id="").update(**_ERASED_RECORD)
-        _erase_entries(found)  # In format 1 they have no caller id.
-        return erased, found.records.filter(state__in=UNRESOLVED).count()
+        _erase_entries(alias, command_ids)  # In format 1 they have no caller id.
+        return erased, found.filter(state__in=UNRESOLVED).count()
 
 
-def _erase_entries(found: _Found) -> None:
-    with transaction.atomic(found.alias):
-        _lock(found.entries)
-        found.entries.update(**_ERASED_ENTRY)
+def _erase_entries(alias: str, command_ids: list[Any]) -> None:
+    Reconciliation.objects.using(alias).filter(command_id__in=command_ids).update(**_ERASED_ENTRY)
 
 
 def _lock(rows: Any) -> None:

@@ -125,34 +125,25 @@ def _under_first_key(row: _Stored) -> _Stored | None:
 
 
 def _rewrite(batch: Any, changes: list[tuple[_Stored, _Stored]]) -> int:
-    """Write each row only if it still holds what was read. The ORM would take a statement each.
+    """Write each row only if it still holds what was read. The ORM would build a statement each.
 
     A body is not sent back to be compared: it changes only with its headers, or to NULL.
     """
     connection, meta = connections[batch.db], batch.model._meta
     texts = ["response_headers", *(["fingerprint"] if batch.model is Record else [])]
+    equal = [f"{name} = %s" for name in texts]
+    sql = (
+        f"UPDATE {meta.db_table} SET {', '.join(equal)}, response_body = %s "
+        f"WHERE {' AND '.join(equal)} AND {meta.pk.column} = %s AND command_id = %s "
+        "AND (response_body IS NULL) = %s"
+    )
     as_id = partial(meta.pk.get_db_prep_value, connection=connection)
-    # Each is an expression with a place for one value, that value's type, and its values.
-    writes = [
-        *((f"{name} = {{}}", "text", [getattr(new, name) for _, new in changes]) for name in texts),
-        ("response_body = {}", "bytea", [new.response_body for _, new in changes]),
+    rows = [
+        [getattr(new, name) for name in (*texts, "response_body")]
+        + [getattr(old, name) for name in texts]
+        + [as_id(old.pk), as_id(old.command_id), old.response_body is None]
+        for old, new in changes
     ]
-    conditions = [
-        (f"{meta.pk.column} = {{}}", "uuid", [as_id(old.pk) for old, _ in changes]),
-        ("command_id = {}", "uuid", [as_id(old.command_id) for old, _ in changes]),
-        *((f"{name} = {{}}", "text", [getattr(old, name) for old, _ in changes]) for name in texts),
-        ("(response_body IS NULL) = {}", "bool", [old.response_body is None for old, _ in changes]),
-    ]
-    _, types, columns = zip(*writes, *conditions, strict=True)
-    update = f"UPDATE {meta.db_table} SET " + ", ".join(part[0] for part in writes)
-    where = " WHERE " + " AND ".join(part[0] for part in conditions)
     with transaction.atomic(batch.db), connection.cursor() as cursor:
-        if connection.vendor == "postgresql":
-            names = [f"v{place}" for place in range(len(types))]
-            arrays = ", ".join(f"%s::{each}[]" for each in types)
-            source = f" FROM unnest({arrays}) AS given({', '.join(names)})"
-            cursor.execute((update + source + where).format(*names), columns)
-        else:
-            sql = (update + where).replace("{}", "%s")
-            cursor.executemany(sql, list(zip(*columns, strict=True)))
+        cursor.executemany(sql, rows)
         return cursor.rowcount
