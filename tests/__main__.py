@@ -5,8 +5,9 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 from .support.servers import IN_CI, ROOT, MariaDB, MySQL, NotInstalled, Postgres
 
@@ -17,6 +18,7 @@ DATABASES = {
     "mysql": (MySQL, "mysql"),
 }
 SLOW_HALVES = {"faults": ["tests/faults"], "other slow tests": ["--ignore=tests/faults"]}
+VERDICTS = {0: "passed", 5: "no tests selected"}  # By pytest's exit code.
 
 
 def pytest(arguments, database_url="", *, live=True):
@@ -29,35 +31,48 @@ def pytest(arguments, database_url="", *, live=True):
         stderr=subprocess.STDOUT,
         text=True,
     )
-    return "failed" if result.returncode else "passed", result.stdout or ""
+    return VERDICTS.get(result.returncode, "failed"), result.stdout or ""
 
 
-def run_on(name, arguments, *, live):
+def find_database(name):
+    """A context manager that gives something with a `url`. Raises NotInstalled."""
     server, scheme = DATABASES[name]
-    url = os.environ.get("DATABASE_URL", "")
-    with ExitStack() as stack:
-        if server is None:
-            url = ""
-        elif not url.startswith(scheme):
-            try:
-                url = stack.enter_context(server()).url
-            except NotInstalled as missing:
-                verdict = "failed" if IN_CI else "skipped"
-                return f"{verdict}: {missing}, and no DATABASE_URL names one", ""
-        return pytest(arguments, url, live=live)
+    url = os.environ.get("DATABASE_URL", "") if server else ""
+    return nullcontext(SimpleNamespace(url=url)) if url.startswith(scheme) else server()
+
+
+def run_on(database, arguments, *, live):
+    with database as running:
+        return pytest(arguments, running.url, live=live)
 
 
 def side_by_side(runs):
     """Each run's verdict. The first one's output is shown live, and the others' afterwards."""
     verdicts = {}
     with ThreadPoolExecutor() as pool:
-        first = next(iter(runs))
-        started = {name: pool.submit(run, live=name == first) for name, run in runs.items()}
+        started = {
+            name: pool.submit(run, live=index == 0)
+            for index, (name, run) in enumerate(runs.items())
+        }
         for name, run in started.items():
             print(f"\nTesting: {name}", flush=True)
             verdicts[name], output = run.result()
             print(output, end="")
     return verdicts
+
+
+def run_on_each(names, arguments):
+    databases, missing = {}, {}
+    for name in names:
+        try:
+            databases[name] = find_database(name)
+        except NotInstalled as error:
+            verdict = "failed" if IN_CI else "skipped"
+            missing[name] = f"{verdict}: {error}, and no DATABASE_URL names one"
+    if databases.keys() == {"sqlite", "postgresql"} and "--whole-contract" not in arguments:
+        arguments = ["--share", *arguments]
+    runs = {name: partial(run_on, database, arguments) for name, database in databases.items()}
+    return side_by_side(runs) | missing
 
 
 def main():
@@ -68,17 +83,17 @@ def main():
     parser.add_argument("--slow", action="store_true", help="run the fault suite instead")
     options, arguments = parser.parse_known_args()
     if not options.slow:
-        names = options.on or ["sqlite", "postgresql"]
-        runs = {name: partial(run_on, name, arguments) for name in names}
+        results = run_on_each(options.on or ["sqlite", "postgresql"], arguments)
     else:
         # A slow test seldom keeps two cores busy. But a selection could leave one half empty.
         parts = {"slow tests": arguments} if arguments else SLOW_HALVES
         runs = {name: partial(pytest, ["-m", "slow", *part]) for name, part in parts.items()}
-    results = side_by_side(runs)
+        results = side_by_side(runs)
     print()
     for name, result in results.items():
         print(f"{name}: {result}")
-    return any(result.startswith("failed") for result in results.values())
+    verdicts = results.values()
+    return "passed" not in verdicts or any(verdict.startswith("failed") for verdict in verdicts)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 import gc
+from contextlib import nullcontext
 from datetime import timedelta
+from itertools import compress
 
 import pytest
 from django.conf import settings as django_settings
@@ -7,7 +9,6 @@ from django.contrib.auth.models import User
 from django.db import connection, connections, transaction
 from django.test.utils import setup_databases, teardown_databases
 from django.urls import clear_url_caches, path
-from model_bakery import baker
 from rest_framework.authtoken.models import Token
 from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
@@ -20,6 +21,9 @@ from tests.support.api import KEY, Caller, Handler, create, refusal
 from tests.support.servers import IN_CI, NotInstalled, find_program
 
 _FILLED_BY_MIGRATE = {"auth_permission", "django_content_type", "django_migrations"}
+# With --share, a server leaves these folders to SQLite, and SQLite leaves the rest to the server.
+_SHARE_OF_SQLITE = {"adapters", "console", "http", "manual", "rollout"}
+_NEVER_SHARED = {"contract", "db"}
 
 
 def pytest_configure():
@@ -29,13 +33,25 @@ def pytest_configure():
 def pytest_addoption(parser):
     purpose = "run all of tests/contract on every adapter, rather than on DRF alone"
     parser.addoption("--whole-contract", action="store_true", help=purpose)
+    purpose = "leave out what the other of SQLite and a server is running"
+    parser.addoption("--share", action="store_true", help=purpose)
+
+
+def _is_left_out(item, *, sharing):
+    on_sqlite = connection.vendor == "sqlite"
+    if item.get_closest_marker("any_database"):
+        return not on_sqlite
+    folder = item.path.parent.name
+    if not sharing or folder in _NEVER_SHARED:
+        return False
+    needs_server = {"postgresql", "row_locks", "side_by_side"} & set(item.fixturenames)
+    return on_sqlite != (folder in _SHARE_OF_SQLITE and not needs_server)
 
 
 def pytest_collection_modifyitems(config, items):
-    if connection.vendor != "sqlite":
-        left_to_sqlite = [item for item in items if item.get_closest_marker("any_database")]
-        config.hook.pytest_deselected(items=left_to_sqlite)
-        items[:] = [item for item in items if item not in left_to_sqlite]
+    left_out = {item for item in items if _is_left_out(item, sharing=config.option.share)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")
@@ -60,16 +76,22 @@ def real_transactions(request, django_db_setup, django_db_blocker):
         yield
         django_settings.PROVIDER_STORE.unlink(missing_ok=True)
         for alias in ("default", "other"):
-            database = connections[alias]
-            assert not database.in_atomic_block
-            with (
-                database.constraint_checks_disabled(),
-                transaction.atomic(alias),
-                database.cursor() as cursor,
-            ):
-                deletes = [f"DELETE FROM {table}" for table in django_db_setup]
-                for sql in [";".join(deletes)] if database.vendor == "postgresql" else deletes:
-                    cursor.execute(sql)
+            assert not connections[alias].in_atomic_block
+            _empty(connections[alias], django_db_setup)
+
+
+def _empty(database, tables):
+    with database.cursor() as cursor:
+        cursor.execute(f"SELECT {', '.join(f'EXISTS (SELECT 1 FROM {name})' for name in tables)}")
+        used = list(compress(tables, cursor.fetchone()))
+        if not used:
+            return
+        # Only MySQL checks foreign keys before the commit.
+        is_mysql = database.vendor == "mysql"
+        unchecked = database.constraint_checks_disabled() if is_mysql else nullcontext()
+        with unchecked, transaction.atomic(database.alias):
+            for table in used:
+                cursor.execute(f"DELETE FROM {table}")
 
 
 @pytest.fixture(params=["receipt", "reservation"])
@@ -171,7 +193,7 @@ def serve(mount, policy):
 @pytest.fixture
 def new_caller():
     def make(name, **options):
-        user = baker.make(User, username=name)
+        user = User.objects.create(username=name)
         token = Token.objects.create(user=user)
         caller = Caller(f"Token {token.key}", **options)
         caller.user, caller.token = user, token

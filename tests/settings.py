@@ -42,7 +42,9 @@ def _database(alias):
     if database["ENGINE"].endswith("sqlite3"):
         # A file, so that threads and processes share it.
         name = str(example.DATA_DIR / f"test_{alias}.sqlite3")
-        database["OPTIONS"]["init_command"] = "PRAGMA synchronous = OFF"
+        database["OPTIONS"]["init_command"] = (
+            "PRAGMA synchronous = OFF; PRAGMA journal_mode = PERSIST"
+        )
     else:
         name = f"test_idempotency_{alias}"
     database["TEST"] = {"NAME": name, "MIGRATE": alias == "default"}

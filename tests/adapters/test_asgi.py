@@ -11,6 +11,8 @@ from tests.support.api import KEY
 from tests.support.concurrency import PATIENCE
 from tests.support.servers import Uvicorn, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def uvicorn(django_db_setup):

@@ -21,6 +21,8 @@ from django_idempotency import scopes
 from django_idempotency.models import Record
 from tests.support.api import KEY, Caller, replayed
 
+pytestmark = pytest.mark.any_database
+
 
 @pytest.mark.parametrize("scheme", [jwt.JWTAuthentication, jwt.JWTStatelessUserAuthentication])
 def test_a_refreshed_jwt_replays(mode, atomic_requests, serve, mount, alice, new_caller, scheme):

@@ -23,6 +23,7 @@ from django_idempotency import idempotency_exempt, idempotent, presets, scopes
 from django_idempotency._views.checks import check_views
 from django_idempotency.models import Record
 from example_project.ledger.models import Account
+from tests import urls
 from tests.app.models import Entry
 from tests.contract.adapters import user_of
 from tests.support.api import KEY, Caller, refusal, replayed
@@ -321,6 +322,7 @@ def test_a_decorator_that_hides_ours_fails_the_request(route, alice):
 
 
 def test_a_missing_hook_fails_a_check_and_the_request(route, alice, monkeypatch):
+    urls.urlpatterns.clear()  # The example's operation would be reported as well.
     with monkeypatch.context() as newer_ninja:
         newer_ninja.delattr(Operation, "_run_checks")
         route(idempotent(create))

@@ -28,7 +28,8 @@ def entries(*bases, **attributes):
     return type("View", (*bases, Entries), attributes)
 
 
-def test_the_example_project_is_clean():
+def test_the_example_project_is_clean(settings):
+    settings.ROOT_URLCONF = "example_project.urls"
     assert checks.run_checks() == []
 
 
@@ -182,7 +183,8 @@ def test_a_router_that_parts_a_model_from_its_receipt(mount, settings):
     assert found() == ["E014"]
 
 
-def test_autocommit_off(monkeypatch):
+def test_autocommit_off(mount, monkeypatch):
+    mount(idempotent(entries()))
     monkeypatch.setitem(connections.settings["default"], "AUTOCOMMIT", False)
     assert set(found()) == {"E017"}
 

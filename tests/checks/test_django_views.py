@@ -73,6 +73,7 @@ def test_a_router_that_parts_a_forms_model_from_its_receipt(mount, settings, att
 
 
 def test_a_refusal_page_that_cannot_be_found(settings):
+    settings.ROOT_URLCONF = "example_project.urls"
     settings.TEMPLATES = [{**settings.TEMPLATES[0], "APP_DIRS": False}]
     assert found() == ["E019"]
 

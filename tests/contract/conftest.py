@@ -15,24 +15,27 @@ from .adapters import ADAPTERS
 CLASS_TWINS = ("django_class", "async_class")
 
 
-def is_left_out(item, *, whole):
+def is_left_out(item, options):
     case = item.callspec.params if hasattr(item, "callspec") else {}
     name, is_atomic = case.get("adapter", "drf"), case.get("atomic_requests")
     if is_atomic and not ADAPTERS[name].allows_atomic_requests:
         return True
-    if whole or name == "drf":
+    if options.whole_contract or "adapter" not in case:
         return False
+    on_sqlite = connection.vendor == "sqlite"
+    if name == "drf":
+        return options.share and on_sqlite
     seam = item.get_closest_marker("seam")
     if not seam or any(case[parameter] != value for parameter, value in seam.kwargs.items()):
         return True
     if "side_by_side" in item.fixturenames:  # SQLite would skip its share.
         return name in CLASS_TWINS or is_atomic
     # The databases share out the cases.
-    return name in CLASS_TWINS or is_atomic == (connection.vendor == "sqlite")
+    return name in CLASS_TWINS or is_atomic == on_sqlite
 
 
 def pytest_collection_modifyitems(config, items):
-    left_out = {item for item in items if is_left_out(item, whole=config.option.whole_contract)}
+    left_out = {item for item in items if is_left_out(item, config.option)}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

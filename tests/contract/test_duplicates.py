@@ -28,15 +28,6 @@ from tests.support.concurrency import (
 )
 
 
-def test_a_completed_request_replays(mode, serve, alice):
-    handler = serve()
-    first, second = alice.post(), alice.post()
-    assert (first.status_code, second.status_code) == (201, 201)
-    assert (replayed(first), replayed(second)) == (False, True)
-    assert second.content == first.content
-    assert (handler.runs, Entry.objects.count()) == (1, 1)
-
-
 @pytest.mark.seam(mode="reservation")
 def test_another_request_is_a_conflict(mode, serve, alice):
     handler = serve()

@@ -23,14 +23,18 @@ from tests.support.api import (
 )
 
 
-@pytest.mark.seam
-@pytest.mark.parametrize("ending", [returning(200), lambda request: HttpResponseRedirect("/y/")])
-def test_a_success_commits_and_replays(mode, serve, alice, ending):
-    serve(write_then(ending))
+@pytest.mark.seam(status=201)
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [(returning(201), 201), (lambda request: HttpResponseRedirect("/y/"), 302)],
+)
+def test_a_success_commits_and_replays(mode, serve, alice, ending, status):
+    handler = serve(write_then(ending))
     first, second = alice.post(), alice.post()
-    assert first.status_code == second.status_code < 400
-    assert replayed(second)
-    assert Entry.objects.count() == 1
+    assert (first.status_code, second.status_code) == (status, status)
+    assert (replayed(first), replayed(second)) == (False, True)
+    assert second.content == first.content
+    assert (handler.runs, Entry.objects.count()) == (1, 1)
 
 
 @pytest.mark.seam(mode="reservation")
@@ -56,7 +60,7 @@ def test_a_client_error(adapter, mode, in_transaction, serve, alice, ending, sta
         assert Entry.objects.count() == (0 if rolled_back else 1)
 
 
-@pytest.mark.seam
+@pytest.mark.seam(mode="receipt")
 @pytest.mark.parametrize(
     ("ending", "status", "failure"),
     [

@@ -52,9 +52,8 @@ def test_32_simultaneous_duplicates_run_once(mode, atomic_requests, serve, alice
     assert {201} <= set(statuses) <= {201, 503}
 
 
+@pytest.mark.any_database  # So that it runs on SQLite, and only there.
 def test_sqlite_needs_no_options_to_be_safe(mode, serve, alice, monkeypatch):
-    if connection.vendor != "sqlite":
-        pytest.skip("about SQLite")
     monkeypatch.delitem(connections.settings["default"]["OPTIONS"], "transaction_mode")
     runs, statuses = send_32_duplicates(serve, alice)
     assert (runs, Entry.objects.count()) == (1, 1)

@@ -17,6 +17,8 @@ from django_idempotency.testing import _Crash as Crash
 from tests.app.models import Entry
 from tests.support.api import let_time_pass, refusal, replayed
 
+pytestmark = pytest.mark.slow
+
 RETENTION, ABANDON_AFTER = 24 * 60, 5
 keys = st.sampled_from(["a", "b"])
 endings = st.sampled_from(["succeed", "succeed", "refuse", "fail", "no effect", "crash"])

@@ -15,6 +15,8 @@ from tests.app.models import Entry
 from tests.support.api import KEY, write_then
 from tests.support.live import live_server
 
+pytestmark = pytest.mark.any_database
+
 
 @pytest.fixture
 def attempts():

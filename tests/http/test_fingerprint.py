@@ -26,6 +26,8 @@ from django_idempotency._http.fingerprints import Fingerprinter
 from django_idempotency.models import Record
 from tests.support.api import KEY, fingerprint, refusal, replayed
 
+pytestmark = pytest.mark.any_database
+
 FORM = "application/x-www-form-urlencoded"
 JSON = "application/json"
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)

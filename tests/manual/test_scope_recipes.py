@@ -19,6 +19,8 @@ from tests.manual.test_docs import example, run
 from tests.support.api import KEY, OTHER_KEY, Caller, replayed
 from tests.support.manual import examples
 
+pytestmark = pytest.mark.any_database
+
 
 @pytest.mark.parametrize(
     ("scope", "same"), [(scopes.per_credential, False), (scopes.per_user, True)]

@@ -9,6 +9,8 @@ from django.db import connection
 
 from tests.support.servers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def empty_database(postgresql):

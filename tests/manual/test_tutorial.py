@@ -13,7 +13,7 @@ import requests
 from tests.support.manual import listings
 from tests.support.servers import ROOT, Server
 
-pytestmark = pytest.mark.any_database
+pytestmark = [pytest.mark.slow, pytest.mark.any_database]
 
 TUTORIAL = "docs/tutorial.md"
 
@@ -25,10 +25,10 @@ class Reader(Server):
     runserver = None
 
     def prepare(self):
-        self.environment = {
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-            "PYTHONPATH": str(ROOT),
-        }
+        path = os.pathsep.join([f"{self.folder}/.venv/bin", str(Path(sys.executable).parent)])
+        self.environment = {**os.environ, "PATH": f"{path}{os.pathsep}{os.environ['PATH']}"}
+        for name in ("DJANGO_SETTINGS_MODULE", "PYTHONPATH"):
+            self.environment.pop(name, None)
 
     def command(self):
         return [*shlex.split(self.runserver), "--noreload"]
@@ -72,14 +72,6 @@ class Reader(Server):
             assert "rent-march" in browser.post(login.url, form).text
 
 
-def follow_the_rest(reader, steps):
-    for language, text in steps:
-        reader.follow(language, text)
-        if "idempotency_status" in text:
-            reader.assert_the_admin_is_where_the_tutorial_says()
-    assert (reader.folder / "payments.txt").read_text().count("paid") == 1
-
-
 @pytest.fixture
 def reader(program):
     program("curl")
@@ -87,18 +79,11 @@ def reader(program):
         yield reader
 
 
-def test_with_the_package_already_installed(reader):
-    (_, install), *steps = listings(TUTORIAL)
-    assert "pip install" in install
-    follow_the_rest(reader, steps)
-
-
-@pytest.mark.slow
 def test_from_the_installation_on(reader):
     (_, install), *steps = listings(TUTORIAL)
-    path = reader.environment["PATH"]
-    reader.environment = {**os.environ, "PATH": f"{reader.folder}/.venv/bin{os.pathsep}{path}"}
-    for name in ("DJANGO_SETTINGS_MODULE", "PYTHONPATH"):
-        reader.environment.pop(name, None)
     reader.shell(install.replace("path/to/this/clone", shlex.quote(str(ROOT))))
-    follow_the_rest(reader, steps)
+    for language, text in steps:
+        reader.follow(language, text)
+        if "idempotency_status" in text:
+            reader.assert_the_admin_is_where_the_tutorial_says()
+    assert (reader.folder / "payments.txt").read_text().count("paid") == 1

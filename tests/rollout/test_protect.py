@@ -36,6 +36,8 @@ from django_idempotency.models import Record
 from tests.app.models import Entry
 from tests.support.api import KEY, OTHER_KEY, Caller, Entries, create, refusal, replayed
 
+pytestmark = pytest.mark.any_database
+
 
 class Plain(APIView):
     def post(self, request, **kwargs):

@@ -4,8 +4,8 @@ from django.db import connection
 
 _SEED = """
 INSERT INTO django_idempotency_record (
-    key_digest, fingerprint, mode, state, key, command_id, request_id, actor, view_name, method, path,
-    failure, notes, object_hidden, retention, created_at, abandon_at, completed_at, expiry,
+    key_digest, fingerprint, mode, state, key, command_id, request_id, actor, view_name, method,
+    path, failure, notes, object_hidden, retention, created_at, abandon_at, completed_at, expiry,
     response_status, response_headers, response_body
 )
 SELECT gen_random_uuid(), 'v1:' || encode(sha256(n::text::bytea), 'hex'), mode, state,

@@ -192,12 +192,16 @@ class _MySQLFamily(Server):
 
 
 class MariaDB(_MySQLFamily):
+    def __init__(self):
+        super().__init__()
+        self.program = find_program("mariadbd")
+
     def prepare(self):
         install = find_program("mariadb-install-db")
         self.run(install, *self.storage_options, "--auth-root-authentication-method=normal")
 
     def command(self):
-        return [find_program("mariadbd"), *self.options, "--debug-no-sync"]
+        return [self.program, *self.options, "--debug-no-sync"]
 
 
 class MySQL(_MySQLFamily):

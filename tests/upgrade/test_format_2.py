@@ -16,6 +16,8 @@ from .releases import V1_0, V1_1
 from .retries import assert_gets_its_due, assert_runs_anew
 from .tables import APP, sql
 
+pytestmark = pytest.mark.slow
+
 PLAIN = {
     "fn_receipt": "receipt",
     "fn_reserved": "reservation",
@@ -80,7 +82,7 @@ def copies(case, count):
 # Migration 0002 does copy a table of up to 10,000 rows, which takes a moment.
 @pytest.mark.parametrize(
     ("old", "count"),
-    [pytest.param(V1_0, 10_001, marks=pytest.mark.slow), (V1_1, 0)],
+    [(V1_0, 10_001), (V1_1, 0)],
     ids=["1.0", "1.1"],
 )
 def test_mysql_and_mariadb_copy_no_table(old, count):
@@ -98,7 +100,6 @@ def test_mysql_and_mariadb_copy_no_table(old, count):
     assert sql(tablespaces) == before
 
 
-@pytest.mark.slow
 def test_more_rows_than_a_batch_are_respelled():
     function = next(case for case in cases.read(V1_1) if case.target == "once-receipt")
     with tables.left_by(V1_1, [copies(function, 10_001)]):

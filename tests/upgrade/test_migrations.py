@@ -15,6 +15,8 @@ from .releases import RELEASES, V1_1
 from .retries import assert_gets_its_due
 from .tables import APP, sql
 
+pytestmark = pytest.mark.slow
+
 RECORDS = f"{APP}_record"
 MIGRATIONS = sorted(name for app, name in MigrationLoader(None).graph.nodes if app == APP)
 # To fail at one of these leaves what failing at the next change would.
@@ -93,7 +95,6 @@ def assert_retries_get_their_due(stored):
             assert_gets_its_due(case)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("migration", MIGRATIONS)
 def test_a_migration_can_run_again_after_any_statement_failed(no_tables, migration):
     def begin():
