@@ -64,6 +64,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
 
 
 @pytest.mark.slow
+@pytest.mark.any_database
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_readmes_example_works_in_a_new_project(wheel, tmp_path, source):
     def run(*command):
