@@ -1,170 +1,225 @@
-"""What the three admins share: they show and search, and never add, edit or delete."""
+"""What every page of the console needs: permissions, addresses and a frame."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlencode
 
-from django.contrib import admin
-from django.contrib.admin.views.main import SEARCH_VAR
+from django import forms
+from django.contrib import admin, messages
+from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
-from django.http import Http404, HttpRequest, HttpResponse
-from django.urls import URLPattern
-from django.utils.html import format_html
-from django.utils.http import content_disposition_header
-from django.utils.text import Truncator
-from django.utils.translation import gettext_lazy as _
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, reverse
+from django.utils.encoding import escape_uri_path
+from django.utils.translation import gettext as _
 
 from .. import _settings
-from ..models import CommandReceipt, Reconciliation, Reservation
-from . import (
-    _display,
-    _erasing,
-    _filters,
-    _lists,
-    _ordering,
-    _search,
-    _sessions,
-    _stored,
-    _too_late,
-)
-from ._pages import ConsoleAdmin
+from .._http import keys
+from ..models import UNRESOLVED, CommandReceipt, Kind, Mode, Reconciliation, Record, Reservation
+from . import _display
+
+_MARK = "session_ended"
 
 
-class OperationAdmin(ConsoleAdmin):
-    detail_template: str
+def telling_of_lost_forms(site: admin.AdminSite, view: Callable[..., Any]) -> Callable[..., Any]:
+    """Leave a mark in the address that the login returns to, and explain it there."""
 
-    change_list_template = "django_idempotency/list.html"
-    search_fields = ("key",)
-    search_help_text = _("A whole key, command id, request id, caller, path or function name.")
-    paginator = _lists.CappedPaginator
-    show_full_result_count = False
-    show_facets = admin.ShowFacets.NEVER
-    list_max_show_all = 0
-    sortable_by = ()
+    @wraps(view)
+    def wrapper(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        path, query = escape_uri_path(request.path), request.GET.copy()
+        logged_in = site.has_permission(request)
+        if request.method == "POST" and not logged_in:
+            query[_MARK] = "1"
+            login_url = reverse("admin:login", current_app=site.name)
+            return redirect_to_login(f"{path}?{query.urlencode()}", login_url)
+        if logged_in and query.pop(_MARK, False):
+            message = _("Your session had ended, so nothing was changed. Please do it again.")
+            messages.error(request, message)
+            return HttpResponseRedirect(f"{path}?{query.urlencode()}")
+        return view(request, *args, **kwargs)
 
-    def get_urls(self) -> list[URLPattern]:
-        patterns = [*self.own_urls(), *super().get_urls()]
-        for each in patterns:
-            each.callback = _sessions.telling_of_lost_forms(self.admin_site, each.callback)
-        return patterns
+    return wrapper
 
-    def own_urls(self) -> list[URLPattern]:
-        return [
-            self.route("<object_id>/erase/", "erase", _erasing.erase_view),
-            self.route("<object_id>/body/", "body", type(self).body_view),
-        ]
 
-    # The list
+class Step(NamedTuple):
+    name: str
+    is_waived: bool
+    # A step that was released, or that had no effect, has left only its name.
+    record: Any = None
+    url: str = ""
 
-    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
-        # Django allows any column in the query string, which would let a viewer probe bodies.
-        return lookup in _filters.PARAMETERS
+    @property
+    def needs_a_person(self) -> bool:
+        return bool(self.record) and _display.condition(self.record) in _display.WAITING
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[_lists.OperationList]:
-        return _lists.OperationList
+    @property
+    def shown(self) -> dict[str, Any]:
+        return _display.subject(self.record) if self.record else {}
 
-    def get_queryset(self, request: HttpRequest) -> Any:
-        rows = _ordering.rows_of(self.model, _filters.chosen_database(request))
-        return _display.for_display(rows).defer("response_body", "response_headers", "notes")
 
-    def get_search_results(self, request: Any, queryset: Any, search_term: str) -> Any:
-        if search_term.strip():
-            queryset, request.searched_back_to = _search.matching(
-                queryset, search_term, _lists.MAX_LISTED
-            )
-        return queryset, False
+def listed(console: ConsoleAdmin, request: HttpRequest, operation: Any) -> list[Step]:
+    """In the order in which they began."""
+    if not isinstance(operation, Record):
+        return []
+    found = {each.step_name: each for each in _records(operation)}
+    waived = operation.waived_steps or ()
+    return [
+        Step(name, name in waived, record, console.link_to(request, record) if record else "")
+        for name in operation.step_names or ()
+        for record in [found.get(name)]
+    ]
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if not self.has_view_permission(request):
+
+def in_the_way(operation: Any) -> Any:
+    """The step that has to end, or be settled, before anyone decides about its operation."""
+    unresolved = (each for each in _records(operation) if each.state in UNRESOLVED)
+    # A resumable step that may still be resumed goes wherever its operation goes.
+    return next(
+        (each for each in unresolved if not (each.resume_until and each.resume_until > each.now)),
+        None,
+    )
+
+
+def _records(operation: Any) -> Any:
+    if not operation.step_names:
+        return ()
+    return _display.for_display(operation.steps).defer("response_body")
+
+
+class ConsoleAdmin(admin.ModelAdmin):
+    id_field: str
+
+    class Media:
+        css = {"all": ["django_idempotency/admin.css"]}
+
+    # Permissions
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def may(self, request: Any, codename: str) -> bool:
+        permitted = request.user.has_perm(f"django_idempotency.{codename}")
+        return permitted and self.has_view_permission(request)
+
+    def require(self, request: HttpRequest, codename: str) -> None:
+        if not self.may(request, codename):
             raise PermissionDenied
-        context = {
-            "title": str(self.opts.verbose_name_plural).capitalize(),
-            "matches_elsewhere": list(self._matches_elsewhere(request)),
-            "max_listed": _lists.MAX_LISTED,
-            **self.list_context(request),
-        }
-        return super().changelist_view(request, {**context, **(extra_context or {})})
 
-    def list_context(self, request: HttpRequest) -> dict[str, Any]:
-        return {}
+    def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
+        # A site-wide action, such as an export, knows nothing of these permissions.
+        actions = super().get_actions(request)
+        return {name: action for name, action in actions.items() if name in (self.actions or ())}
 
-    def _matches_elsewhere(self, request: HttpRequest) -> Iterator[dict[str, Any]]:
-        if not (term := request.GET.get(SEARCH_VAR, "").strip()):
-            return
-        lists = {
-            (other, alias): _ordering.rows_of(model, alias)
-            for model in (Reservation, CommandReceipt, Reconciliation)
-            if (other := self.visible_admin(request, model))
-            for alias in _settings.databases()
-        }
-        here = self, _filters.chosen_database(request)
-        found = [
-            each for each, rows in lists.items() if _search.matching_id(rows, term, 1).exists()
-        ]
-        found = found or [
-            each
-            for each, rows in lists.items()
-            if each != here and _search.matching(rows, term, 1).rows.exists()
-        ]
-        for other, alias in found:
-            if (other, alias) != here:
-                yield {
-                    "name": other.opts.verbose_name_plural,
-                    "database": _display.database(alias),
-                    "url": other.list_url(alias, q=term),
-                }
+    def visible_admin(self, request: HttpRequest, model: Any) -> Any:
+        if not self.admin_site.is_registered(model):
+            return None
+        other = self.admin_site.get_model_admin(model)
+        return other if other.has_view_permission(request) else None
 
-    @admin.display(description=_("key"))
-    def key_and_endpoint(self, row: Any) -> str:
-        key, endpoint = Truncator(row.key).chars(40), Truncator(_display.endpoint(row)).chars(70)
-        return format_html("<code>{}</code> <small>{}</small>", key, endpoint)
+    # Rows
 
-    # One operation
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        if keys.fits(object_id, keys.ANY_UUID):
+            for alias in _settings.databases():
+                rows = _display.for_display(self.model.objects.using(alias))
+                for operation in rows.filter(**{self.id_field: object_id}):
+                    return operation
+        return None
 
-    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
-        if request.method == "POST" or not self.has_view_permission(request):
-            raise PermissionDenied
-        if (operation := self.get_object(request, object_id)) is None:
-            _too_late.say(request, object_id)
-            return self.redirect(request, self.list_url())
-        response = _stored.read(operation) if self.may(request, "view_response") else None
-        can_erase = _erasing.is_erasable(operation) and self.may(request, "erase_response")
-        return self.page(
-            request,
-            self.detail_template,
-            operation._state.db,
-            title=_display.kind(operation) or str(self.opts.verbose_name).capitalize(),
-            operation=operation,
-            database=_display.database(operation._state.db),
-            caller=_display.caller(operation.actor),
-            notes=_display.notes(operation),
-            has_body=operation.response_body is not None,
-            stored=response and _display.stored(response),
-            why_unreadable=_stored.why_unreadable(operation),
-            body_url=self.url_of(operation, "body"),
-            erase_url=can_erase and self.keeping_filters(request, self.url_of(operation, "erase")),
-            **self.detail_context(request, operation),
+    def record_with_key_of(self, row: Any) -> Any:
+        """The record that has the row's key now, whichever attempt it belongs to."""
+        records = _display.for_display(Record.objects.using(row._state.db))
+        return records.filter(digest=row.digest).defer("response_body").first()
+
+    # Pages
+
+    def page(self, request: HttpRequest, template: str, alias: str, **context: Any) -> HttpResponse:
+        request.current_app = self.admin_site.name
+        list_url = self.keeping_filters(request, self.list_url(alias))
+        common = {"opts": self.opts, "media": self.media, "list_url": list_url}
+        context = {**self.admin_site.each_context(request), **common, **context}
+        return TemplateResponse(request, f"django_idempotency/{template}.html", context)
+
+    def confirmation(
+        self,
+        request: HttpRequest,
+        template: str,
+        title: str,
+        form: forms.Form,
+        operations: Sequence[Any],
+        **context: Any,
+    ) -> HttpResponse:
+        alias = operations[0]._state.db
+        back_url = self.url_of(operations[0]) if len(operations) == 1 else self.list_url(alias)
+        context.update(
+            title=title,
+            form=form,
+            operations=operations,
+            subjects=[_display.subject(each) for each in operations],
+            steps=listed(self, request, operations[0]) if len(operations) == 1 else [],
+            back_url=self.keeping_filters(request, back_url),
         )
+        return self.page(request, template, alias, **context)
 
-    def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
-        return {}
+    def redirect(self, request: HttpRequest, url: str) -> HttpResponse:
+        return HttpResponseRedirect(self.keeping_filters(request, url))
 
-    def history_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
-        """Django's log has nothing on these rows, and a record's own page has its history."""
-        if not self.has_view_permission(request):
-            raise PermissionDenied
-        return self.back_to(request, object_id)
+    def back_to(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        """To the row's page, or to the list if the row is gone."""
+        row = self.get_object(request, object_id)
+        return self.redirect(request, self.url_of(row) if row else self.list_url())
 
-    def body_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        self.require(request, "view_response")
-        operation = self.get_object(request, object_id)
-        if not (response := operation and _stored.read(operation)):
-            raise Http404
-        # Never under its own type: a stored page would run its scripts in the admin's origin.
-        headers = {
-            "Content-Type": "application/octet-stream",
-            "Content-Disposition": content_disposition_header(True, f"{operation.command_id}.body"),
-            "X-Content-Type-Options": "nosniff",
-        }
-        return HttpResponse(response.body, headers=headers)
+    # Addresses
+
+    def route(self, pattern: str, name: str, view: Callable[..., HttpResponse]) -> URLPattern:
+        protected = self.admin_site.admin_view(partial(view, self))
+        return path(pattern, protected, name=self._url_name(name))
+
+    def url(self, name: str, *args: object) -> str:
+        return reverse(f"admin:{self._url_name(name)}", args=args, current_app=self.admin_site.name)
+
+    def url_of(self, operation: Any, name: str = "change") -> str:
+        return self.url(name, getattr(operation, self.id_field))
+
+    def link_to(self, request: HttpRequest, row: Any) -> str:
+        """The page of any record or audit entry, or nothing if this operator may not see it."""
+        for model in _lists_with(row):
+            if other := self.visible_admin(request, model):
+                return other.url_of(row)
+        return ""
+
+    def list_url(self, alias: str | None = None, **query: str) -> str:
+        if alias and _display.database(alias):
+            query["database"] = alias
+        return self.url("changelist") + (f"?{urlencode(query)}" if query else "")
+
+    def keeping_filters(self, request: HttpRequest, url: str) -> str:
+        """The address, with the filters and search of the list that the operator came from."""
+        # Django's add_preserved_filters() does not know the list's address when it has a query.
+        address, _mark, own = url.partition("?")
+        kept = dict(parse_qsl(self.get_preserved_filters(request)))
+        if address == self.url("changelist"):
+            kept = dict(parse_qsl(kept.get("_changelist_filters", "")))
+        query = urlencode(kept | dict(parse_qsl(own)))
+        return f"{address}?{query}" if query else address
+
+    def _url_name(self, name: str) -> str:
+        return f"{self.opts.app_label}_{self.opts.model_name}_{name}"
+
+
+def _lists_with(row: Any) -> list[Any]:
+    if not isinstance(row, Record):
+        return [Reconciliation]
+    if row.mode != Mode.RECEIPT:
+        return [Reservation]
+    return [CommandReceipt] if row.kind == Kind.REQUEST else [Reservation, CommandReceipt]

@@ -1,3 +1,5 @@
+"""What an operator writes."""
+
 from __future__ import annotations
 
 import json
@@ -11,7 +13,7 @@ from django.utils.translation import gettext_lazy as _
 from .. import _settings
 from .._engine import values
 from .._http.given_response import InvalidResponse, given_response
-from ._stored import Response
+from ._display import Response
 
 _BODILESS = (204, 205, 304)
 # What the readers of typed values raise, between them.

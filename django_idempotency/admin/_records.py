@@ -1,143 +1,362 @@
+"""Showing and erasing records and audit entries."""
+
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
-from django import forms
 from django.contrib import admin, messages
-from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
-from django.db import DatabaseError
-from django.http import HttpRequest, HttpResponse
+from django.contrib.admin.views.main import SEARCH_VAR
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest, HttpResponse
 from django.urls import URLPattern
-from django.utils.safestring import SafeString
+from django.utils.html import format_html
+from django.utils.http import content_disposition_header
 from django.utils.text import Truncator
-from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
 
-from .. import _settings
-from ..maintenance import _Backlog, _backlog
-from ..models import Reconciliation
-from . import _attempts, _display, _filters, _settling, _steps
-from ._base import OperationAdmin
+from .. import _settings, reconciliation
+from .._http import keys
+from .._text import storable
+from ..models import FINISHED, CommandReceipt, Reconciliation, Record, Reservation, State, UtcNow
+from . import _base, _display, _lists
+from ._base import ConsoleAdmin
+from ._forms import NoteForm, posted, posted_note
 
 
-class RecordAdmin(OperationAdmin):
-    # Not the primary key: a freed key that is claimed again is another operation.
-    id_field = "command_id"
-    detail_template = "record"
-    list_display = ("key_and_endpoint", "state_badge", "age", "caller")
+def name_of(record: Any) -> str:
+    """A freed key gets a new command id. A resumable record keeps its own, so it adds its token.
 
-    @admin.display(description=_("state"))
-    def state_badge(self, record: Any) -> str:
-        return _display.badge(record)
+    The name also says how far its worker had got. One that has reported back or begun a step since
+    was alive while the operator looked for its effect.
+    """
+    token = f".{record.lease}.{len(record.step_names or ())}" if record.lease else ""
+    return f"{record.command_id}{token}" + (".running" if record.state == State.RUNNING else "")
 
-    @admin.display(description=_("age"))
-    def age(self, record: Any) -> str:
-        return timesince(record.created_at, record.now, depth=1)
 
-    @admin.display(description=_("caller"))
-    def caller(self, record: Any) -> str:
-        return Truncator(_display.caller(record.actor)).chars(60)
+def command_id_in(name: str) -> str:
+    return name.partition(".")[0]
 
-    def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
-        return {
-            "condition": _display.condition(operation),
-            "badge": _display.badge(operation),
-            "history": self._history(request, operation),
-            "steps": _steps.listed(self, request, operation),
-            "owner": (owner := operation.operation),
-            "owner_url": owner and self.link_to(request, owner),
+
+def is_current(record: Any, name: str) -> bool:
+    is_only_attempt = not record.lease and name.lower() == str(record.command_id)
+    return is_only_attempt or name.lower() == name_of(record)
+
+
+Action = Reconciliation.Action
+SETTLING = (Action.RELEASED, Action.COMPLETED)
+_DOUBLE_CLICK = timedelta(minutes=1)
+
+
+def just_done(request: Any, attempt: str, action: str, note: str) -> Any:
+    """The entry that this very form wrote a moment ago, if it was sent twice."""
+    own = {"action": action, "operator": request.user.get_username(), "note": storable(note)}
+    recent = _rows(Reconciliation, attempt, created_at__gte=UtcNow() - _DOUBLE_CLICK, **own)
+    return next(filter(_still_stands, recent), None)
+
+
+def say(
+    request: Any, attempt: str, *, actions: Sequence[str] = SETTLING, alone: bool = True
+) -> None:
+    """`alone` is false where the action goes ahead for other rows."""
+    message = _("Nothing was changed: %(reason)s") if alone else _("Left out: %(reason)s")
+    messages.warning(request, message % {"reason": _reason(attempt, actions)})
+
+
+def _reason(attempt: str, actions: Sequence[str]) -> str:
+    if entry := next(
+        filter(_still_stands, _rows(Reconciliation, attempt, action__in=actions)), None
+    ):
+        if entry.action == Action.ERASED:
+            message = _("%(who)s already erased the response of %(key)s, at %(time)s.")
+        else:
+            message = _("%(who)s already settled %(key)s (%(action)s), at %(time)s.")
+        return message % {
+            "who": entry.operator or _("the reconciler"),
+            "key": entry.key,
+            "action": entry.get_action_display().lower(),
+            "time": _display.time(entry.created_at),
         }
+    if (record := next(_rows(Record, attempt), None)) is None:
+        message = _("there is no record of %(id)s. Its worker freed the key, or it was purged.")
+        return message % {"id": Truncator(storable(attempt)).chars(40)}
+    if Action.ERASED in actions:
+        message = _("%(key)s has no response to erase.")
+    elif record.state in FINISHED and record.response_status:
+        message = _("the worker of %(key)s finished by itself, with status %(status)s.")
+    elif record.state in FINISHED:
+        message = _("the worker of %(key)s finished by itself.")
+    elif _display.condition(record) == "running":
+        message = _("%(key)s is still running.")
+    elif step := _base.in_the_way(record):
+        message = _("the step “%(step)s” of %(key)s has to end or be settled first.")
+        return message % {"step": step.step_name, "key": record.key}
+    elif not _display.can_be_settled(record):
+        message = _("%(key)s is a step that the next retry of its operation will resume.")
+    else:
+        message = _("%(key)s has changed since you saw it. Look at it again.")
+    return message % {"key": record.key, "status": record.response_status}
 
-    def _history(self, request: HttpRequest, record: Any) -> list[tuple[Any, str]]:
-        if not self.may(request, "view_reconciliation"):
-            return []
-        trail = Reconciliation.objects.using(record._state.db).filter(digest=record.digest)
-        entries = trail.order_by("created_at").defer("response_body")
-        return [(entry, self.link_to(request, entry)) for entry in entries]
+
+def _still_stands(entry: Any) -> bool:
+    """A released resumable operation keeps its command id, and may have been tried again since."""
+    record = Record.objects.using(entry._state.db).filter(command_id=entry.command_id)
+    tried_since = record.filter(abandon_at__gt=entry.created_at)
+    return entry.action != Action.RELEASED or not tried_since.exists()
 
 
-class CommandReceiptAdmin(RecordAdmin):
-    list_filter = (
-        _filters.DatabaseFilter,
-        _filters.ReceiptStateFilter,
-        ("created_at", _filters.DateFilter),
-    )
+def _rows(model: Any, attempt: str, **conditions: Any) -> Iterator[Any]:
+    command_id = command_id_in(attempt)
+    for alias in _settings.databases() if keys.fits(command_id, keys.ANY_UUID) else ():
+        rows = model.objects.using(alias).filter(command_id=command_id, **conditions)
+        yield from _display.for_display(rows).order_by("-created_at")[:1]
 
 
-class ReservationAdmin(RecordAdmin):
-    list_filter = (
-        _filters.DatabaseFilter,
-        _filters.ReservationStateFilter,
-        ("created_at", _filters.DateFilter),
-    )
-    actions = ("release_selected",)
+def is_erasable(row: Any) -> bool:
+    """A step is erased only with its operation."""
+    if isinstance(row, Record) and (row.state not in FINISHED or row.operation_id):
+        return False
+    if row.response_body is not None or row.notes:
+        return True
+    if not getattr(row, "step_names", None):
+        return False
+    return row.steps.filter(state__in=FINISHED).exclude(response_body=None, notes={}).exists()
 
-    def __init__(self, model: Any, admin_site: admin.AdminSite) -> None:
-        super().__init__(model, admin_site)
-        # It extends the usual front page, so a project's own "admin/index.html" still applies.
-        admin_site.index_template = admin_site.index_template or "django_idempotency/index.html"
 
-    def has_reconcile_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, "reconcile")
+def erase_view(console: ConsoleAdmin, request: HttpRequest, object_id: str) -> HttpResponse:
+    console.require(request, "erase_response")
+    if (row := console.get_object(request, object_id)) is None:
+        say(request, object_id, actions=[Action.ERASED])
+        return console.back_to(request, object_id)
+    form = NoteForm(posted(request))
+    record = console.record_with_key_of(row)
+    remains = _what_remains(console, request, row, record)
+    if is_erasable(row) and not form.is_valid():
+        is_used = record is not None and _display.condition(record) != "expired"
+        title = _("Erase the response") if row.method else _("Erase the result")
+        return console.confirmation(
+            request,
+            "erase",
+            title,
+            form,
+            [row],
+            remains=remains,
+            key_is_used=is_used,
+            record=record,
+        )
+    if _is_erased(request, row):
+        messages.success(
+            request, _("The response was erased.") if row.method else _("The result was erased.")
+        )
+        if remains:
+            messages.warning(request, remains)
+    else:
+        say(request, str(row.command_id), actions=[Action.ERASED])
+    return console.back_to(request, object_id)
+
+
+def _is_erased(request: HttpRequest, row: Any) -> bool:
+    note = posted_note(request)
+    if is_erasable(row):
+        try:
+            reconciliation.erase_response(row, by=request.user, note=note)
+            return True
+        except reconciliation.StateChanged:
+            pass
+    return bool(just_done(request, str(row.command_id), Action.ERASED, note))
+
+
+def _what_remains(console: ConsoleAdmin, request: HttpRequest, row: Any, record: Any) -> str:
+    if record is None:
+        return ""
+    label = _("Open the record")
+    if record.operation_id:
+        notice = _("What the step's own record stores stays until its operation is erased.")
+    elif record.command_id == row.command_id:
+        if record.state in FINISHED:
+            return ""
+        notice = _("The operation has not completed. What it and its steps store stays.")
+    elif _display.condition(record) == "expired":
+        label = _("Open the newer record")
+        notice = _("This key has a newer record. What that one stores stays until it is purged.")
+    else:
+        label = _("Open the newer record")
+        notice = _(
+            "This key has a newer record. What that one stores stays, and it answers retries."
+        )
+    if url := console.link_to(request, record):
+        return format_html('{} <a href="{}">{}</a>', notice, url, label)
+    return notice
+
+
+class OperationAdmin(ConsoleAdmin):
+    detail_template: str
+
+    change_list_template = "django_idempotency/list.html"
+    search_fields = ("key",)
+    search_help_text = _("A whole key, command id, request id, caller, path or function name.")
+    paginator = _lists.CappedPaginator
+    show_full_result_count = False
+    show_facets = admin.ShowFacets.NEVER
+    list_max_show_all = 0
+    sortable_by = ()
+
+    def get_urls(self) -> list[URLPattern]:
+        patterns = [*self.own_urls(), *super().get_urls()]
+        for each in patterns:
+            each.callback = _base.telling_of_lost_forms(self.admin_site, each.callback)
+        return patterns
 
     def own_urls(self) -> list[URLPattern]:
         return [
-            self.route("release/", "release", _settling.release_view),
-            self.route("<object_id>/complete/", "complete", _settling.complete_view),
-            *super().own_urls(),
+            self.route("<object_id>/erase/", "erase", erase_view),
+            self.route("<object_id>/body/", "body", type(self).body_view),
         ]
+
+    # The list
+
+    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
+        # Django allows any column in the query string, which would let a viewer probe bodies.
+        return lookup in _lists.PARAMETERS
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[_lists.OperationList]:
+        return _lists.OperationList
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        rows = _lists.rows_of(self.model, _lists.chosen_database(request))
+        return _display.for_display(rows).defer("response_body", "response_headers", "notes")
+
+    def get_search_results(self, request: Any, queryset: Any, search_term: str) -> Any:
+        if search_term.strip():
+            queryset, request.searched_back_to = _lists.matching(
+                queryset, search_term, _lists.MAX_LISTED
+            )
+        return queryset, False
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        context = {
+            "title": str(self.opts.verbose_name_plural).capitalize(),
+            "matches_elsewhere": list(self._matches_elsewhere(request)),
+            "max_listed": _lists.MAX_LISTED,
+            **self.list_context(request),
+        }
+        return super().changelist_view(request, {**context, **(extra_context or {})})
 
     def list_context(self, request: HttpRequest) -> dict[str, Any]:
-        return {"backlogs": self.backlogs()}
+        return {}
 
-    def backlogs(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "database": _display.database(alias),
-                "url": self.list_url(alias, state=""),
-                "counts": _counts(alias),
-            }
+    def _matches_elsewhere(self, request: HttpRequest) -> Iterator[dict[str, Any]]:
+        if not (term := request.GET.get(SEARCH_VAR, "").strip()):
+            return
+        lists = {
+            (other, alias): _lists.rows_of(model, alias)
+            for model in (Reservation, CommandReceipt, Reconciliation)
+            if (other := self.visible_admin(request, model))
             for alias in _settings.databases()
+        }
+        here = self, _lists.chosen_database(request)
+        found = [each for each, rows in lists.items() if _lists.matching_id(rows, term, 1).exists()]
+        found = found or [
+            each
+            for each, rows in lists.items()
+            if each != here and _lists.matching(rows, term, 1).rows.exists()
         ]
+        for other, alias in found:
+            if (other, alias) != here:
+                yield {
+                    "name": other.opts.verbose_name_plural,
+                    "database": _display.database(alias),
+                    "url": other.list_url(alias, q=term),
+                }
+
+    @admin.display(description=_("key"))
+    def key_and_endpoint(self, row: Any) -> str:
+        key, endpoint = Truncator(row.key).chars(40), Truncator(_display.endpoint(row)).chars(70)
+        return format_html("<code>{}</code> <small>{}</small>", key, endpoint)
+
+    # One operation
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
+        if request.method == "POST" or not self.has_view_permission(request):
+            raise PermissionDenied
+        if (operation := self.get_object(request, object_id)) is None:
+            say(request, object_id)
+            return self.redirect(request, self.list_url())
+        response = _display.read(operation) if self.may(request, "view_response") else None
+        can_erase = is_erasable(operation) and self.may(request, "erase_response")
+        return self.page(
+            request,
+            self.detail_template,
+            operation._state.db,
+            title=_display.kind(operation) or str(self.opts.verbose_name).capitalize(),
+            operation=operation,
+            database=_display.database(operation._state.db),
+            caller=_display.caller(operation.actor),
+            notes=_display.notes(operation),
+            has_body=operation.response_body is not None,
+            stored=response and _display.stored(response),
+            why_unreadable=_display.why_unreadable(operation),
+            body_url=self.url_of(operation, "body"),
+            erase_url=can_erase and self.keeping_filters(request, self.url_of(operation, "erase")),
+            **self.detail_context(request, operation),
+        )
 
     def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
-        context = super().detail_context(request, operation)
-        # An operation's page settles the step that is in its way.
-        step = context["step_in_the_way"] = _steps.in_the_way(operation)
-        context["can_be_settled"] = _display.can_be_settled(step or operation)
-        if self.has_reconcile_permission(request):
-            attempt = _attempts.name_of(step or operation)
-            context["release_url"] = self.keeping_filters(
-                request, f"{self.url('release')}?id={attempt}"
-            )
-            context["complete_url"] = self.keeping_filters(request, self.url("complete", attempt))
-        return context
+        return {}
 
-    def action_checkbox(self, obj: Any) -> SafeString:
-        # Django's holds the primary key, which every attempt at a key shares.
-        label = _("Select %(key)s") % {"key": obj.key}
-        box = forms.CheckboxInput({"class": "action-select", "aria-label": label}, lambda _: False)
-        return box.render(ACTION_CHECKBOX_NAME, _attempts.name_of(obj))
+    def history_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
+        """Django's log has nothing on these rows, and a record's own page has its history."""
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        return self.back_to(request, object_id)
 
-    def response_action(
-        self, request: HttpRequest, queryset: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if request.POST.get("action") == "release_selected":
-            return self.release_selected(request, queryset.none())
-        return super().response_action(request, queryset, *args, **kwargs)
-
-    @admin.action(description=_("Release: these did not happen"), permissions=["reconcile"])
-    def release_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
-        """Goes by the ticks. The queryset is the list as it is now, which nobody has seen."""
-        self.require(request, "reconcile")
-        if request.POST.get("select_across") == "1":
-            message = _("Only the rows that you were shown are selected.")
-            self.message_user(request, message, messages.WARNING)
-        return _settling.release(self, request, request.POST.getlist(ACTION_CHECKBOX_NAME))
+    def body_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        self.require(request, "view_response")
+        operation = self.get_object(request, object_id)
+        if not (response := operation and _display.read(operation)):
+            raise Http404
+        # Never under its own type: a stored page would run its scripts in the admin's origin.
+        headers = {
+            "Content-Type": "application/octet-stream",
+            "Content-Disposition": content_disposition_header(True, f"{operation.command_id}.body"),
+            "X-Content-Type-Options": "nosniff",
+        }
+        return HttpResponse(response.body, headers=headers)
 
 
-def _counts(alias: str) -> _Backlog | None:
-    try:
-        return _backlog([alias])
-    except DatabaseError:
-        return None  # One shard that is down must not take the admin's front page with it.
+class ReconciliationAdmin(OperationAdmin):
+    id_field = "id"
+    detail_template = "audit_entry"
+    list_display = ("time", "action_and_operator", "key_and_endpoint", "short_note")
+    list_filter = (
+        _lists.DatabaseFilter,
+        _lists.ActionFilter,
+        _lists.OperatorFilter,
+        ("created_at", _lists.DateFilter),
+    )
+    change_list_template = "django_idempotency/audit_list.html"
+    search_help_text = _(
+        "A whole key, command id, request id, caller, path or function name, or part of a note."
+    )
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[_lists.AuditList]:
+        return _lists.AuditList
+
+    def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
+        record = self.record_with_key_of(operation)
+        return {"record": record, "record_url": record and self.link_to(request, record)}
+
+    @admin.display(description=_("time"))
+    def time(self, entry: Any) -> str:
+        return _display.time(entry.created_at)
+
+    @admin.display(description=_("action"))
+    def action_and_operator(self, entry: Any) -> str:
+        return format_html("{} <small>{}</small>", entry.get_action_display(), entry.operator)
+
+    @admin.display(description=_("note"))
+    def short_note(self, entry: Any) -> str:
+        return Truncator(entry.note).chars(80)

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from django.contrib import messages
+from django import forms
+from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
-from django.utils.translation import gettext as _
+from django.urls import URLPattern
+from django.utils.safestring import SafeString
+from django.utils.text import Truncator
+from django.utils.timesince import timesince
+from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from .. import reconciliation
-from . import _attempts, _display, _steps, _stored, _too_late
+from .. import _settings, reconciliation
+from ..maintenance import _Backlog, _backlog
+from ..models import Reconciliation
+from . import _base, _display, _lists, _records
+from ._base import ConsoleAdmin
 from ._forms import (
     CompletionForm,
     NoteForm,
@@ -21,10 +31,7 @@ from ._forms import (
     posted,
     posted_note,
 )
-from ._too_late import Action
-
-if TYPE_CHECKING:
-    from ._pages import ConsoleAdmin
+from ._records import Action, OperationAdmin
 
 _MAX_RELEASED = 100
 _USUAL_STATUS = {"POST": 201, "DELETE": 204}
@@ -51,7 +58,7 @@ def release(
     if waiting and not form.is_valid():
         for name in attempts:
             if name not in waiting:
-                _too_late.say(request, name, alone=False)
+                _records.say(request, name, alone=False)
         return _ask_to_release(console, request, form, waiting)
 
     released = [name for name in attempts if _is_released(request, name, waiting.get(name), form)]
@@ -64,7 +71,7 @@ def release(
         messages.success(request, done % {"count": len(released)})
     for name in attempts:
         if name not in released:
-            _too_late.say(request, name, alone=not released)
+            _records.say(request, name, alone=not released)
     if len(reservations) == 1 and (reservations[0].operation_id or reservations[0].lease):
         return console.back_to(request, _operation_of(reservations[0]))
     alias = next((each._state.db for each in reservations), None)
@@ -86,7 +93,7 @@ def _operation_of(record: Any) -> str:
 def _ask_to_release(
     console: ConsoleAdmin, request: HttpRequest, form: NoteForm, waiting: dict[str, Any]
 ) -> HttpResponse:
-    attempts = [_attempts.name_of(each) for each in waiting.values()]
+    attempts = [_records.name_of(each) for each in waiting.values()]
     # With its one attempt in the address, the page can be opened again after a login.
     query = f"?id={attempts[0]}" if len(attempts) == 1 else ""
     action = console.keeping_filters(request, console.url("release") + query)
@@ -105,7 +112,7 @@ def _is_released(request: HttpRequest, attempt: str, reservation: Any, form: Not
             return True
         except reconciliation.StateChanged:
             pass
-    return bool(_too_late.just_done(request, attempt, Action.RELEASED, posted_note(request)))
+    return bool(_records.just_done(request, attempt, Action.RELEASED, posted_note(request)))
 
 
 def complete_view(console: ConsoleAdmin, request: HttpRequest, object_id: str) -> HttpResponse:
@@ -124,8 +131,8 @@ def complete_view(console: ConsoleAdmin, request: HttpRequest, object_id: str) -
         else:
             messages.success(request, _("Completed. A retry will get this result."))
     else:
-        _too_late.say(request, object_id)
-    seen = _operation_of(reservation) if reservation else _attempts.command_id_in(object_id)
+        _records.say(request, object_id)
+    seen = _operation_of(reservation) if reservation else _records.command_id_in(object_id)
     return console.back_to(request, seen)
 
 
@@ -143,14 +150,137 @@ def _is_completed(
             return True
         except reconciliation.StateChanged:
             pass
-    entry = _too_late.just_done(request, attempt, Action.COMPLETED, form.cleaned_data["note"])
-    return bool(entry) and _stored.read(entry) == form.response
+    entry = _records.just_done(request, attempt, Action.COMPLETED, form.cleaned_data["note"])
+    return bool(entry) and _display.read(entry) == form.response
 
 
 def _waiting(console: ConsoleAdmin, request: HttpRequest, attempt: str) -> Any:
     """The reservation, if this attempt still has the key and awaits a decision."""
-    reservation = console.get_object(request, _attempts.command_id_in(attempt))
-    if not (reservation and _attempts.is_current(reservation, attempt)):
+    reservation = console.get_object(request, _records.command_id_in(attempt))
+    if not (reservation and _records.is_current(reservation, attempt)):
         return None
-    is_ready = _display.can_be_settled(reservation) and not _steps.in_the_way(reservation)
+    is_ready = _display.can_be_settled(reservation) and not _base.in_the_way(reservation)
     return reservation if is_ready else None
+
+
+class RecordAdmin(OperationAdmin):
+    # Not the primary key: a freed key that is claimed again is another operation.
+    id_field = "command_id"
+    detail_template = "record"
+    list_display = ("key_and_endpoint", "state_badge", "age", "caller")
+
+    @admin.display(description=_("state"))
+    def state_badge(self, record: Any) -> str:
+        return _display.badge(record)
+
+    @admin.display(description=_("age"))
+    def age(self, record: Any) -> str:
+        return timesince(record.created_at, record.now, depth=1)
+
+    @admin.display(description=_("caller"))
+    def caller(self, record: Any) -> str:
+        return Truncator(_display.caller(record.actor)).chars(60)
+
+    def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
+        return {
+            "condition": _display.condition(operation),
+            "badge": _display.badge(operation),
+            "history": self._history(request, operation),
+            "steps": _base.listed(self, request, operation),
+            "owner": (owner := operation.operation),
+            "owner_url": owner and self.link_to(request, owner),
+        }
+
+    def _history(self, request: HttpRequest, record: Any) -> list[tuple[Any, str]]:
+        if not self.may(request, "view_reconciliation"):
+            return []
+        trail = Reconciliation.objects.using(record._state.db).filter(digest=record.digest)
+        entries = trail.order_by("created_at").defer("response_body")
+        return [(entry, self.link_to(request, entry)) for entry in entries]
+
+
+class CommandReceiptAdmin(RecordAdmin):
+    list_filter = (
+        _lists.DatabaseFilter,
+        _lists.ReceiptStateFilter,
+        ("created_at", _lists.DateFilter),
+    )
+
+
+class ReservationAdmin(RecordAdmin):
+    list_filter = (
+        _lists.DatabaseFilter,
+        _lists.ReservationStateFilter,
+        ("created_at", _lists.DateFilter),
+    )
+    actions = ("release_selected",)
+
+    def __init__(self, model: Any, admin_site: admin.AdminSite) -> None:
+        super().__init__(model, admin_site)
+        # It extends the usual front page, so a project's own "admin/index.html" still applies.
+        admin_site.index_template = admin_site.index_template or "django_idempotency/index.html"
+
+    def has_reconcile_permission(self, request: HttpRequest) -> bool:
+        return self.may(request, "reconcile")
+
+    def own_urls(self) -> list[URLPattern]:
+        return [
+            self.route("release/", "release", release_view),
+            self.route("<object_id>/complete/", "complete", complete_view),
+            *super().own_urls(),
+        ]
+
+    def list_context(self, request: HttpRequest) -> dict[str, Any]:
+        return {"backlogs": self.backlogs()}
+
+    def backlogs(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "database": _display.database(alias),
+                "url": self.list_url(alias, state=""),
+                "counts": _counts(alias),
+            }
+            for alias in _settings.databases()
+        ]
+
+    def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
+        context = super().detail_context(request, operation)
+        # An operation's page settles the step that is in its way.
+        step = context["step_in_the_way"] = _base.in_the_way(operation)
+        context["can_be_settled"] = _display.can_be_settled(step or operation)
+        if self.has_reconcile_permission(request):
+            attempt = _records.name_of(step or operation)
+            context["release_url"] = self.keeping_filters(
+                request, f"{self.url('release')}?id={attempt}"
+            )
+            context["complete_url"] = self.keeping_filters(request, self.url("complete", attempt))
+        return context
+
+    def action_checkbox(self, obj: Any) -> SafeString:
+        # Django's holds the primary key, which every attempt at a key shares.
+        label = _("Select %(key)s") % {"key": obj.key}
+        box = forms.CheckboxInput({"class": "action-select", "aria-label": label}, lambda _: False)
+        return box.render(ACTION_CHECKBOX_NAME, _records.name_of(obj))
+
+    def response_action(
+        self, request: HttpRequest, queryset: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if request.POST.get("action") == "release_selected":
+            return self.release_selected(request, queryset.none())
+        return super().response_action(request, queryset, *args, **kwargs)
+
+    @admin.action(description=_("Release: these did not happen"), permissions=["reconcile"])
+    def release_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
+        """Goes by the ticks. The queryset is the list as it is now, which nobody has seen."""
+        self.require(request, "reconcile")
+        if request.POST.get("select_across") == "1":
+            message = _("Only the rows that you were shown are selected.")
+            self.message_user(request, message, messages.WARNING)
+        return release(self, request, request.POST.getlist(ACTION_CHECKBOX_NAME))
+
+
+def _counts(alias: str) -> _Backlog | None:
+    try:
+        return _backlog([alias])
+    except DatabaseError:
+        return None  # One shard that is down must not take the admin's front page with it.

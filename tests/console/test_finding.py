@@ -11,7 +11,7 @@ from django.db.models.expressions import RawSQL
 from model_bakery import baker
 
 from django_idempotency import once, reconciliation
-from django_idempotency.admin import _lists, _records, _search
+from django_idempotency.admin import _lists, _settling
 from django_idempotency.models import Reconciliation, Record, Reservation
 from tests.support.api import KEY, let_time_pass
 from tests.support.console import (
@@ -124,7 +124,7 @@ def entries(day, count=1, **fields):
 
 
 def test_a_search_without_an_index_goes_back_a_stretch_at_a_time(operator, monkeypatch):
-    monkeypatch.setattr(_search, "STRETCH", 2)
+    monkeypatch.setattr(_lists, "STRETCH", 2)
     for day in range(1, 6):
         entries(day, key=f"k{day}", note="ticket 7" if day in (1, 3) else "")
     page = operator.get(AUDIT, {"q": "ticket 7"})
@@ -214,7 +214,7 @@ def test_the_front_page_shows_how_many_wait(make_stuck, operator, page, monkeypa
     make_stuck()
     assert "<b>1</b> Indeterminate" in text(operator.get(page))
     assert "Indeterminate" not in text(staff("lim", "view_commandreceipt").get(page))
-    monkeypatch.setattr(_records, "_backlog", down)
+    monkeypatch.setattr(_settling, "_backlog", down)
     assert "could not be counted" in text(operator.get(page))
 
 
