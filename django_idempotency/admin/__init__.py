@@ -1,7 +1,5 @@
 """The reconciliation console."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from django.apps import AppConfig, apps
@@ -14,8 +12,8 @@ from django.utils import translation
 from django.utils.translation import gettext_noop
 
 from ..models import CommandReceipt, Reconciliation, Reservation
-from ._records import ReconciliationAdmin
-from ._settling import CommandReceiptAdmin, ReservationAdmin
+from ._records import CommandReceiptAdmin, ReconciliationAdmin
+from ._settling import ReservationAdmin
 
 _NAMES = (
     gettext_noop("Can view reservation"),

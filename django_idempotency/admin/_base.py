@@ -1,111 +1,61 @@
-"""What every page of the console needs: permissions, addresses and a frame."""
+"""What every admin of the console shares, whatever its model."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from functools import partial, wraps
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from functools import wraps
+from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-from django import forms
 from django.contrib import admin, messages
-from django.contrib.auth.views import redirect_to_login
-from django.core.exceptions import PermissionDenied
+from django.contrib.admin.views.main import SEARCH_VAR
+from django.core.exceptions import PermissionDenied, ValidationError
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
-from django.utils.encoding import escape_uri_path
 from django.utils.translation import gettext as _
 
 from .. import _settings
-from .._http import keys
-from ..models import UNRESOLVED, CommandReceipt, Kind, Mode, Reconciliation, Record, Reservation
-from . import _display
+from . import _lists
 
-_MARK = "session_ended"
-
-
-def telling_of_lost_forms(site: admin.AdminSite, view: Callable[..., Any]) -> Callable[..., Any]:
-    """Leave a mark in the address that the login returns to, and explain it there."""
-
-    @wraps(view)
-    def wrapper(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        path, query = escape_uri_path(request.path), request.GET.copy()
-        logged_in = site.has_permission(request)
-        if request.method == "POST" and not logged_in:
-            query[_MARK] = "1"
-            login_url = reverse("admin:login", current_app=site.name)
-            return redirect_to_login(f"{path}?{query.urlencode()}", login_url)
-        if logged_in and query.pop(_MARK, False):
-            message = _("Your session had ended, so nothing was changed. Please do it again.")
-            messages.error(request, message)
-            return HttpResponseRedirect(f"{path}?{query.urlencode()}")
-        return view(request, *args, **kwargs)
-
-    return wrapper
-
-
-class Step(NamedTuple):
-    name: str
-    is_waived: bool
-    # A step that was released, or that had no effect, has left only its name.
-    record: Any = None
-    url: str = ""
-
-    @property
-    def needs_a_person(self) -> bool:
-        return bool(self.record) and _display.condition(self.record) in _display.WAITING
-
-    @property
-    def shown(self) -> dict[str, Any]:
-        return _display.subject(self.record) if self.record else {}
-
-
-def listed(console: ConsoleAdmin, request: HttpRequest, operation: Any) -> list[Step]:
-    """In the order in which they began."""
-    if not isinstance(operation, Record):
-        return []
-    found = {each.step_name: each for each in _records(operation)}
-    waived = operation.waived_steps or ()
-    return [
-        Step(name, name in waived, record, console.link_to(request, record) if record else "")
-        for name in operation.step_names or ()
-        for record in [found.get(name)]
-    ]
-
-
-def in_the_way(operation: Any) -> Any:
-    """The step that has to end, or be settled, before anyone decides about its operation."""
-    unresolved = (each for each in _records(operation) if each.state in UNRESOLVED)
-    # A resumable step that may still be resumed goes wherever its operation goes.
-    return next(
-        (each for each in unresolved if not (each.resume_until and each.resume_until > each.now)),
-        None,
-    )
-
-
-def _records(operation: Any) -> Any:
-    if not operation.step_names:
-        return ()
-    return _display.for_display(operation.steps).defer("response_body")
+_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
 
 class ConsoleAdmin(admin.ModelAdmin):
-    id_field: str
+    """Lists and shows the rows of every database, and never adds, edits or deletes one.
+
+    The model needs an index on `created_at`.
+    """
+
+    # A subclass has these methods: what a search finds by an index, what it finds among recent
+    # rows, and the page of one row.
+    is_named: Callable[..., Q]
+    is_described_by: Callable[..., Q]
+    detail_view: Callable[..., HttpResponse]
+
+    id_field = "pk"
+    # Each is served by the method NAME_view.
+    routes: dict[str, str] = {}
+    # Django allows any column in the query string, which would let a viewer probe bodies.
+    filter_parameters: tuple[str, ...] = ()
+
+    change_list_template = "django_idempotency/list.html"
+    search_fields = ("pk",)  # Only so that Django shows the box.
+    show_full_result_count = False
+    show_facets = admin.ShowFacets.NEVER
+    list_max_show_all = 0
+    sortable_by = ()
 
     class Media:
         css = {"all": ["django_idempotency/admin.css"]}
 
     # Permissions
 
-    def has_add_permission(self, request: HttpRequest) -> bool:
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
+    has_change_permission = has_delete_permission = has_add_permission
 
     def may(self, request: Any, codename: str) -> bool:
         permitted = request.user.has_perm(f"django_idempotency.{codename}")
@@ -120,106 +70,139 @@ class ConsoleAdmin(admin.ModelAdmin):
         actions = super().get_actions(request)
         return {name: action for name, action in actions.items() if name in (self.actions or ())}
 
-    def visible_admin(self, request: HttpRequest, model: Any) -> Any:
-        if not self.admin_site.is_registered(model):
-            return None
-        other = self.admin_site.get_model_admin(model)
-        return other if other.has_view_permission(request) else None
+    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
+        return lookup in ("database", *_lists.TIMES, *self.filter_parameters) and "\0" not in value
 
-    # Rows
+    def visible_admins(self, request: HttpRequest) -> list["ConsoleAdmin"]:
+        site, models = self.admin_site, self.opts.app_config.get_models()
+        ours = [site.get_model_admin(model) for model in models if site.is_registered(model)]
+        return [a for a in ours if isinstance(a, ConsoleAdmin) and a.has_view_permission(request)]
+
+    # The list
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[_lists.CappedList]:
+        return _lists.CappedList
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        return self.model.objects.using(_lists.DatabaseFilter.chosen(request))
+
+    def for_list(self, rows: Any) -> Any:
+        return rows
+
+    def get_search_results(self, request: Any, queryset: Any, search_term: str) -> Any:
+        return queryset, False  # The list calls search().
+
+    def search(self, rows: Any, term: str) -> tuple[list[Any], datetime | None]:
+        """Querysets that together hold the matches, and how far back they go."""
+        if (named := self._named(rows, term)).exists():
+            return [named], None
+        recent, back_to = _lists.recent(rows)
+        return _lists.in_index_order(recent.filter(self.is_described_by(_bare(term)))), back_to
+
+    def _named(self, rows: Any, term: str) -> Any:
+        is_named = self.is_named(_bare(term)) | self.is_named(term.strip())  # Keys may have quotes.
+        # Apart from the list's own conditions, whose index SQLite would prefer.
+        named: Any = QuerySet(rows.model, using=rows.db).filter(is_named)
+        return rows.filter(pk__in=list(named.values_list("pk", flat=True)[: _lists.STRETCH]))
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        context: dict[str, Any] = {"title": str(self.opts.verbose_name_plural).capitalize()}
+        if (term := request.GET.get(SEARCH_VAR, "")).strip() and "\0" not in term:
+            context["elsewhere"] = list(self._matches_elsewhere(request, term))
+        return super().changelist_view(request, context | (extra_context or {}))
+
+    def _matches_elsewhere(self, request: HttpRequest, term: str) -> Iterator[tuple[str, str]]:
+        here = self.get_queryset(request)
+        is_id = self._named(here, term).exists()
+        for other in self.visible_admins(request):
+            for alias in _settings.databases():
+                rows = other.model.objects.using(alias)
+                if (other, alias) == (self, here.db):
+                    continue
+                parts = [other._named(rows, term)] if is_id else other.search(rows, term)[0]
+                if any(part.exists() for part in parts):
+                    name = f"{other.opts.verbose_name_plural}"
+                    name += f" ({alias})" if database(alias) else ""
+                    yield name, other.list_url(None, alias, q=term)
+
+    # One row
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
-        if keys.fits(object_id, keys.ANY_UUID):
+        with suppress(ValidationError, ValueError):
             for alias in _settings.databases():
-                rows = _display.for_display(self.model.objects.using(alias))
-                for operation in rows.filter(**{self.id_field: object_id}):
-                    return operation
+                rows = self.for_list(self.model.objects.using(alias)).defer(None)
+                for row in rows.filter(**{self.id_field: object_id}):
+                    return row
         return None
 
-    def record_with_key_of(self, row: Any) -> Any:
-        """The record that has the row's key now, whichever attempt it belongs to."""
-        records = _display.for_display(Record.objects.using(row._state.db))
-        return records.filter(digest=row.digest).defer("response_body").first()
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
+        if request.method == "POST" or not self.has_view_permission(request):
+            raise PermissionDenied
+        return self.detail_view(request, object_id)
 
-    # Pages
+    # Django's log has nothing on these rows.
+    history_view = change_view
 
     def page(self, request: HttpRequest, template: str, alias: str, **context: Any) -> HttpResponse:
         request.current_app = self.admin_site.name
-        list_url = self.keeping_filters(request, self.list_url(alias))
-        common = {"opts": self.opts, "media": self.media, "list_url": list_url}
-        context = {**self.admin_site.each_context(request), **common, **context}
+        frame = {"opts": self.opts, "media": self.media, "list_url": self.list_url(request, alias)}
+        context = self.admin_site.each_context(request) | frame | context
         return TemplateResponse(request, f"django_idempotency/{template}.html", context)
-
-    def confirmation(
-        self,
-        request: HttpRequest,
-        template: str,
-        title: str,
-        form: forms.Form,
-        operations: Sequence[Any],
-        **context: Any,
-    ) -> HttpResponse:
-        alias = operations[0]._state.db
-        back_url = self.url_of(operations[0]) if len(operations) == 1 else self.list_url(alias)
-        context.update(
-            title=title,
-            form=form,
-            operations=operations,
-            subjects=[_display.subject(each) for each in operations],
-            steps=listed(self, request, operations[0]) if len(operations) == 1 else [],
-            back_url=self.keeping_filters(request, back_url),
-        )
-        return self.page(request, template, alias, **context)
-
-    def redirect(self, request: HttpRequest, url: str) -> HttpResponse:
-        return HttpResponseRedirect(self.keeping_filters(request, url))
 
     def back_to(self, request: HttpRequest, object_id: str) -> HttpResponse:
         """To the row's page, or to the list if the row is gone."""
         row = self.get_object(request, object_id)
-        return self.redirect(request, self.url_of(row) if row else self.list_url())
+        return HttpResponseRedirect(self.url_of(request, row) if row else self.list_url(request))
 
     # Addresses
 
-    def route(self, pattern: str, name: str, view: Callable[..., HttpResponse]) -> URLPattern:
-        protected = self.admin_site.admin_view(partial(view, self))
-        return path(pattern, protected, name=self._url_name(name))
+    def get_urls(self) -> list[URLPattern]:
+        protect, prefix = self.admin_site.admin_view, f"django_idempotency_{self.opts.model_name}"
+        patterns = [
+            path(route, protect(getattr(self, f"{name}_view")), name=f"{prefix}_{name}")
+            for name, route in self.routes.items()
+        ] + super().get_urls()
+        for each in patterns:
+            each.callback = self._telling_of_lost_forms(each.callback)
+        return patterns
 
-    def url(self, name: str, *args: object) -> str:
-        return reverse(f"admin:{self._url_name(name)}", args=args, current_app=self.admin_site.name)
+    def _telling_of_lost_forms(self, view: Callable[..., Any]) -> Callable[..., Any]:
+        """Django answers a form from an ended session with its login page, and forgets the form."""
 
-    def url_of(self, operation: Any, name: str = "change") -> str:
-        return self.url(name, getattr(operation, self.id_field))
+        @wraps(view)
+        def wrapper(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+            if request.method == "POST" and not self.admin_site.has_permission(request):
+                message = _("Your session had ended, so nothing was changed. Please do it again.")
+                messages.error(request, message, fail_silently=True)
+            return view(request, *args, **kwargs)
 
-    def link_to(self, request: HttpRequest, row: Any) -> str:
-        """The page of any record or audit entry, or nothing if this operator may not see it."""
-        for model in _lists_with(row):
-            if other := self.visible_admin(request, model):
-                return other.url_of(row)
-        return ""
+        return wrapper
 
-    def list_url(self, alias: str | None = None, **query: str) -> str:
-        if alias and _display.database(alias):
-            query["database"] = alias
-        return self.url("changelist") + (f"?{urlencode(query)}" if query else "")
-
-    def keeping_filters(self, request: HttpRequest, url: str) -> str:
-        """The address, with the filters and search of the list that the operator came from."""
+    def url(self, request: HttpRequest | None, name: str, *args: object, **query: str) -> str:
+        """With the filters and search of the list that the request came from."""
         # Django's add_preserved_filters() does not know the list's address when it has a query.
-        address, _mark, own = url.partition("?")
-        kept = dict(parse_qsl(self.get_preserved_filters(request)))
-        if address == self.url("changelist"):
+        kept = dict(parse_qsl(self.get_preserved_filters(request))) if request else {}
+        if name == "changelist":
             kept = dict(parse_qsl(kept.get("_changelist_filters", "")))
-        query = urlencode(kept | dict(parse_qsl(own)))
-        return f"{address}?{query}" if query else address
+        name = f"admin:django_idempotency_{self.opts.model_name}_{name}"
+        address = reverse(name, args=args, current_app=self.admin_site.name)
+        return f"{address}?{urlencode(kept | query)}".removesuffix("?")
 
-    def _url_name(self, name: str) -> str:
-        return f"{self.opts.app_label}_{self.opts.model_name}_{name}"
+    def url_of(self, request: HttpRequest | None, row: Any, name: str = "change") -> str:
+        return self.url(request, name, getattr(row, self.id_field))
+
+    def list_url(self, request: HttpRequest | None, alias: str = "", **query: str) -> str:
+        if database(alias):
+            query["database"] = alias
+        return self.url(request, "changelist", **query)
 
 
-def _lists_with(row: Any) -> list[Any]:
-    if not isinstance(row, Record):
-        return [Reconciliation]
-    if row.mode != Mode.RECEIPT:
-        return [Reservation]
-    return [CommandReceipt] if row.kind == Kind.REQUEST else [Reservation, CommandReceipt]
+def database(alias: str) -> str:
+    """It is named only where there is more than one."""
+    return alias if len(_settings.databases()) > 1 else ""
+
+
+def _bare(term: str) -> str:
+    return term.strip().strip(_QUOTES).strip() or term

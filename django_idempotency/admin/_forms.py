@@ -12,8 +12,9 @@ from django.utils.translation import gettext_lazy as _
 
 from .. import _settings
 from .._engine import values
+from .._engine.attempt import Result
 from .._http.given_response import InvalidResponse, given_response
-from ._display import Response
+from ._display import condition
 
 _BODILESS = (204, 205, 304)
 # What the readers of typed values raise, between them.
@@ -24,8 +25,19 @@ def posted(request: HttpRequest) -> Any:
     return request.POST if request.method == "POST" else None
 
 
-def posted_note(request: HttpRequest) -> str:
-    return _Lines().to_python(request.POST.get("note"))
+def release_form(data: Any, records: list[Any]) -> NoteForm:
+    if "abandoned" in map(condition, records):
+        return StoppedWorkerForm(data)
+    if len(records) == 1 and records[0].resume_within:
+        return ResumeForm(data, records[0])
+    return NoteForm(data)
+
+
+def completion_form(data: Any, record: Any) -> CompletionForm:
+    if not record.method:
+        return ResultForm(data)
+    status = {"POST": 201, "DELETE": 204}.get(record.method, 200)
+    return ResponseForm(data, initial={"status": status, "object_hidden": status == 204})
 
 
 class _Lines(forms.CharField):
@@ -76,16 +88,13 @@ class ResumeForm(NoteForm):
 class CompletionForm(NoteForm):
     """What it would store is shown first, and saved only when it is sent again unchanged."""
 
-    response: Response
-
-    def arguments(self) -> dict[str, Any]:
-        return self.cleaned_data
+    stored: Result
 
     def checksum(self) -> str:
         """Names the response in the preview, so that an edit after it is previewed too."""
-        return sha256(repr(self.response).encode()).hexdigest()
+        return sha256(repr(self.stored).encode()).hexdigest()
 
-    def is_confirmed(self) -> bool:
+    def was_previewed(self) -> bool:
         # Our page always sends the field. A script that posts without it has nothing to look at.
         return self.data.get("previewed", self.checksum()) == self.checksum()
 
@@ -115,7 +124,7 @@ class ResultForm(CompletionForm):
             raise forms.ValidationError(message) from error
         if len(body) > _settings.max_response_bytes():
             raise forms.ValidationError(_("The result is larger than a stored one may be."))
-        self.response = Response(None, {}, body)  # type: ignore[arg-type]
+        self.stored = Result(None, "", body)
         return result
 
 
@@ -171,14 +180,10 @@ class ResponseForm(CompletionForm):
         if not all(part in data for part in parts):
             return data
         try:
-            _status, headers, body = given_response(*(data[part] for part in parts))
+            self.stored = given_response(*(data[part] for part in parts))
         except InvalidResponse as error:
             self.add_error(error.part, str(error))
             return data
-        self.response = Response(data["status"], json.loads(headers), body or b"")
-        if not (body or data["no_body"] or data["status"] in _BODILESS):
+        if not (data.pop("no_body") or self.stored.body or data["status"] in _BODILESS):
             self.add_error("no_body", _("The body is empty. Write one, or tick this box."))
         return data
-
-    def arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in self.cleaned_data.items() if name != "no_body"}

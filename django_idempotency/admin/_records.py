@@ -1,357 +1,206 @@
 """Showing and erasing records and audit entries."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
+from uuid import UUID
 
 from django.contrib import admin, messages
-from django.contrib.admin.views.main import SEARCH_VAR
-from django.core.exceptions import PermissionDenied
+from django.db.models import Q
 from django.http import Http404, HttpRequest, HttpResponse
-from django.urls import URLPattern
 from django.utils.html import format_html
-from django.utils.http import content_disposition_header
 from django.utils.text import Truncator
+from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
 
-from .. import _settings, reconciliation
-from .._http import keys
+from .. import _ids, _settings, reconciliation
 from .._text import storable
-from ..models import FINISHED, CommandReceipt, Reconciliation, Record, Reservation, State, UtcNow
-from . import _base, _display, _lists
-from ._base import ConsoleAdmin
-from ._forms import NoteForm, posted, posted_note
-
-
-def name_of(record: Any) -> str:
-    """A freed key gets a new command id. A resumable record keeps its own, so it adds its token.
-
-    The name also says how far its worker had got. One that has reported back or begun a step since
-    was alive while the operator looked for its effect.
-    """
-    token = f".{record.lease}.{len(record.step_names or ())}" if record.lease else ""
-    return f"{record.command_id}{token}" + (".running" if record.state == State.RUNNING else "")
-
-
-def command_id_in(name: str) -> str:
-    return name.partition(".")[0]
-
-
-def is_current(record: Any, name: str) -> bool:
-    is_only_attempt = not record.lease and name.lower() == str(record.command_id)
-    return is_only_attempt or name.lower() == name_of(record)
-
+from ..models import FINISHED, CommandReceipt, Kind, Mode, Reconciliation, Record, Reservation
+from . import _display, _lists
+from ._base import ConsoleAdmin, database
+from ._forms import NoteForm, posted
 
 Action = Reconciliation.Action
-SETTLING = (Action.RELEASED, Action.COMPLETED)
-_DOUBLE_CLICK = timedelta(minutes=1)
 
 
-def just_done(request: Any, attempt: str, action: str, note: str) -> Any:
-    """The entry that this very form wrote a moment ago, if it was sent twice."""
-    own = {"action": action, "operator": request.user.get_username(), "note": storable(note)}
-    recent = _rows(Reconciliation, attempt, created_at__gte=UtcNow() - _DOUBLE_CLICK, **own)
-    return next(filter(_still_stands, recent), None)
+class KeyAdmin(ConsoleAdmin):
+    """For rows that have a key, a caller and perhaps a response."""
 
-
-def say(
-    request: Any, attempt: str, *, actions: Sequence[str] = SETTLING, alone: bool = True
-) -> None:
-    """`alone` is false where the action goes ahead for other rows."""
-    message = _("Nothing was changed: %(reason)s") if alone else _("Left out: %(reason)s")
-    messages.warning(request, message % {"reason": _reason(attempt, actions)})
-
-
-def _reason(attempt: str, actions: Sequence[str]) -> str:
-    if entry := next(
-        filter(_still_stands, _rows(Reconciliation, attempt, action__in=actions)), None
-    ):
-        if entry.action == Action.ERASED:
-            message = _("%(who)s already erased the response of %(key)s, at %(time)s.")
-        else:
-            message = _("%(who)s already settled %(key)s (%(action)s), at %(time)s.")
-        return message % {
-            "who": entry.operator or _("the reconciler"),
-            "key": entry.key,
-            "action": entry.get_action_display().lower(),
-            "time": _display.time(entry.created_at),
-        }
-    if (record := next(_rows(Record, attempt), None)) is None:
-        message = _("there is no record of %(id)s. Its worker freed the key, or it was purged.")
-        return message % {"id": Truncator(storable(attempt)).chars(40)}
-    if Action.ERASED in actions:
-        message = _("%(key)s has no response to erase.")
-    elif record.state in FINISHED and record.response_status:
-        message = _("the worker of %(key)s finished by itself, with status %(status)s.")
-    elif record.state in FINISHED:
-        message = _("the worker of %(key)s finished by itself.")
-    elif _display.condition(record) == "running":
-        message = _("%(key)s is still running.")
-    elif step := _base.in_the_way(record):
-        message = _("the step “%(step)s” of %(key)s has to end or be settled first.")
-        return message % {"step": step.step_name, "key": record.key}
-    elif not _display.can_be_settled(record):
-        message = _("%(key)s is a step that the next retry of its operation will resume.")
-    else:
-        message = _("%(key)s has changed since you saw it. Look at it again.")
-    return message % {"key": record.key, "status": record.response_status}
-
-
-def _still_stands(entry: Any) -> bool:
-    """A released resumable operation keeps its command id, and may have been tried again since."""
-    record = Record.objects.using(entry._state.db).filter(command_id=entry.command_id)
-    tried_since = record.filter(abandon_at__gt=entry.created_at)
-    return entry.action != Action.RELEASED or not tried_since.exists()
-
-
-def _rows(model: Any, attempt: str, **conditions: Any) -> Iterator[Any]:
-    command_id = command_id_in(attempt)
-    for alias in _settings.databases() if keys.fits(command_id, keys.ANY_UUID) else ():
-        rows = model.objects.using(alias).filter(command_id=command_id, **conditions)
-        yield from _display.for_display(rows).order_by("-created_at")[:1]
-
-
-def is_erasable(row: Any) -> bool:
-    """A step is erased only with its operation."""
-    if isinstance(row, Record) and (row.state not in FINISHED or row.operation_id):
-        return False
-    if row.response_body is not None or row.notes:
-        return True
-    if not getattr(row, "step_names", None):
-        return False
-    return row.steps.filter(state__in=FINISHED).exclude(response_body=None, notes={}).exists()
-
-
-def erase_view(console: ConsoleAdmin, request: HttpRequest, object_id: str) -> HttpResponse:
-    console.require(request, "erase_response")
-    if (row := console.get_object(request, object_id)) is None:
-        say(request, object_id, actions=[Action.ERASED])
-        return console.back_to(request, object_id)
-    form = NoteForm(posted(request))
-    record = console.record_with_key_of(row)
-    remains = _what_remains(console, request, row, record)
-    if is_erasable(row) and not form.is_valid():
-        is_used = record is not None and _display.condition(record) != "expired"
-        title = _("Erase the response") if row.method else _("Erase the result")
-        return console.confirmation(
-            request,
-            "erase",
-            title,
-            form,
-            [row],
-            remains=remains,
-            key_is_used=is_used,
-            record=record,
-        )
-    if _is_erased(request, row):
-        messages.success(
-            request, _("The response was erased.") if row.method else _("The result was erased.")
-        )
-        if remains:
-            messages.warning(request, remains)
-    else:
-        say(request, str(row.command_id), actions=[Action.ERASED])
-    return console.back_to(request, object_id)
-
-
-def _is_erased(request: HttpRequest, row: Any) -> bool:
-    note = posted_note(request)
-    if is_erasable(row):
-        try:
-            reconciliation.erase_response(row, by=request.user, note=note)
-            return True
-        except reconciliation.StateChanged:
-            pass
-    return bool(just_done(request, str(row.command_id), Action.ERASED, note))
-
-
-def _what_remains(console: ConsoleAdmin, request: HttpRequest, row: Any, record: Any) -> str:
-    if record is None:
-        return ""
-    label = _("Open the record")
-    if record.operation_id:
-        notice = _("What the step's own record stores stays until its operation is erased.")
-    elif record.command_id == row.command_id:
-        if record.state in FINISHED:
-            return ""
-        notice = _("The operation has not completed. What it and its steps store stays.")
-    elif _display.condition(record) == "expired":
-        label = _("Open the newer record")
-        notice = _("This key has a newer record. What that one stores stays until it is purged.")
-    else:
-        label = _("Open the newer record")
-        notice = _(
-            "This key has a newer record. What that one stores stays, and it answers retries."
-        )
-    if url := console.link_to(request, record):
-        return format_html('{} <a href="{}">{}</a>', notice, url, label)
-    return notice
-
-
-class OperationAdmin(ConsoleAdmin):
     detail_template: str
+    routes = {"erase": "<object_id>/erase/", "body": "<object_id>/body/"}
+    search_help_text = _("A whole key, command id, request id, caller, name or path. Case matters.")
 
-    change_list_template = "django_idempotency/list.html"
-    search_fields = ("key",)
-    search_help_text = _("A whole key, command id, request id, caller, path or function name.")
-    paginator = _lists.CappedPaginator
-    show_full_result_count = False
-    show_facets = admin.ShowFacets.NEVER
-    list_max_show_all = 0
-    sortable_by = ()
+    def for_list(self, rows: Any) -> Any:
+        return _display.annotated(rows).defer("response_body", "response_headers", "notes")
 
-    def get_urls(self) -> list[URLPattern]:
-        patterns = [*self.own_urls(), *super().get_urls()]
-        for each in patterns:
-            each.callback = _base.telling_of_lost_forms(self.admin_site, each.callback)
-        return patterns
+    def is_named(self, text: str) -> Q:
+        named = Q(key__in={text, _ids.normalised(text)}) | Q(request_id=text)
+        with suppress(ValueError):
+            named |= Q(command_id=UUID(text))
+        return named
 
-    def own_urls(self) -> list[URLPattern]:
-        return [
-            self.route("<object_id>/erase/", "erase", erase_view),
-            self.route("<object_id>/body/", "body", type(self).body_view),
-        ]
-
-    # The list
-
-    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
-        # Django allows any column in the query string, which would let a viewer probe bodies.
-        return lookup in _lists.PARAMETERS
-
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[_lists.OperationList]:
-        return _lists.OperationList
-
-    def get_queryset(self, request: HttpRequest) -> Any:
-        rows = _lists.rows_of(self.model, _lists.chosen_database(request))
-        return _display.for_display(rows).defer("response_body", "response_headers", "notes")
-
-    def get_search_results(self, request: Any, queryset: Any, search_term: str) -> Any:
-        if search_term.strip():
-            queryset, request.searched_back_to = _lists.matching(
-                queryset, search_term, _lists.MAX_LISTED
-            )
-        return queryset, False
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
-        context = {
-            "title": str(self.opts.verbose_name_plural).capitalize(),
-            "matches_elsewhere": list(self._matches_elsewhere(request)),
-            "max_listed": _lists.MAX_LISTED,
-            **self.list_context(request),
-        }
-        return super().changelist_view(request, {**context, **(extra_context or {})})
-
-    def list_context(self, request: HttpRequest) -> dict[str, Any]:
-        return {}
-
-    def _matches_elsewhere(self, request: HttpRequest) -> Iterator[dict[str, Any]]:
-        if not (term := request.GET.get(SEARCH_VAR, "").strip()):
-            return
-        lists = {
-            (other, alias): _lists.rows_of(model, alias)
-            for model in (Reservation, CommandReceipt, Reconciliation)
-            if (other := self.visible_admin(request, model))
-            for alias in _settings.databases()
-        }
-        here = self, _lists.chosen_database(request)
-        found = [each for each, rows in lists.items() if _lists.matching_id(rows, term, 1).exists()]
-        found = found or [
-            each
-            for each, rows in lists.items()
-            if each != here and _lists.matching(rows, term, 1).rows.exists()
-        ]
-        for other, alias in found:
-            if (other, alias) != here:
-                yield {
-                    "name": other.opts.verbose_name_plural,
-                    "database": _display.database(alias),
-                    "url": other.list_url(alias, q=term),
-                }
+    def is_described_by(self, text: str) -> Q:
+        caller = "anonymous" if text == str(_("anonymous")) else text
+        # A caller is stored as a name, and then perhaps a comma and the credential.
+        is_by = Q(actor=caller) | Q(actor__startswith=f"{caller},")
+        method, _space, path = text.partition(" ")
+        return is_by | Q(view_name=text) | Q(path=text) | Q(method=method, path=path)
 
     @admin.display(description=_("key"))
     def key_and_endpoint(self, row: Any) -> str:
         key, endpoint = Truncator(row.key).chars(40), Truncator(_display.endpoint(row)).chars(70)
         return format_html("<code>{}</code> <small>{}</small>", key, endpoint)
 
-    # One operation
+    def link_to(self, request: HttpRequest, row: Any) -> str:
+        """The page of any record or audit entry, or nothing if this operator may not see it."""
+        for other in self.visible_admins(request) if row else ():
+            if other.model in _lists_with(row):
+                return other.url_of(None, row)
+        return ""
 
-    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
-        if request.method == "POST" or not self.has_view_permission(request):
-            raise PermissionDenied
-        if (operation := self.get_object(request, object_id)) is None:
-            say(request, object_id)
-            return self.redirect(request, self.list_url())
-        response = _display.read(operation) if self.may(request, "view_response") else None
-        can_erase = is_erasable(operation) and self.may(request, "erase_response")
-        return self.page(
-            request,
-            self.detail_template,
-            operation._state.db,
-            title=_display.kind(operation) or str(self.opts.verbose_name).capitalize(),
-            operation=operation,
-            database=_display.database(operation._state.db),
-            caller=_display.caller(operation.actor),
-            notes=_display.notes(operation),
-            has_body=operation.response_body is not None,
-            stored=response and _display.stored(response),
-            why_unreadable=_display.why_unreadable(operation),
-            body_url=self.url_of(operation, "body"),
-            erase_url=can_erase and self.keeping_filters(request, self.url_of(operation, "erase")),
-            **self.detail_context(request, operation),
-        )
+    def detail_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        if (row := self.get_object(request, object_id)) is None:
+            return self.unchanged(request, object_id, who_settled(object_id) or gone(object_id))
+        result, why_unreadable = _display.read(row)
+        can_erase = _is_erasable(row) and self.may(request, "erase_response")
+        context = {
+            "title": str(self.opts.verbose_name).capitalize(),
+            "database": database(row._state.db),
+            "has_body": row.response_body is not None,
+            "stored": self.may(request, "view_response") and _display.shown(result),
+            "why_unreadable": why_unreadable,
+            "body_url": self.url_of(None, row, "body"),
+            "erase_url": can_erase and self.url_of(request, row, "erase"),
+        }
+        context |= _display.describe(row) | self.detail_context(request, row)
+        return self.page(request, self.detail_template, row._state.db, **context)
 
-    def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
-        return {}
+    def detail_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+        """The record that has the row's key now, whichever attempt it belongs to."""
+        record = self.for_list(Record.objects.using(row._state.db)).filter(pk=row.digest).first()
+        return {
+            "record": record,
+            "record_url": self.link_to(request, record),
+            "condition": record and _display.condition(record),
+        }
 
-    def history_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
-        """Django's log has nothing on these rows, and a record's own page has its history."""
-        if not self.has_view_permission(request):
-            raise PermissionDenied
+    def steps(self, request: HttpRequest, operation: Any) -> list[dict[str, Any]]:
+        """In the order in which they began. One that was released has left only its name."""
+        if not getattr(operation, "step_names", None):
+            return []
+        steps = {name: {"name": name} for name in operation.step_names}
+        for record in _display.annotated(operation.steps).defer("response_body"):
+            steps.setdefault(record.step_name, {"name": record.step_name}).update(
+                _display.describe(record),
+                url=self.link_to(request, record),
+                needs_a_person=_display.condition(record) in _display.WAITING,
+            )
+        return list(steps.values())
+
+    def confirmation(
+        self, request: HttpRequest, template: str, rows: Sequence[Any], **context: Any
+    ) -> HttpResponse:
+        context["subjects"] = [_display.describe(each) for each in rows]
+        if len(rows) == 1:
+            context |= {"row": rows[0], "back_url": self.url_of(request, rows[0])}
+            context["steps"] = self.steps(request, rows[0])
+        return self.page(request, template, rows[0]._state.db, **context)
+
+    def unchanged(self, request: HttpRequest, object_id: str, reason: str) -> HttpResponse:
+        messages.warning(request, _("Nothing was changed: %(reason)s") % {"reason": reason})
         return self.back_to(request, object_id)
 
     def body_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         self.require(request, "view_response")
-        operation = self.get_object(request, object_id)
-        if not (response := operation and _display.read(operation)):
+        row = self.get_object(request, object_id)
+        if not (result := row and _display.read(row)[0]):
             raise Http404
         # Never under its own type: a stored page would run its scripts in the admin's origin.
         headers = {
             "Content-Type": "application/octet-stream",
-            "Content-Disposition": content_disposition_header(True, f"{operation.command_id}.body"),
+            "Content-Disposition": f'attachment; filename="{row.command_id}.body"',
             "X-Content-Type-Options": "nosniff",
         }
-        return HttpResponse(response.body, headers=headers)
+        return HttpResponse(result.body, headers=headers)
+
+    def erase_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        self.require(request, "erase_response")
+        row, form = self.get_object(request, object_id), NoteForm(posted(request))
+        if row and _is_erasable(row):
+            if not form.is_valid():
+                title = _("Erase the response") if row.method else _("Erase the result")
+                context = KeyAdmin.detail_context(self, request, row)
+                return self.confirmation(request, "erase", [row], title=title, form=form, **context)
+            with suppress(reconciliation.StateChanged):
+                reconciliation.erase_response(row, by=request.user, **form.cleaned_data)
+                done = _("The response was erased.") if row.method else _("The result was erased.")
+                messages.success(request, done)
+                return self.back_to(request, object_id)
+        if row is None:
+            return self.unchanged(request, object_id, gone(object_id))
+        reason = who_settled(row.command_id, [Action.ERASED])
+        reason = reason or _("%(key)s has no response to erase.") % {"key": row.key}
+        return self.unchanged(request, object_id, reason)
 
 
-class ReconciliationAdmin(OperationAdmin):
-    id_field = "id"
+class RecordAdmin(KeyAdmin):
+    # Not the primary key: a freed key that is claimed again is another operation.
+    id_field = "command_id"
+    detail_template = "record"
+    list_display = ("key_and_endpoint", "state_badge", "age", "caller")
+    filter_parameters = ("state",)
+
+    @admin.display(description=_("state"))
+    def state_badge(self, record: Any) -> str:
+        return _display.badge(record)
+
+    @admin.display(description=_("age"))
+    def age(self, record: Any) -> str:
+        return timesince(record.created_at, record.now, depth=1)
+
+    @admin.display(description=_("caller"))
+    def caller(self, record: Any) -> str:
+        return Truncator(_display.caller(record)).chars(60)
+
+    def detail_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+        trail = Reconciliation.objects.using(row._state.db).filter(digest=row.digest)
+        trail = trail if self.may(request, "view_reconciliation") else trail.none()
+        context = {
+            "condition": _display.condition(row),
+            "history": [
+                (entry, self.link_to(request, entry))
+                for entry in trail.order_by("created_at").defer("response_body")
+            ],
+            "steps": self.steps(request, row),
+            "owner": (owner := row.operation),
+            "owner_url": self.link_to(request, owner),
+        }
+        if row.operation_id or row.resume_within:
+            context["title"] = _("Step") if row.operation_id else _("Resumable operation")
+        return context
+
+
+class CommandReceiptAdmin(RecordAdmin):
+    list_filter = (_lists.DatabaseFilter, _lists.ReceiptStateFilter, _lists.DAYS)
+
+
+class ReconciliationAdmin(KeyAdmin):
     detail_template = "audit_entry"
     list_display = ("time", "action_and_operator", "key_and_endpoint", "short_note")
-    list_filter = (
-        _lists.DatabaseFilter,
-        _lists.ActionFilter,
-        _lists.OperatorFilter,
-        ("created_at", _lists.DateFilter),
-    )
-    change_list_template = "django_idempotency/audit_list.html"
+    list_filter = (_lists.DatabaseFilter, "action", _lists.OPERATORS, _lists.DAYS)
+    filter_parameters = ("action__exact", "operator")
     search_help_text = _(
-        "A whole key, command id, request id, caller, path or function name, or part of a note."
+        "A whole key, command id, request id, caller, name or path, in which case matters, or "
+        "part of a note."
     )
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[_lists.AuditList]:
-        return _lists.AuditList
-
-    def detail_context(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
-        record = self.record_with_key_of(operation)
-        return {"record": record, "record_url": record and self.link_to(request, record)}
+    def is_described_by(self, text: str) -> Q:
+        in_a_note = Q(note__icontains=text) | Q(notes__icontains=text)
+        return super().is_described_by(text) | Q(operator=text) | in_a_note
 
     @admin.display(description=_("time"))
     def time(self, entry: Any) -> str:
-        return _display.time(entry.created_at)
+        return _display.time(entry)
 
     @admin.display(description=_("action"))
     def action_and_operator(self, entry: Any) -> str:
@@ -360,3 +209,48 @@ class ReconciliationAdmin(OperationAdmin):
     @admin.display(description=_("note"))
     def short_note(self, entry: Any) -> str:
         return Truncator(entry.note).chars(80)
+
+
+def who_settled(
+    command_id: object, actions: Sequence[str] = (Action.RELEASED, Action.COMPLETED)
+) -> str:
+    """The latest of these decisions about an operation, if there is one."""
+    with suppress(ValueError):
+        for alias in _settings.databases():
+            entries = Reconciliation.objects.using(alias).filter(command_id=UUID(str(command_id)))
+            if entry := entries.filter(action__in=actions).order_by("created_at").last():
+                if entry.action == Action.ERASED:
+                    message = _("%(who)s already erased the response of %(key)s, at %(time)s.")
+                else:
+                    message = _("%(who)s already settled %(key)s (%(action)s), at %(time)s.")
+                return message % {
+                    "who": entry.operator or _("the reconciler"),
+                    "key": entry.key,
+                    "action": entry.get_action_display().lower(),
+                    "time": _display.time(entry),
+                }
+    return ""
+
+
+def gone(object_id: str) -> str:
+    message = _("there is no record of %(id)s. Its worker freed the key, or it was purged.")
+    return message % {"id": Truncator(storable(object_id)).chars(40)}
+
+
+def _lists_with(row: Any) -> list[Any]:
+    if not isinstance(row, Record):
+        return [Reconciliation]
+    if row.mode != Mode.RECEIPT:
+        return [Reservation]
+    return [CommandReceipt] if row.kind == Kind.REQUEST else [Reservation, CommandReceipt]
+
+
+def _is_erasable(row: Any) -> bool:
+    """A step is erased only with its operation."""
+    if isinstance(row, Record) and (row.state not in FINISHED or row.operation_id):
+        return False
+    if row.response_body is not None or row.notes:
+        return True
+    if not getattr(row, "step_names", None):
+        return False
+    return row.steps.filter(state__in=FINISHED).exclude(response_body=None, notes={}).exists()

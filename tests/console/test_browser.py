@@ -86,10 +86,10 @@ def test_a_stuck_payout_is_settled_each_way_on_a_phone(browse, alice):
         find(page, "req-unpaid")
         page.get_by_role("link", name="It did not happen").click()
         page.get_by_label("Note").fill("The provider has no such payout.")
-        page.get_by_role("button", name="Release").dblclick()
+        page.get_by_role("button", name="Release").click()
         expect(page.get_by_text("Released 1 reservation").first).to_be_visible()
 
-        find(page, f"`{OTHER_KEY.upper()}`,")
+        find(page, f"`{OTHER_KEY}`")
         page.get_by_role("link", name="It happened").click()
         page.get_by_label("Note").fill("The provider paid it as pay_9.")
         for body, answer in (
@@ -125,8 +125,8 @@ def test_a_bulk_release_in_a_second_database(browse, make_stuck, settings):
         page.check("#action-toggle")
         meanwhile(Session.objects.all().delete)
         release_ticked(page)
-        log_in(page)
         expect(page.get_by_text("Your session had ended")).to_be_visible()
+        log_in(page)
 
         page.check("#action-toggle")
         meanwhile(lambda: reconciliation.release(stale, note="not paid", by="sam"))

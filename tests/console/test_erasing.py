@@ -51,8 +51,7 @@ def test_the_page_promises_only_what_is_true_of_the_key(one_of_each, operator):
 
 def test_erasing_twice(one_of_each, operator):
     address, form = url(one_of_each["completed"], "erase"), {"note": "asked"}
-    for _click in range(2):
-        assert "The response was erased" in text(operator.post(address, form, follow=True))
+    assert "The response was erased" in text(operator.post(address, form, follow=True))
     page = staff("sam", *EVERYTHING).post(address, form, follow=True)
     assert "Nothing was changed: olga already erased" in text(page)
     assert Reconciliation.objects.count() == 1

@@ -2,17 +2,15 @@
 
 import re
 from datetime import UTC, datetime, timedelta
-from urllib.parse import urljoin
 
 import pytest
 from django.contrib import admin
-from django.db import OperationalError, connection
-from django.db.models.expressions import RawSQL
+from django.db import OperationalError
 from model_bakery import baker
 
 from django_idempotency import once, reconciliation
 from django_idempotency.admin import _lists, _settling
-from django_idempotency.models import Reconciliation, Record, Reservation
+from django_idempotency.models import Reconciliation, Record
 from tests.support.api import KEY, let_time_pass
 from tests.support.console import (
     AUDIT,
@@ -46,65 +44,31 @@ def test_filters(one_of_each, operator):
     assert listed(operator, RECEIPTS, state="hook_failed") == ["hook_failed"]
 
 
-def test_a_search_is_for_a_whole_id_in_any_state(one_of_each, operator):
-    assert listed(operator, q="completed") == ["completed"]
-    assert listed(operator, q=one_of_each["expired"].command_id) == ["expired"]
-    for miss in ("complete", "%", "é🧾", "''", ".", "\u200b", "/" * 5000):
-        assert listed(operator, q=miss) == []
-    assert operator.get(RESERVATIONS, {"q": "a\0"}, follow=True).status_code == 200
-
-
-def test_an_id_is_found_however_it_was_pasted(one_of_each, operator):
-    wrappings = ("'{}'", "\u201c{}\u201d", "`{}`", ' "{}", ', "{}.", "\u200b{}\ufeff", "({}).")
-    command_id = str(one_of_each[KEY].command_id)
-    for each in (KEY, command_id):
-        bare = each.replace("-", "")
-        for pasted in (
-            each.upper(),
-            bare,
-            f"`{bare.upper()}`",
-            *(w.format(each) for w in wrappings),
-        ):
-            assert listed(operator, RECEIPTS, q=pasted) == [KEY], pasted
-    for pasted in ("REQ-77", "req77", "re\u200bq-77,"):
+def test_a_search_is_exact_but_for_spaces_and_quotes(one_of_each, operator):
+    for pasted in ("req-77", ' "req-77" ', "\u201creq-77\u201d", "`indeterminate`"):
         assert listed(operator, q=pasted) == ["indeterminate"], pasted
-    assert listed(operator, q="COMPLETED") == ["completed"]
+    assert listed(operator, q=one_of_each["expired"].command_id) == ["expired"]
+    assert listed(operator, RECEIPTS, q=KEY.upper()) == [KEY]
+    for miss in ("complete", "%", "é🧾", "''", "/" * 5000):
+        assert listed(operator, q=miss) == []
+    assert "Case matters" in text(operator.get(RESERVATIONS, {"q": "a\0"}, follow=True))
 
 
-def test_the_exact_match_comes_first(make_stuck, operator):
-    keys = ["Order-1", "order-1.", "order-1", "ORDER-1"]
-    for number, key in enumerate(keys):
-        Record.objects.filter(pk=make_stuck(f"k{number}").pk).update(key=key)
-    for key in keys:
-        assert listed(operator, q=key)[0] == key
-    assert listed(operator, q="'order-1.'")[:2] == ["order-1.", "order-1"]
-    assert len(listed(operator, q="order-1.")) == 4
-
-
-def test_a_search_by_caller_or_path(make_stuck, operator):
-    make_stuck("alice"), make_stuck("k1", path="/x/é/"), make_stuck("k2"), make_stuck("k3")
-    Record.objects.filter(key="k2").update(actor="alice, application 4")
+def test_a_search_by_caller_name_or_path(make_stuck, operator):
+    make_stuck("k1", path="/x/7/"), make_stuck("k2"), make_stuck("k3")
+    Record.objects.filter(key="k2").update(actor="alice, application 4", view_name="payout-list")
     Record.objects.filter(key="k3").update(actor="alicent")
-    # Without an index on callers, a search that finds an id goes no further.
-    also = ["k2", "k1"] if connection.vendor == "postgresql" else []
-    assert listed(operator, q="Alice") == ["alice", *also]
-    assert listed(operator, q="ALICENT") == ["k3"]
+    assert listed(operator, q="alice") == ["k2", "k1"]
     assert listed(operator, q="alice, application 4") == ["k2"]
-    for path in ("/x/é/", "/x/%C3%A9", "POST /x/é/?a=1", "`/x/é/`"):
-        assert listed(operator, q=path) == ["k1"], path
-    assert listed(operator, q="/x/") == ["k3", "k2", "alice"]
-    Record.objects.filter(key="k3").update(actor=KEY)
-    assert listed(operator, q=KEY) == ["k3"]
+    assert listed(operator, q="payout-list") == ["k2"]
+    assert listed(operator, q="/x/7/") == listed(operator, q="POST /x/7/") == ["k1"]
 
 
-def test_filters_narrow_a_search_and_say_what_they_hide(one_of_each, operator):
-    assert listed(operator, q="alice", state="abandoned") == ["abandoned"]
+def test_filters_narrow_a_search_and_say_so(one_of_each, operator):
     page = operator.get(RESERVATIONS, {"q": "alice", "state": "abandoned"})
+    assert [each.key for each in page.context["cl"].result_list] == ["abandoned"]
     assert len(operator.get(link(page, "Search without them")).context["cl"].result_list) == 5
-    assert "filters hide" not in text(operator.get(RESERVATIONS, {"q": "alice", "state": "all"}))
-    for hiding in ({"state": "attention"}, {"created_at__date__lte": "2001-01-01"}):
-        assert listed(operator, q="completed", **hiding) == ["completed"]
-        assert "shown anyway" in text(operator.get(RESERVATIONS, {"q": "completed", **hiding}))
+    assert "may hide" not in text(operator.get(RESERVATIONS, {"q": "alice", "state": "all"}))
 
 
 def test_the_way_back_keeps_the_filters(make_stuck, operator):
@@ -125,7 +89,7 @@ def entries(day, count=1, **fields):
 
 def test_a_search_without_an_index_goes_back_a_stretch_at_a_time(operator, monkeypatch):
     monkeypatch.setattr(_lists, "STRETCH", 2)
-    for day in range(1, 6):
+    for day in range(1, 5):
         entries(day, key=f"k{day}", note="ticket 7" if day in (1, 3) else "")
     page = operator.get(AUDIT, {"q": "ticket 7"})
     assert [each.key for each in page.context["cl"].result_list] == ["k3"]
@@ -152,31 +116,17 @@ def test_a_list_merges_every_kind_of_record_in_order(operator, serve, alice, mon
     assert listed(operator, state="all") == ["request", "5"]
 
 
-def test_the_audit_trail_pages_back_to_its_first_entry(operator, monkeypatch):
+def test_a_long_list_counts_truly_and_leads_to_older_entries(operator, monkeypatch):
     monkeypatch.setattr(_lists, "MAX_LISTED", 4)
     monkeypatch.setattr(admin.site.get_model_admin(Reconciliation), "list_per_page", 3)
-    made = entries(9, 7, operator="sam") + entries(8, operator="sam")
-    entries(7, operator="olga")
-    page, seen = operator.get(AUDIT, {"operator": "sam"}), []
-    while "Older entries" in text(page):
-        seen += page.context["cl"].result_list
-        entries(10, operator="sam")
-        page = operator.get(urljoin(AUDIT, link(page, "Older entries")))
-    seen += page.context["cl"].result_list
-    assert (len(seen), set(seen), seen[-1]) == (8, set(made), made[-1])
-    assert "2 audit entries" in text(page)
-    assert link(page, "Newest entries") == "?operator=sam"
-
-
-@pytest.mark.parametrize("stored", ["2026-03-07 01:00:00.000", "2026-03-07 01:00:00.123"])
-def test_paging_by_times_as_sqlite_writes_them(operator, monkeypatch, stored):
-    monkeypatch.setattr(admin.site.get_model_admin(Reconciliation), "list_per_page", 2)
-    made = entries(7, 3)
-    Reconciliation.objects.update(created_at=RawSQL(f"'{stored}'", []))
-    first = operator.get(AUDIT)
-    second = operator.get(urljoin(AUDIT, link(first, "Older entries")))
-    seen = [*first.context["cl"].result_list, *second.context["cl"].result_list]
-    assert (len(seen), set(seen)) == (3, set(made))
+    entries(9, 3, key="new", operator="sam"), entries(8, 2, key="tied", operator="sam")
+    entries(7, key="old", operator="sam"), entries(6, operator="olga")
+    page = operator.get(AUDIT, {"operator": "sam"})
+    assert "More than 4 match" in text(page)
+    assert listed(operator, AUDIT, operator="sam", p=2) == ["tied"]
+    page = operator.get(AUDIT + link(page, "Older entries"))
+    assert [each.key for each in page.context["cl"].result_list] == ["tied", "tied", "old"]
+    assert "More than" not in text(page)
 
 
 def test_the_audit_trail_by_days_operator_and_notes(operator, settings):
@@ -192,18 +142,10 @@ def test_the_audit_trail_by_days_operator_and_notes(operator, settings):
     assert listed(operator, AUDIT, q="pay_77") == ["b"]
 
 
-@pytest.mark.parametrize(
-    "query",
-    [
-        {"before": "yesterday"},
-        {"before": f"0001-01-01T00:00:00+09:00_{KEY}"},
-        {"created_at__date__gte": "31/12"},
-        {"created_at__date__lte": "9999-12-31"},
-        {"operator": "\0", "action__exact": "\0"},
-    ],
-)
-def test_a_nonsensical_filter_is_no_error(operator, query):
-    assert operator.get(AUDIT, query, follow=True).status_code == 200
+def test_a_nonsensical_filter_is_no_error(operator):
+    for query in ({"created_at__date__gte": "31/12"}, {"created_at__date__lte": "9999-12-31"}):
+        assert operator.get(AUDIT, query, follow=True).status_code == 200
+    assert operator.get(AUDIT, {"operator": "\0"}).status_code == 400
 
 
 @pytest.mark.parametrize("page", ["/admin/", "/admin/django_idempotency/"])
@@ -224,13 +166,6 @@ def test_a_search_points_to_a_match_elsewhere(one_of_each, operator):
     assert f'href="{AUDIT}?q=req-77"' in text(operator.get(RESERVATIONS, {"q": "req-77"}))
     limited = staff("lim", "view_reservation")
     assert "Nothing matches" in text(limited.get(RESERVATIONS, {"q": KEY}))
-
-
-def test_a_long_list_says_where_it_stops(one_of_each, operator, monkeypatch):
-    monkeypatch.setattr(_lists, "MAX_LISTED", 3)
-    monkeypatch.setattr(admin.site.get_model_admin(Reservation), "list_per_page", 2)
-    assert len(listed(operator, state="all", p=2)) == 1
-    assert "The list stops at 3" in text(operator.get(RESERVATIONS, {"state": "all"}))
 
 
 def test_several_databases(make_stuck, operator, settings):

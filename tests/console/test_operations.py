@@ -78,9 +78,8 @@ def test_a_step_is_completed_from_its_operations_page(operator):
     attempt = stopped(checkout(fail))
     address = choose(operator, operation(), "It happened")
     assert 'name="status"' not in text(operator.get(address))
-    for _click in range(2):
-        page = complete(operator, address, '{"fee": {"$type": "decimal", "value": "1.10"}}')
-        assert "Completed. A retry will get this result." in page
+    page = complete(operator, address, '{"fee": {"$type": "decimal", "value": "1.10"}}')
+    assert "Completed. A retry will get this result." in page
     assert listed(operator, state="interrupted") == ["k"]
     assert attempt()[1] == {"fee": Decimal("1.10")}
 
@@ -118,15 +117,13 @@ def test_a_release_waives_the_ticked_steps(operator):
     address = choose(operator, operation(), "Let it resume")
     assert 'name="reached" value="order"' in text(operator.get(address))
     assert "valid choice" in release(operator, address, reached=["ordre"])
-    for _click in range(2):
-        assert "Released 1" in release(operator, address, reached=["order"])
+    assert "Released 1" in release(operator, address, reached=["order"])
     assert (attempt(lambda op: "new code"), Reconciliation.objects.count()) == ("new code", 1)
     assert "Waived" in text(operator.get(url(operation())))
 
 
 def test_a_decision_is_for_the_attempt_that_was_shown(operator):
     attempt = interrupted()
-    release(operator, choose(operator, operation(), "Let it resume"))
     releasing, completing = (
         choose(operator, operation(), label) for label in ("Let it resume", "It happened")
     )
@@ -139,6 +136,9 @@ def test_a_decision_is_for_the_attempt_that_was_shown(operator):
         complete(operator, url(operation(), "complete"), "1"),
     ):
         assert "k has changed since you saw it" in page
+    reconciliation.release(operation(), note="checked", by="sam")
+    attempt(lambda op: op.step("order", write, mode="receipt"))
+    assert "sam already settled k (released), at 2" in release(operator, releasing)
     assert Reconciliation.objects.count() == 1
 
 

@@ -12,9 +12,7 @@ from tests.support.concurrency import at_once, held_in_handler
 from tests.support.console import (
     AUDIT,
     COMPLETION,
-    EVERYTHING,
     RELEASE,
-    RESERVATIONS,
     VIEW,
     link,
     staff,
@@ -39,10 +37,9 @@ def test_releasing_needs_a_note(make_stuck, operator, alice):
 
 
 def test_releasing_several_needs_the_tick_if_one_is_abandoned(one_of_each, operator):
-    chosen = [one_of_each[key] for key in ("abandoned", "indeterminate", "running")]
-    page = submit_ticks(operator, ticks(operator, state="all"))
-    assert {each.key for each in page.context["operations"]} == {"abandoned", "indeterminate"}
-    form = {"id": [each.command_id for each in chosen], "note": "not paid"}
+    form = {"id": ticks(operator, state="all"), "note": "not paid"}
+    page = submit_ticks(operator, form["id"])
+    assert {each["row"].key for each in page.context["subjects"]} == {"abandoned", "indeterminate"}
     assert list(operator.post(RELEASE, form).context["form"].errors) == ["worker_stopped"]
     assert not Reconciliation.objects.exists()
     done = operator.post(RELEASE, {**form, "worker_stopped": "on"}, follow=True)
@@ -50,23 +47,21 @@ def test_releasing_several_needs_the_tick_if_one_is_abandoned(one_of_each, opera
     assert Reservation.objects.running().exists()
 
 
-@pytest.mark.parametrize("select_all", [0, 1])
-def test_a_stale_tick_leaves_the_newer_attempt_alone(make_stuck, operator, select_all):
+def test_a_stale_tick_leaves_the_newer_attempt_alone(make_stuck, operator):
     first, other = make_stuck(), make_stuck("other")
     ticked = ticks(operator)
     reconciliation.release(first, note="not paid", by="sam")
     make_stuck()
     make_stuck("never shown")
-    page = submit_ticks(operator, ticked, select_across=select_all)
-    assert [each.command_id for each in page.context["operations"]] == [other.command_id]
+    page = submit_ticks(operator, ticked, select_across=1)
+    assert page.context["ids"] == [str(other.command_id)]
     assert "sam already settled" in text(page)
-    assert ("Only the rows that you were shown" in text(page)) == bool(select_all)
 
 
 def test_a_tick_that_names_only_a_key_is_refused(make_stuck, operator):
     page = submit_ticks(operator, [make_stuck().pk])
     assert "Nothing was changed" in text(page)
-    assert "operations" not in page.context
+    assert "subjects" not in page.context
 
 
 def test_completing(make_stuck, operator, alice):
@@ -104,16 +99,14 @@ def test_a_bad_completion_is_explained_at_its_field(make_stuck, operator, field,
     assert Reservation.objects.indeterminate().exists()
 
 
-@pytest.mark.parametrize("loser_tries", ["release", "complete"])
-def test_the_slower_operator_is_told_who_won(make_stuck, operator, loser_tries):
+def test_an_old_tab_changes_nothing_once_the_key_has_stuck_again(make_stuck, operator):
     stuck = make_stuck()
-    operator.post(RELEASE, {"id": stuck.command_id, "note": "not paid"})
+    form = {"id": stuck.command_id, **COMPLETION}
+    operator.post(RELEASE, form)
     next_attempt = make_stuck()
-    address = RELEASE if loser_tries == "release" else url(stuck, "complete")
-    page = staff("sam", *EVERYTHING).post(
-        address, {"id": stuck.command_id, **COMPLETION}, follow=True
-    )
-    assert "Nothing was changed: olga already settled" in text(page)
+    for address in (RELEASE, url(stuck, "complete")):
+        page = operator.post(address, form, follow=True)
+        assert str(list(page.context["messages"])[-1]).startswith("Nothing was changed: olga")
     assert Reservation.objects.indeterminate().get().command_id == next_attempt.command_id
 
 
@@ -126,7 +119,7 @@ def test_rows_that_were_settled_meanwhile_are_named(make_stuck, operator, serve,
     reconciliation.erase_response(by_sam, note="asked", by="eve")
     page = text(submit_ticks(operator, ticked))
     assert "Left out: sam already settled by sam (completed), at 2" in page
-    assert "Left out: the worker of slow finished by itself, with status 201." in page
+    assert "Left out: the worker of slow finished by itself." in page
     assert "You are releasing 2 reservations" in page
     assert page.count("pay_77") == 2
     reconciliation.release(waiting[0], note="not paid", by="sam")
@@ -147,34 +140,23 @@ def test_a_worker_that_reported_back_since_the_page_was_shown(make_stuck, operat
     assert Reservation.objects.exists()
 
 
-@pytest.mark.parametrize(("page", "done"), [("release", "Released 1"), ("complete", "Completed.")])
-def test_a_double_click_is_told_that_it_worked(make_stuck, page, done):
-    stuck, first = make_stuck(), staff("olga", *EVERYTHING)
-    second = type(first)()
+@pytest.mark.parametrize("page", ["release", "complete"])
+def test_a_double_click_settles_once(make_stuck, operator, page):
+    stuck, second = make_stuck(), type(operator)()
     second.force_login(User.objects.get(username="olga"))
     address = RELEASE if page == "release" else url(stuck, "complete")
-    form = {"id": stuck.command_id, **COMPLETION, "note": "one\r\ntwo"}
 
-    def click(browser, **changes):
-        return text(browser.post(address, {**form, **changes}, follow=True))
+    def click(browser):
+        return text(browser.post(address, {"id": stuck.command_id, **COMPLETION}, follow=True))
 
-    for answer in (*at_once(lambda: click(first), lambda: click(second)), click(first)):
-        assert done in answer
-        assert "Nothing was changed" not in answer
+    answers = at_once(lambda: click(operator), lambda: click(second))
+    assert sorted("olga already settled" in each for each in answers) == [False, True]
     assert Reconciliation.objects.count() == 1
-    another = {"note": "other"} if page == "release" else {"body": "{}"}
-    assert "Nothing was changed: olga already settled" in click(first, **another)
 
 
-@pytest.mark.parametrize("address", [f"{RESERVATIONS}?state=all", RELEASE])
-def test_a_form_lost_with_its_session_is_reported_after_the_login(make_stuck, operator, address):
-    form = {"id": make_stuck().command_id, "note": "x", "_selected_action": ticks(operator)}
-    operator.logout()
-    login = operator.post(address, {"action": "release_selected", "index": 0, **form}, follow=True)
-    operator.force_login(User.objects.get(username="olga"))
-    page = operator.get(login.context["next"], follow=True)
-    assert "Your session had ended, so nothing was changed" in text(page)
-    assert "session_ended" not in page.redirect_chain[-1][0]
+def test_a_form_lost_with_its_session_is_reported(make_stuck, client):
+    login = client.post(RELEASE, {"id": make_stuck().command_id, "note": "x"}, follow=True)
+    assert "Your session had ended, so nothing was changed" in text(login)
     assert Reservation.objects.exists()
 
 

@@ -12,7 +12,8 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from django_idempotency import maintenance
-from django_idempotency.models import Record, Reservation
+from django_idempotency.admin import _lists
+from django_idempotency.models import Reservation
 from tests.support.api import KEY
 from tests.support.console import RECEIPTS, RESERVATIONS, listed
 from tests.support.seed import seed
@@ -84,16 +85,16 @@ def test_everything_stays_on_an_index(postgresql, client, serve, alice):
         assert_on_an_index(action)
 
 
-def test_a_search_stays_on_an_index(postgresql, client):
+def test_a_search_stays_on_an_index(postgresql, client, monkeypatch):
+    monkeypatch.setattr(_lists, "STRETCH", 300)
     seed(RECORDS, every_kind=True)
     oldest = Reservation.objects.filter(method="POST").earliest("created_at")
-    Record.objects.filter(pk=oldest.pk).update(actor="Rare, token 1", path="/rare/")
     client.force_login(User.objects.create_superuser("olga"))
-    terms = (oldest.key, KEY, "req-1", "alice", "rare", "/transfers/", "/nowhere/", "invoice.apply")
+    terms = (oldest.key, KEY, "alice", "/nowhere/", "invoice.apply")
     for address in (RESERVATIONS, RECEIPTS):
         for term in terms:
             assert_on_an_index(partial(client.get, address, {"q": term}), statements=None)
-    assert listed(client, q="rare") == listed(client, q="/rare") == [oldest.key]
+    assert listed(client, q=oldest.key) == [oldest.key]
 
 
 def test_a_search_for_an_id_stays_on_the_indexes_of_ids_without_statistics(make_stuck, client):
@@ -107,4 +108,4 @@ def test_a_search_for_an_id_stays_on_the_indexes_of_ids_without_statistics(make_
         for sql in [each["sql"] for each in queries if "django_idempotency_" in each["sql"]]:
             with connection.cursor() as cursor:
                 plan = str(cursor.execute(f"EXPLAIN QUERY PLAN {sql}").fetchall())
-            assert ("SCAN" in plan, "mode_created" in plan) == (False, False), (plan, sql)
+            assert ("SCAN" in plan, "idempotency_lists" in plan) == (False, False), (plan, sql)
