@@ -11,12 +11,11 @@ from base64 import b64decode, b64encode, urlsafe_b64decode
 from functools import cache
 from typing import Any
 
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.views.decorators.debug import sensitive_variables
-
-from . import _settings
 
 _SETTING = "IDEMPOTENCY_ENCRYPTION_KEYS"
 _32_BYTES = re.compile(r"[A-Za-z0-9_-]{43}=?")
@@ -64,9 +63,13 @@ class Keyring:
 @sensitive_variables()
 def keyring() -> Keyring:
     """Raises `ImproperlyConfigured`, whose message never quotes a key."""
-    texts = _settings.encryption_keys()
-    if not isinstance(texts, list | tuple):
-        raise ImproperlyConfigured(f"{_SETTING} must be a list of keys.")
+    if not hasattr(settings, _SETTING):
+        return Keyring({})
+    # An empty one is what a missing environment variable leaves, and must not mean "in the clear".
+    if not (isinstance(texts := getattr(settings, _SETTING), list | tuple) and texts):
+        raise ImproperlyConfigured(
+            f"{_SETTING} must be a list of one or more keys. To encrypt nothing, do not set it."
+        )
     secrets = [_decoded(text, index) for index, text in enumerate(texts)]
     return Keyring({_id_of(secret): _cipher(secret) for secret in secrets})
 

@@ -28,8 +28,8 @@ def step_digests(command_id: object, names: Iterable[str]) -> list[str]:
     return [_hashed("step", str(command_id), name) for name in names]
 
 
-def downstream_key(key_digest: str, fingerprint: str, name: str) -> str:
-    return _hashed("downstream", key_digest, fingerprint, name)
+def downstream_key(key_digest: str, fingerprint: str, name: str, schema: str | None = "") -> str:
+    return _hashed("downstream", key_digest, fingerprint, name, *([schema] if schema else []))
 
 
 def new_id() -> str:

@@ -68,10 +68,6 @@ def max_response_bytes() -> int:
     return _read("IDEMPOTENCY_MAX_RESPONSE_BYTES", 10 * 1024 * 1024)
 
 
-def encryption_keys() -> object:
-    return _read("IDEMPOTENCY_ENCRYPTION_KEYS", ())
-
-
 def audit_retention() -> timedelta | None:
     retention = _read("IDEMPOTENCY_AUDIT_RETENTION", None)
     if retention is None or (isinstance(retention, timedelta) and 0 <= retention.days <= 36525):

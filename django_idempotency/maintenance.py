@@ -97,8 +97,8 @@ def _delete_in_batches(expired: Any, time: str, size: int) -> Iterator[int]:
             names = [name for _, name in batch]
             rows = expired.filter(_at_places(names) if by_place else Q(pk__in=names))
             # First, so that a purge which stops in between leaves no step without its operation.
-            for steps in finished_steps(rows) if expired.model is Record else ():
-                delete_rows(steps)
+            if expired.model is Record:
+                delete_rows(finished_steps(rows))
             count = delete_rows(rows)
         yield count
         if len(batch) < size:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, ClassVar, Self, TypeVar
 
 from django.conf import settings
-from django.db import models, router
+from django.db import connections, models, router
 from django.db.models import Case, Q, Value, When
 from django.db.models.functions import Now
 from django.utils import timezone
@@ -54,6 +54,16 @@ class UtcNow(Now):
         return self.as_sql(compiler, connection, template="UTC_TIMESTAMP(6)", **context)
 
 
+class SparseIndex(models.Index):
+    """Leaves out the rows whose column is NULL, on the databases that can."""
+
+    def create_sql(self, model: Any, schema_editor: Any, *args: Any, **kwargs: Any) -> Any:
+        can_skip = schema_editor.connection.features.supports_partial_indexes
+        is_set = Q((f"{self.fields[0]}__isnull", False)) if can_skip else None
+        index = models.Index(fields=self.fields, name=self.name, condition=is_set)
+        return index.create_sql(model, schema_editor, *args, **kwargs)
+
+
 class Kind(models.TextChoices):
     REQUEST = "request"
     FUNCTION = "function"
@@ -83,6 +93,12 @@ _STOPPED = Q(state=State.RUNNING, abandon_at__lte=UtcNow())
 ABANDONED = _STOPPED & Q(resume_until=None)
 FAILED = Q(state=State.INDETERMINATE) | _STOPPED & Q(resume_until__lte=UtcNow())
 INTERRUPTED = _STOPPED & Q(resume_until__gt=UtcNow())
+
+
+def of_this_tenant(alias: str) -> Q:
+    """With the rows that name no tenant."""
+    own = getattr(connections[alias], "schema_name", "")
+    return Q(schema_name=None) | Q(schema_name__in=("", own))
 
 
 class RecordQuerySet(models.QuerySet[_Model]):
@@ -134,6 +150,8 @@ class _Columns(models.Model):
     actor = models.TextField(_("caller"))
     # Finds a user's rows after a change of name. Empty without a user, and NULL in format 1.
     caller_id = models.TextField(null=True)  # noqa: DJ001
+    # The tenant's schema, or empty without django-tenants. NULL marks a row of format 1.
+    schema_name = models.TextField(null=True)  # noqa: DJ001
     view_name = models.TextField(_("view"))
     method = models.TextField(_("method"))
     path = models.TextField(_("path"))
@@ -161,13 +179,18 @@ class Record(_Columns):
 
     kind = models.CharField(max_length=8, choices=Kind, db_default="request")
     fingerprint = models.TextField()
+    # Compares what the fingerprint leaves out, such as a PIN.
+    keyed_fingerprint = models.TextField(null=True)  # noqa: DJ001
+    # Under which format 1 had this operation before it was released. Downstream keys follow it.
+    former_digest = models.UUIDField(null=True)
     mode = models.CharField(max_length=11, choices=Mode)
     state = models.CharField(max_length=13, choices=State)
     # The operation itself put its object out of the caller's reach.
     object_hidden = models.BooleanField(default=False)
-    # Kept here, so that a reservation can be completed without its view.
+    # Both kept here, so that a reservation can be completed without its view.
     retention = models.DurationField(null=True)
-    created_at = UtcDateTimeField(_("start time"))
+    store_response = models.BooleanField(null=True)
+    created_at = UtcDateTimeField(_("start time"), default=timezone.now)
     abandon_at = UtcDateTimeField(null=True)
     completed_at = UtcDateTimeField(_("completed"), null=True)
 
@@ -176,7 +199,9 @@ class Record(_Columns):
     abandon_after = models.DurationField(null=True)
     resume_within = models.DurationField(null=True)
     resume_until = UtcDateTimeField(null=True)
-    # The steps begun, in order. Their digests follow from these names, so they need no index.
+    # How many leases have run out since a step last finished. NULL until it is taken over.
+    stalls = models.SmallIntegerField(null=True)
+    # The steps begun, in order, even if released since. A long list keeps its start and its end.
     step_names = models.JSONField(null=True)
     # Those of them that an operator said no attempt needs to reach.
     waived_steps = models.JSONField(null=True)
@@ -197,6 +222,7 @@ class Record(_Columns):
             models.Index(fields=["request_id"], name="idempotency_request_id"),
             models.Index(fields=["mode", "kind", "created_at"], name="idempotency_lists"),
             models.Index(fields=["state", "expires_at"], name="idempotency_state_expires"),
+            SparseIndex(fields=["operation_id"], name="idempotency_operation"),
         )
 
     def __str__(self) -> str:
@@ -208,7 +234,9 @@ class Record(_Columns):
             raise LookupError(f"The operation of the step {self.step_name!r} is gone.")
         if not (fingerprint := Seal.of(owner).open_fingerprint(owner.fingerprint)):
             raise LookupError(f"{owner.command_id} was erased, and its downstream keys with it.")
-        return _ids.downstream_key(str(owner.digest), fingerprint, name)
+        schema = "" if owner.former_digest else owner.schema_name
+        digest = str(owner.former_digest or owner.digest)
+        return _ids.downstream_key(digest, fingerprint, name, schema)
 
     @property
     def operation(self) -> Reservation | None:
@@ -225,7 +253,8 @@ class Record(_Columns):
         names = records.filter(command_id=self.command_id).values_list("step_names", flat=True)
         digests = _ids.step_digests(self.command_id, names.first() or ())
         places = (When(digest=digest, then=place) for place, digest in enumerate(digests))
-        return records.filter(digest__in=digests).order_by(Case(*places, default=Value(0)))
+        order = Case(*places, default=Value(len(digests) - 2)), "created_at", "command_id"
+        return records.filter(operation_id=self.command_id).order_by(*order)
 
 
 class Reservation(Record):
@@ -271,7 +300,7 @@ class Reconciliation(_Columns):
     action = models.CharField(_("action"), max_length=11, choices=Action)
     operator = models.TextField(_("operator"), blank=True)
     note = models.TextField(_("note"), blank=True)
-    created_at = UtcDateTimeField(_("time"))
+    created_at = UtcDateTimeField(_("time"), default=timezone.now)
 
     objects: ClassVar[Any] = WriteDatabaseManager()
 

@@ -9,6 +9,7 @@ from typing import Any
 from django.utils.translation import gettext_lazy as _
 
 from . import scopes
+from ._engine.rules import DefaultRetention
 from ._http.keys import ANY_UUID, KeyFormat, key_from_field
 from ._http.policy import Policy
 from ._http.refusals import Dialect, KeyInvalid, KeyRequired, Refusal
@@ -55,7 +56,7 @@ WEBHOOK = Policy(
     scope=scopes._per_endpoint,
     # Senders change delivery metadata between attempts, so the event id alone decides.
     fingerprint=lambda request: b"",
-    retention=timedelta(days=30),
+    retention=DefaultRetention(days=30),
     wait=timedelta(seconds=10),
     dialect=Dialect(key_header=None, meta_command_id=False),
     _status_suffices=True,
@@ -157,7 +158,7 @@ MUCANDA = Policy(
     methods={"POST", "PATCH"},
     key_format=KeyFormat(r"[A-Za-z0-9_-]{1,100}", "um texto de 1 a 100 letras, dígitos, - ou _"),
     scope=scopes._supplied_by_project,
-    retention=timedelta(hours=72),
+    retention=DefaultRetention(hours=72),
     wait=timedelta(seconds=30),
     dialect=Dialect(
         replay_header="Idempotency-Replayed",

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from uuid import UUID
 
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
 from django.db import transaction
 
 from . import _settings, signals
 from ._engine import modes, store, trail, values
 from ._engine.attempt import Attempt, Completed, IdempotencyContext, Result, Row, running
+from ._engine.fingerprints import Fingerprint
 from ._engine.rules import Rules
 from ._engine.transactions import when_committed
 from ._http.given_response import given_response
@@ -123,6 +128,9 @@ def complete(
         if not stored.stopped().update(**columns, lease=reservation.lease and new_id()):
             raise _changed(reservation)
         _require_no_new_step(reservation)
+        if reservation.store_response is False:
+            steps = store.finished_steps(_stored(reservation))
+            steps.update(response_headers="", response_body=None)
         if reservation.operation_id:
             store.expire_if_orphaned(_stored(reservation), reservation.operation_id)
         _account_for(reservation, _Action.COMPLETED, note, by, given, notes=reservation.notes)
@@ -159,7 +167,9 @@ def resume(
     try:
         with modes.resumable(resumption, reached):
             results = attempt.steps.earlier_results()
-            attempt.result = as_result(values.run(attempt, partial(fn, results)))
+            result = as_result(values.run(attempt, partial(fn, results)))
+            kept = attempt.rules.store_response
+            attempt.result = result if kept else Result(result.status, "", None)
     except (Completed, Refused) as error:
         if resumption.took_over or isinstance(error, Unavailable):
             raise
@@ -196,11 +206,16 @@ def erase_user(
 ) -> ErasureResult:
     """Erase every record and audit entry whose caller was this user. Their keys stay used.
 
-    Rows from version 1.0 hold only a name, so they are erased only if it is among `names`.
+    `user` may be a primary key. Rows from version 1.0 hold only a name, so they are erased only if
+    it is among `names`.
     """
     _require_note(note)
+    if type(user) in (int, str, UUID):
+        model = get_user_model()
+        with suppress(ValidationError):
+            user = model(pk=model._meta.pk.to_python(user))
     if not (caller := _caller_id(user)):
-        raise ValueError("erase_user() needs a saved user. Call it before deleting the user.")
+        raise ValueError("erase_user() needs a saved user, or the primary key of a deleted one.")
     if isinstance(names, str):
         raise ValueError("names= takes a list of usernames.")
     known_as = {storable(name) for name in names} - {"", "anonymous"}
@@ -219,7 +234,8 @@ def _changed(record: Record) -> StateChanged:
 
 
 def _require_steps(operation: Record, reached: Collection[str]) -> None:
-    names = operation.step_names or []
+    stored = operation.steps.values_list("step_name", flat=True) if reached else ()
+    names = list(dict.fromkeys([*(operation.step_names or ()), *stored]))
     if isinstance(reached, str) or not set(reached) <= set(names):
         raise ValueError(f"reached= takes a list of this operation's steps: {names}.")
 
@@ -262,7 +278,8 @@ def _encoder(
 
 
 def _is_hidden(record: Record, object_hidden: bool | None) -> bool:
-    return record.method == "DELETE" if object_hidden is None else object_hidden
+    usual = record.object_hidden or record.method == "DELETE"
+    return usual if object_hidden is None else object_hidden
 
 
 def _as_read(record: Record) -> Any:
@@ -303,16 +320,18 @@ class _Resumption(store.Store):
     """A reconciler's attempt. It only takes over, and only from the attempt that was read."""
 
     def __init__(self, record: Any, hidden: bool, account_for: Callable[..., None]) -> None:
-        times = {"retention": record.retention, "abandon_after": record.abandon_after}
+        rules = {"retention": record.retention, "abandon_after": record.abandon_after}
+        rules["store_response"] = record.store_response is not False
         given: Any = {name: str(getattr(record, name) or "") for name in (*store.IDENTITY, "kind")}
         given |= {"request_id": new_id(), "alias": record._state.db}
-        attempt = Attempt(**given, rules=Rules(mode="resumable", **times))
+        attempt = Attempt(**given, rules=Rules(mode="resumable", **rules))
         super().__init__(attempt)
+        attempt.schema_name = given["schema_name"]
         self._seen, self._hidden, self._account_for = record.lease, hidden, account_for
 
     def claim(self) -> Row:
         row = self.find() or store.UNCOMMITTED
-        self.attempt.fingerprint = row.fingerprint  # There is no request to compare.
+        self.attempt.fingerprint = Fingerprint(whole=row.fingerprint)  # There is none to compare.
         return row
 
     def complete(self, result: Result, *, hidden: bool) -> bool:

@@ -1,7 +1,6 @@
 """Signals for metrics and alerts. Each passes one `event`, once its fact is committed."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -58,6 +57,10 @@ _LEVELS = {
 _NAMES = {globals()[name]: name for name in __all__}
 
 
+def _is_heard(signal: Signal) -> bool:
+    return signal.has_listeners(Event) or _logger.isEnabledFor(_LEVELS.get(signal, logging.NOTSET))
+
+
 def _send(signal: Signal, *, command_id: object, **facts: Any) -> None:
     event = Event(command_id=UUID(str(command_id)) if command_id else None, **facts)
     if level := _LEVELS.get(signal):
@@ -65,12 +68,22 @@ def _send(signal: Signal, *, command_id: object, **facts: Any) -> None:
         ids = event.view_name, event.request_id, event.command_id
         _log(level, message, _NAMES[signal], *ids, event.status, event.reason)
     try:
-        signal.send_robust(Event, event=event)
+        outcomes = signal.send_robust(Event, event=event)
     except Exception as error:  # Django fails to log a receiver without a name, such as a partial.
+        outcomes = [(signal, error), (signal, error.__context__)]
         _log(logging.ERROR, "a receiver raised %s", dotted_name(error.__context__ or error))
+    for _receiver, outcome in outcomes:
+        _raise_if_time_limit(outcome)
 
 
 def _log(level: int, message: str, *facts: object) -> None:
-    # A project's log filter may raise, and must no more fail a committed request than a receiver.
-    with suppress(Exception):
+    try:
         _logger.log(level, message, *facts)
+    except Exception as error:  # A project's log filter must not fail a committed request.
+        _raise_if_time_limit(error)
+
+
+def _raise_if_time_limit(outcome: Any) -> None:
+    """Celery and RQ raise these in whatever code is running, and the task must get them."""
+    if type(outcome).__name__ in ("SoftTimeLimitExceeded", "JobTimeoutException"):
+        raise outcome

@@ -22,12 +22,14 @@ from django.dispatch import Signal
 
 from .. import _ids, signals
 from .._text import storable
-from ..exceptions import Refused, Retryable, Unavailable
-from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
+from ..exceptions import Conflict, Refused, Retryable, Unavailable
+from .fingerprints import Fingerprint
+from .rules import DefaultRetention, ModeName, Rules
 from .transactions import is_transient
 
 MAX_NOTES_BYTES = 16 * 1024
-_OF_A_STEP = {**REQUIREMENTS, "name": NAME, "fn": (callable, "a callable, such as a lambda")}
+# Longer than providers keep keys. Were a record to go first, a new order would get an old charge.
+_OUTLASTING_PROVIDERS = timedelta(days=45)
 _Result = TypeVar("_Result")
 
 
@@ -45,6 +47,8 @@ class Row(NamedTuple):
     state: str
     mode: str
     fingerprint: str = ""
+    keyed_fingerprint: str | None = None
+    schema_name: str | None = ""
     method: str = ""
     path: str = ""
     command_id: UUID | str = ""
@@ -60,6 +64,10 @@ class Row(NamedTuple):
 
 class Completed(Exception):
     """The operation has a result already, which is in `attempt.row`."""
+
+
+class OtherTenant(Conflict):
+    """Another tenant has used this key. Put the tenant in the key or the scope."""
 
 
 def as_failure_of_function(error: Exception) -> Exception:
@@ -82,10 +90,14 @@ class Attempt:
     digest: str = ""
     # Those that earlier releases would have given the key. They are read, and never inserted.
     former_digests: Sequence[str] = ()
-    fingerprint: str = ""
+    former_digest: str | None = None
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
+    schema_name: str = ""
     command_id: str = field(default_factory=_ids.new_id)
     # The attempts at a resumable record share its command id, so each holds it by a token.
     lease: str | None = None
+    # The attempt whose code began this one.
+    outer: Attempt | None = None
 
     # What the console shows.
     kind: str = "request"
@@ -102,6 +114,10 @@ class Attempt:
     as_failure: Callable[[Exception], Exception] = as_failure_of_function
 
     # What the handler leaves, for the mode to act on.
+    has_begun: bool = False
+    took_downstream_key: bool = False
+    misuse: Exception | None = None
+    after_completion: Callable[[], object] | None = None
     result: Result | None = None
     failure: str = ""
     is_client_error: bool = False
@@ -122,8 +138,29 @@ class Attempt:
 
     @property
     def innermost(self) -> Attempt:
-        """That of the running step, if there is one."""
-        return (self.steps and self.steps.running) or self
+        """That of the running step, for the step's own code."""
+        step = running_step.get(None)
+        return step if step and self.steps and self.steps.running is step else self
+
+    def with_outer(self) -> Iterator[Attempt]:
+        yield self
+        if self.outer:
+            yield from self.outer.with_outer()
+
+    def is_retry_of(self, row: Row) -> bool:
+        return self.fingerprint.matches(self.digest, row.fingerprint, row.keyed_fingerprint)
+
+    def is_of_other_tenant(self, row: Row) -> bool:
+        return bool(row.schema_name) and row.schema_name != self.schema_name
+
+    def retention(self, *, took_downstream_key: bool) -> timedelta | None:
+        is_too_short = took_downstream_key and isinstance(self.rules.retention, DefaultRetention)
+        return _OUTLASTING_PROVIDERS if is_too_short else self.rules.retention
+
+    def misused(self, error: Exception) -> Exception:
+        """The exception to raise. The attempt fails with it, even if the user's code catches it."""
+        self.misuse = self.misuse or error
+        return error
 
     def refuse(self, kind: type[Refused], row: Row | None = None, why: str = "") -> Refused:
         """The exception to raise. It is kept, since the handler may raise another call's."""
@@ -143,8 +180,7 @@ class Attempt:
     def announce(
         self, signal: Signal, status: int | None = None, reason: str = "", **facts: Any
     ) -> None:
-        level = signals._LEVELS.get(signal, logging.NOTSET)
-        if signal.has_listeners(signals.Event) or signals._logger.isEnabledFor(level):
+        if signals._is_heard(signal):
             own = {
                 "mode": self.rules.mode,
                 "key": self.key,
@@ -162,6 +198,7 @@ class Attempt:
 
 
 running: ContextVar[IdempotencyContext] = ContextVar("idempotency")
+running_step: ContextVar[Attempt] = ContextVar("step")
 
 
 def current() -> IdempotencyContext:
@@ -197,7 +234,10 @@ class IdempotencyContext:
     def downstream_key(self, name: str) -> str:
         """A key to send to a provider: the same whenever this operation comes with this key."""
         attempt = self._attempt
-        return _ids.downstream_key(attempt.digest or attempt.command_id, attempt.fingerprint, name)
+        attempt.took_downstream_key = True
+        digest = attempt.former_digest or attempt.digest or attempt.command_id
+        schema = "" if attempt.former_digest else attempt.schema_name
+        return _ids.downstream_key(digest, attempt.fingerprint.public, name, schema)
 
     def note(self, **facts: Any) -> None:
         """Save evidence for whoever reconciles this operation."""
@@ -229,12 +269,11 @@ class IdempotencyContext:
         abandon_after: timedelta | None = None,
     ) -> _Result:
         """Run `fn` as a step of this resumable operation, or give an earlier attempt's result."""
-        validate("step(): ", _OF_A_STEP, name=name, fn=fn, mode=mode)
-        if abandon_after is not None:
-            validate("step(): ", _OF_A_STEP, abandon_after=abandon_after)
         if (steps := self._attempt.steps) is None:
-            raise ImproperlyConfigured(
-                f"The step {name!r} is outside a resumable operation. Give the view "
-                'presets.RESUMABLE, or the function mode="resumable".'
+            raise self._attempt.misused(
+                ImproperlyConfigured(
+                    f"The step {name!r} is outside a resumable operation. Give the view "
+                    'presets.RESUMABLE, or the function mode="resumable".'
+                )
             )
         return steps.run(name, fn, mode, abandon_after)

@@ -1,7 +1,7 @@
 """What PostgreSQL, MySQL and MariaDB need beyond the portable store."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -10,9 +10,11 @@ from typing import Any
 
 from django.db import OperationalError, connections, transaction
 
-from ..models import Record
+from ..exceptions import InProgress
+from ..models import Reconciliation, Record
 from .attempt import Attempt, Result, Row
 from .store import IDENTITY, Store
+from .transactions import is_lock_timeout
 
 
 def store_for(attempt: Attempt) -> Store:
@@ -24,20 +26,27 @@ def store_for(attempt: Attempt) -> Store:
 # primary key is what guarantees one owner. It ends with the transaction, as PgBouncer needs.
 _TABLE = Record._meta.db_table
 _LATER = "statement_timestamp() + %s::interval"
+_LOCK = "coalesce(pg_try_advisory_xact_lock(%s), true)"
+_PLAIN = (*IDENTITY[1:], "kind", "lease", "former_digest")
 _INSERT = f"""
 INSERT INTO {_TABLE} (
-    key_digest, {", ".join(IDENTITY[1:])}, kind, lease,
-    fingerprint, mode, state, retention, abandon_after, resume_within,
+    key_digest, {", ".join(_PLAIN)}, fingerprint, keyed_fingerprint,
+    mode, state, retention, store_response, abandon_after, resume_within,
     abandon_at, resume_until, created_at, failure, notes, response_headers, object_hidden
 )
-SELECT {"%s, " * len(IDENTITY)} %s, %s, %s, %s, %s, %s, %s, %s,
+SELECT {"%s, " * (len(_PLAIN) + 9)}
     {_LATER}, {_LATER}, statement_timestamp(), '', '{{}}', '', false
-WHERE pg_try_advisory_xact_lock(%s)
-ON CONFLICT DO NOTHING
+WHERE {_LOCK}
 """
+_NO_FORMER_RECORD = f"AND NOT EXISTS (SELECT FROM {_TABLE} WHERE key_digest = %s)\n"
+_NO_FORMER_ENTRY = f"""AND NOT EXISTS (
+    SELECT FROM {Reconciliation._meta.db_table} WHERE digest = %s AND schema_name IS NULL
+)
+"""
+_UNLESS_TAKEN = "ON CONFLICT DO NOTHING RETURNING pg_current_xact_id()::text"
 _FIND = f"""
 SELECT CASE WHEN state = 'completed' AND completed_at IS NULL THEN 'running' ELSE state END,
-    mode, fingerprint, method, path, command_id::text, request_id,
+    mode, fingerprint, keyed_fingerprint, schema_name, method, path, command_id::text, request_id,
     response_status, response_headers, response_body, object_hidden,
     abandon_at <= statement_timestamp(), expiry <= statement_timestamp(),
     state = 'running' AND abandon_at <= statement_timestamp()
@@ -45,18 +54,21 @@ SELECT CASE WHEN state = 'completed' AND completed_at IS NULL THEN 'running' ELS
 FROM {_TABLE} WHERE key_digest = %s
 """
 _DELETE_EXPIRED = f"""
-DELETE FROM {_TABLE}
-WHERE key_digest = %s AND expiry <= statement_timestamp() AND pg_try_advisory_xact_lock(%s)
+DELETE FROM {_TABLE} WHERE key_digest = %s AND expiry <= statement_timestamp() AND {_LOCK}
 """
 _COMPLETE = f"""
 UPDATE {_TABLE}
 SET state = 'completed', mode = %s, response_status = %s, response_headers = %s, response_body = %s,
     notes = %s, object_hidden = %s, failure = '',
-    completed_at = statement_timestamp(), expiry = {_LATER}
+    completed_at = statement_timestamp(), retention = %s, expiry = {_LATER}
 WHERE key_digest = %s AND coalesce(lease, command_id) = %s
     AND completed_at IS NULL AND state <> 'indeterminate'
+    AND coalesce(pg_current_xact_id()::text = %s, true)
 """
-_identity = attrgetter(*IDENTITY, "kind", "lease")
+_SET_LOCK_TIMEOUT = """
+SELECT current_setting('lock_timeout') AS django_idempotency, set_config('lock_timeout', %s, true)
+"""
+_plain_values = attrgetter("digest", *_PLAIN)
 
 
 class PostgresStore(Store):
@@ -64,53 +76,91 @@ class PostgresStore(Store):
     indexed column. Until then it has no `completed_at`, and `_FIND` reads it as running.
     """
 
-    def _insert(self) -> bool:
+    # That of a receipt's claim. Its UPDATE must be in the same one.
+    _transaction: str | None = None
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        # A caller's transaction may hold more receipts than the server has room for locks.
+        self._may_lock = not (attempt.kind == "function" and self.connection.in_atomic_block)
+
+    def claim(self) -> Row | None:
+        if (self.attempt.kind, self.attempt.rules.mode) != ("function", "receipt"):
+            return self._claim()
+        # A duplicate may then meet a row that no lock warns of, and must not wait for its batch.
+        usual, _ = self._execute(_SET_LOCK_TIMEOUT, "200ms", fetch=True)
+        try:
+            row = self._claim()
+        except OperationalError as error:
+            if is_lock_timeout(error):
+                raise self.attempt.refuse(InProgress) from None
+            raise
+        self._execute(_SET_LOCK_TIMEOUT, usual)
+        return row
+
+    def _claim(self) -> Row | None:
+        """One statement for a new key, and two for a retry. Only a key with a past takes more."""
+        attempt = self.attempt
+        attempt.digest = self._new_digest
+        if attempt.digest:
+            if self._insert(attempt.former_digests, self._with_other_downstream_keys()):
+                return None
+            if (row := self.find()) and row.schema_name is not None and not row.is_expired:
+                return row
+        return super().claim()
+
+    def savepoint(self) -> None:
+        return None
+
+    def _insert(self, no_records: Sequence[str] = (), no_entries: Sequence[str] = ()) -> bool:
         attempt, rules = self.attempt, self.attempt.rules
-        state = "completed" if rules.mode == "receipt" else "running"
-        abandon_after = _interval(rules.abandon_after)
+        is_receipt, abandon_after = rules.mode == "receipt", _interval(rules.abandon_after)
         resume_within = _interval(rules.resume_within) if attempt.lease else None
-        return self._write(
-            _INSERT,
-            *_identity(attempt),
-            *(self._stored_fingerprint(), rules.mode, state, _interval(rules.retention)),
+        unless = _NO_FORMER_RECORD * len(no_records) + _NO_FORMER_ENTRY * len(no_entries)
+        inserted = self._execute(
+            _INSERT + unless + _UNLESS_TAKEN,
+            *_plain_values(attempt),
+            *(self._stored_fingerprint(), attempt.fingerprint.keyed(attempt.digest)),
+            *(rules.mode, "completed" if is_receipt else "running"),
+            *(_interval(attempt.retention(took_downstream_key=True)), str(rules.store_response)),
             *(abandon_after, resume_within, abandon_after, resume_within, self._lock_id()),
+            *(*no_records, *no_entries),
+            fetch=True,
         )
+        self._transaction = inserted[0] if inserted and is_receipt else None
+        return bool(inserted)
 
     def _find(self) -> Row | None:
-        with self.connection.cursor() as cursor:
-            cursor.execute(_FIND, [self.attempt.digest])
-            row = cursor.fetchone()
+        row = self._execute(_FIND, self.attempt.digest, fetch=True)
         return Row._make(row) if row else None
 
     def _delete_expired(self) -> None:
-        self._write(_DELETE_EXPIRED, self.attempt.digest, self._lock_id())
+        self._execute(_DELETE_EXPIRED, self.attempt.digest, self._lock_id())
 
     def _complete(self, result: Result, *, hidden: bool) -> bool:
         attempt, (status, headers, body) = self.attempt, result
-        return self._write(
+        retention = _interval(self._retention())
+        return self._execute(
             _COMPLETE,
             *(attempt.rules.mode, str(status) if status else None, headers),
             None if body is None else f"\\x{body.hex()}",
-            *(json.dumps(attempt.notes), str(hidden), _interval(attempt.rules.retention)),
-            *(attempt.digest, attempt.lease or attempt.command_id),
+            *(json.dumps(attempt.notes), str(hidden), retention, retention),
+            *(attempt.digest, attempt.lease or attempt.command_id, self._transaction),
         )
 
-    def _lock_id(self) -> str:
-        return str(int(self.attempt.digest.replace("-", "")[:15], 16))
+    def _lock_id(self) -> str | None:
+        return str(int(self.attempt.digest.replace("-", "")[:15], 16)) if self._may_lock else None
 
-    def _write(self, sql: str, *texts: str | None) -> bool:
+    def _execute(self, sql: str, *texts: str | None, fetch: bool = False) -> Any:
         """The driver sets up an adapter for each type in each statement, so it gets only text."""
         with self.connection.cursor() as cursor:
             cursor.execute(sql, texts)
-            return cursor.rowcount == 1
+            return cursor.fetchone() if fetch else cursor.rowcount == 1
 
 
 def _interval(length: timedelta | None) -> str | None:
     # In seconds, because an interval in days stretches with daylight saving time.
     return None if length is None else f"{length.total_seconds():f} seconds"
-
-
-_LOCK_TIMEOUT, _LOCKED_NOWAIT = 1205, 3572
 
 
 class MySQLStore(Store):
@@ -144,7 +194,7 @@ class MySQLStore(Store):
             with self.connection.execute_wrapper(partial(_impatiently, after_seconds)):
                 yield
         except OperationalError as error:
-            if error.args[:1] not in ((_LOCK_TIMEOUT,), (_LOCKED_NOWAIT,)):
+            if not is_lock_timeout(error):
                 raise
 
 

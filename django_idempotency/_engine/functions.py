@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import date, datetime, timedelta
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 from uuid import UUID
 
-from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
-from django.db.models import Model
 
 from .. import _ids, _settings, signals
-from .._text import dotted_name, storable
+from .._text import storable
 from ..exceptions import Refused
 from . import values
 from .attempt import Attempt, Completed, IdempotencyContext, running
-from .canonical import MAX_DEPTH, TooDeep, canonical, sha256
+from .fingerprints import of_arguments
 from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
 from .transactions import aliases_in_transaction
 
@@ -80,7 +78,7 @@ def once(
     validate("once(): ", _REQUIREMENTS, name=name, key=key, fingerprint=fingerprint, **vars(rules))
 
     def decorate(function: Callable[..., Any]) -> Any:
-        _require_plain(function)
+        values.require_plain(function)
         compared = fingerprint or partial(_by_name, inspect.signature(function))
 
         @wraps(function)
@@ -90,34 +88,26 @@ def once(
                 request_id=_ids.new_id(),
                 rules=rules,
                 digest=_ids.function_digest(name, parts),
-                fingerprint=_fingerprint(compared(*args, **kwargs)),
+                fingerprint=of_arguments(compared(*args, **kwargs)),
                 alias=_settings.database(using, *args, **kwargs),
                 kind="function",
                 key=storable(", ".join(parts))[: _ids.MAX_KEY_LENGTH],
                 view_name=name,
+                outer=(outer := running.get(None)) and outer._attempt.innermost,
             )
             return _run(attempt, partial(function, *args, **kwargs))
 
         def record(*args: Any, **kwargs: Any) -> Reservation | None:
-            from ..models import Reservation
+            from ..models import Reservation, of_this_tenant
 
             digest = _ids.function_digest(name, _key_parts(key(*args, **kwargs)))
             records = Reservation.objects.using(_settings.database(using, *args, **kwargs))
-            return records.filter(digest=digest).first()
+            return records.filter(of_this_tenant(records.db), digest=digest).first()
 
         call_once.record = record  # type: ignore[attr-defined]
         return call_once
 
     return decorate
-
-
-def _require_plain(function: Callable[..., Any]) -> None:
-    tests = (iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-    if any(test(each) for test in tests for each in (function, inspect.unwrap(function))):
-        raise ImproperlyConfigured(
-            f"{dotted_name(function)} is async or a generator, so it would return before its work "
-            "is done. Write it with def and return; async code calls it through sync_to_async."
-        )
 
 
 def _run(attempt: Attempt, function: Callable[[], Any]) -> Any:
@@ -176,28 +166,3 @@ def _by_name(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> dict
 
 def _is_default(value: object, default: object) -> bool:
     return value is default or (type(value) is type(default) and (value == default) is True)
-
-
-def _fingerprint(data: object) -> str:
-    try:
-        return "f1:" + sha256([canonical(_comparable(data, 0)).encode()])
-    except (TypeError, TooDeep) as error:
-        cause = str(error).partition(".")[0] or "They are nested too deeply"
-        raise TypeError(
-            f"This call's arguments cannot be compared. {cause}. "
-            "Give once() a fingerprint=, a callable that gives plain data in their place."
-        ) from None
-
-
-def _comparable(value: object, depth: int) -> object:
-    if depth > MAX_DEPTH:
-        raise TooDeep
-    if isinstance(value, Model):
-        if value.pk is None:
-            raise TypeError(f"An unsaved {type(value).__name__} has no primary key.")
-        return [(value._meta.concrete_model or value)._meta.label_lower, value.pk]
-    if isinstance(value, list | tuple):
-        return [_comparable(item, depth + 1) for item in value]
-    if isinstance(value, Mapping) and not hasattr(value, "lists"):
-        return {name: _comparable(item, depth + 1) for name, item in value.items()}
-    return value

@@ -32,7 +32,7 @@ from .._text import dotted_name
 from ..exceptions import Conflict, Indeterminate, InProgress, Refused, ResultGone, Unavailable
 from ..models import UNRESOLVED, Mode, State
 from . import transactions
-from .attempt import Attempt, Completed, Row
+from .attempt import Attempt, Completed, OtherTenant, Row
 from .steps import Steps
 from .store import Store
 from .trail import audit_late_result
@@ -71,21 +71,34 @@ def receipt(store: Store, joined: ExitStack | None = None) -> Iterator[None]:
         with ExitStack() as writes:
             if joined is None:
                 writes.enter_context(transaction.atomic(alias))
-            _require_key(attempt, store.claim)
-            is_claimed = True
-            if joined is not None:
-                writes.push(joined.pop_all())
-            require_intact = transactions.watch(alias)
-            yield
-            if attempt.result is None or attempt.no_effect:
-                transaction.set_rollback(True, alias)
-            else:
-                require_intact()
-                completed = _write_receipt(store)
-        if attempt.result and not attempt.no_effect:
+            # A replay leaves without a rollback, which costs Django a pass over the pending hooks.
+            if is_claimed := _take_key(attempt, store.claim):
+                if joined is not None:
+                    writes.push(joined.pop_all())
+                savepoint = store.savepoint()
+                try:
+                    yield
+                    _require_no_misuse(attempt)
+                    if commits := attempt.result is not None and not attempt.no_effect:
+                        transactions.require_intact(alias, savepoint)
+                except Exception as error:
+                    transactions.require_open(alias)
+                    if savepoint and attempt.kind == "step":
+                        store.lost_transaction = transactions.has_ended(alias, savepoint, error)
+                    raise
+                if commits:
+                    _write_receipt(store)
+                else:
+                    transaction.set_rollback(True, alias)
+        if not is_claimed:
+            raise Completed
+        if commits:
+            assert attempt.result
             # A caller's transaction may hold thousands of receipts, and need not hold their bodies.
-            attempt.is_stored, attempt.result = True, None
-            transactions.when_committed(alias, completed)
+            attempt.is_stored, status, attempt.result = True, attempt.result.status, None
+            if signals._is_heard(signals.completed):
+                announce = partial(attempt.announce, signals.completed, status)
+                transactions.when_committed(alias, announce)
     except BaseException as error:
         attempt.failure = dotted_name(error)
         transactions.explain_durable_block(error)
@@ -104,21 +117,25 @@ def reservation(store: Store, claim: _Claim | None = None) -> Iterator[None]:
     _require_own_commits(attempt)
     with attempt.unavailable_if_transient():
         store.connection.ensure_connection()
-        try:
-            _require_key(attempt, claim or store.claim)
-        except Error as error:
-            if not is_contention(error):
-                _withdraw(store)  # The claim may have committed unheard.
-            raise
-    attempt.save_notes = partial(_save_notes, store)
+    is_claimed = False
     try:
+        with attempt.unavailable_if_transient():
+            is_claimed = _take_key(attempt, claim or store.claim)
+        if not is_claimed:
+            raise Completed
+        attempt.save_notes = partial(_save_notes, store)
         yield
+        _require_no_misuse(attempt)
     except BaseException as error:  # Also SystemExit, which a worker's time-out raises.
-        attempt.result, attempt.failure = None, attempt.failure or dotted_name(error)
+        if is_claimed:
+            attempt.result, attempt.failure = None, attempt.failure or dotted_name(error)
+        elif _may_have_claimed(error):
+            _withdraw(store)
         raise
     finally:
-        attempt.save_notes = None
-        _settle(store)
+        if is_claimed:
+            attempt.save_notes = None
+            _settle(store)
 
 
 @contextmanager
@@ -147,18 +164,19 @@ def resumable(store: Store, reached: Collection[str] = ()) -> Iterator[None]:
 # Duplicates
 
 
-def _require_key(attempt: Attempt, claim: _Claim) -> None:
+def _take_key(attempt: Attempt, claim: _Claim) -> bool:
+    """False if the operation has a result already."""
     try:
         row = claim()
     except CannotDecrypt as error:
         attempt.log(f"could not open the record {attempt.digest}. {error}")
         raise attempt.refuse(Unavailable, why=f"Its record cannot be opened. {error}") from error
     if row is None:
-        return
+        return True
     if kind := _refusal_for(row, attempt):
         raise attempt.refuse(kind, row)
     attempt.row = row
-    raise Completed
+    return False
 
 
 def _refusal_for(row: Row, attempt: Attempt) -> type[Refused] | None:
@@ -166,10 +184,10 @@ def _refusal_for(row: Row, attempt: Attempt) -> type[Refused] | None:
     is_alive = row.state == State.RUNNING and not row.is_abandoned
     if is_alive and row.mode == Mode.RECEIPT:
         return InProgress  # It may yet roll back, so its fingerprint means nothing.
-    if attempt.fingerprint and not row.fingerprint:
-        return ResultGone  # Its caller was erased, so there is nothing to compare.
-    if row.fingerprint != attempt.fingerprint:
-        return Conflict
+    if attempt.is_of_other_tenant(row):
+        return OtherTenant
+    if attempt.kind != "step" and not attempt.is_retry_of(row):
+        return Conflict if row.fingerprint else ResultGone  # An erasure leaves nothing to compare.
     if is_alive:
         return InProgress
     if row.state in UNRESOLVED:
@@ -216,18 +234,21 @@ def _pauses(attempt: Attempt) -> Generator[bool]:
 # How a receipt ends
 
 
-def _write_receipt(store: Store) -> Callable[[], None]:
-    """Gives what announces it."""
+def _require_no_misuse(attempt: Attempt) -> None:
+    if attempt.misuse:
+        raise attempt.misuse
+
+
+def _write_receipt(store: Store) -> None:
     attempt = store.attempt
     assert attempt.result
     if not store.complete(attempt.result, hidden=attempt.is_object_hidden()):
         raise TransactionManagementError(
-            "The receipt cannot be stored with the handler's writes. Its transaction was rolled "
-            "back by raw SQL while the handler ran, or the connection was left on another schema."
+            "The receipt cannot be stored with the handler's writes. Raw SQL ended its "
+            "transaction while the handler ran, or the connection was left on another schema."
         )
     completed = partial(attempt.announce, signals.completed, attempt.result.status)
     transactions.watch_commit_hooks(store.alias, partial(_record_failed_hook, store, completed))
-    return completed
 
 
 def _record_failed_hook(
@@ -276,6 +297,12 @@ def _require_own_commits(attempt: Attempt) -> None:
         )
 
 
+def _may_have_claimed(error: BaseException) -> bool:
+    """The claim may have committed unheard, or a time limit may have struck just after it."""
+    cause = error.__cause__ if isinstance(error, Unavailable) else error
+    return not (isinstance(cause, Completed | Refused | CannotDecrypt) or is_contention(cause))
+
+
 def _withdraw(store: Store) -> None:
     with suppress(Error):  # The record then stays running, and is abandoned in time.
         with_retries(store.alias, store.end_lease if store.attempt.lease else store.release)
@@ -287,7 +314,7 @@ def _save_notes(store: Store) -> None:
 
 
 def _settle(store: Store) -> None:
-    """Whatever goes wrong here, the caller gets what the handler gave."""
+    """Whatever the database does here, the caller gets what the handler gave."""
     attempt = store.attempt
     try:
         attempt.is_late = not _write_outcome(store)
@@ -297,18 +324,22 @@ def _settle(store: Store) -> None:
             attempt.log(
                 "a handler ended after its key was reconciled or taken over; see the audit trail"
             )
-    except Exception as error:
+    except Error as error:
         attempt.log(f"could not store the outcome ({dotted_name(error)})")
         status = attempt.result and attempt.result.status
         ending = f"HTTP {status}" if status else "returned"
         with suppress(Error):  # The record then stays running, and is abandoned in time.
             _mark_failed(store, attempt.failure or f"{ending}, {dotted_name(error)}")
+    except BaseException:  # Such as a task's time limit, which must not cost the outcome.
+        with suppress(Error):
+            _write_outcome(store)
+        raise
 
 
 def _write_outcome(store: Store) -> bool:
     """False if the record was reconciled or taken over while the handler ran."""
     attempt = store.attempt
-    if attempt.no_effect:
+    if attempt.no_effect or not attempt.has_begun:
         return _write_once(store, store.release, None)
     if attempt.failure or attempt.result is None:
         return _mark_failed(store, attempt.failure)
@@ -322,7 +353,8 @@ def _write_outcome(store: Store) -> bool:
 def _mark_failed(store: Store, failure: str) -> bool:
     attempt = store.attempt
     if attempt.lease and attempt.may_resume:
-        interrupt = partial(store.end_lease, failure=failure, notes=attempt.notes)
+        hidden = {"object_hidden": True} if attempt.is_object_hidden() else {}
+        interrupt = partial(store.end_lease, failure, notes=attempt.notes, **hidden)
         if marked := with_retries(store.alias, interrupt):
             attempt.log(f"interrupted by {failure}; a retry will resume it", logging.WARNING)
     elif marked := _write_once(

@@ -14,13 +14,17 @@ _LONGEST = timedelta(days=36_500)
 _DURATION = "a positive timedelta of at most 100 years"
 
 
+class DefaultRetention(timedelta):
+    """One that nobody chose, and that a downstream key therefore lengthens."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rules:
     mode: ModeName = "reservation"
     retention: timedelta | None = None
     wait: timedelta = timedelta(0)
     abandon_after: timedelta = timedelta(minutes=5)
-    resume_within: timedelta = timedelta(hours=12)
+    resume_within: timedelta = timedelta(hours=5)  # PayPal forgets a key after six.
     using: str | Callable[[Any], str] | None = None
     store_response: bool = True
 

@@ -11,42 +11,56 @@ from django.db import Error, transaction
 from django.db.transaction import TransactionManagementError
 
 from .. import _ids, signals
+from .._encryption import CannotDecrypt
 from ..exceptions import Indeterminate, InProgress, Refused, Unavailable
 from ..models import UNRESOLVED, Kind, Mode, Record, State, UtcNow
 from . import values
-from .attempt import Attempt, Completed, Result, Row
-from .rules import ModeName, Rules
-from .store import UNCOMMITTED, Store, as_rows, expire_if_orphaned, opened
+from .attempt import Attempt, Completed, Result, Row, running_step
+from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
+from .store import UNCOMMITTED, Store, as_rows, expire_if_orphaned
 from .transactions import aliases_in_transaction, reconnect_if_lost
 
 MAX_STEPS = 1000
+# Each step rewrites its operation's list of names, so a whole one would take quadratic space.
+_MAX_LISTED = 50
+_MAX_DOUBLINGS = 12
+_OF_A_STEP = {**REQUIREMENTS, "name": NAME, "fn": (callable, "a callable, such as a function")}
 _Mode = Callable[[Store], AbstractContextManager[None]]
 
 
 class Lease:
     """An attempt's hold on a resumable operation. Once that is taken over, nothing renews it."""
 
-    def __init__(self, store: Store, step_names: list[str] | None = None) -> None:
+    def __init__(self, store: Store, step_names: Collection[str] = (), stalls: int = 0) -> None:
         self.store = store
-        self.step_names = step_names or []
+        self.step_names = list(step_names)
         self.is_lost = False
+        # Or a step that is slower than the lease would be taken over for ever.
+        self._factor = 2 ** min(stalls, _MAX_DOUBLINGS)
 
     def confirm(self, length: timedelta) -> bool:
         """Whether it still holds. Renewing costs a commit, so a fresh lease is left as it is."""
-        is_fresh = self.store.running().filter(abandon_at__gt=UtcNow() + length * 0.9).exists()
-        return is_fresh or self.renew(length)
+        nearly_whole = UtcNow() + self._lengthened(length) * 0.9
+        return self.store.running().filter(abandon_at__gt=nearly_whole).exists() or self.renew(
+            length
+        )
 
-    def renew(self, length: timedelta, beginning: str | None = None) -> bool:
+    def renew(self, length: timedelta, beginning: str | None = None, **columns: Any) -> bool:
         """It locks the operation's record, so no takeover can pass the rest of the transaction."""
-        if beginning and beginning not in self.step_names:
-            self.step_names.append(beginning)
-        names = {"step_names": self.step_names} if beginning else {}
-        self.is_lost = not self.store.running().update(abandon_at=UtcNow() + length, **names)
+        if beginning:
+            names = self.step_names
+            names += [] if beginning in names else [beginning]
+            columns["step_names"] = [*names[:-1][: _MAX_LISTED - 1], names[-1]]
+        deadline = UtcNow() + self._lengthened(length)
+        self.is_lost = not self.store.running().update(abandon_at=deadline, **columns)
         return not self.is_lost
 
     def steps(self) -> Any:
-        digests = _ids.step_digests(self.store.attempt.command_id, self.step_names)
-        return Record.objects.using(self.store.alias).filter(digest__in=digests)
+        operation_id = self.store.attempt.command_id
+        return Record.objects.using(self.store.alias).filter(operation_id=operation_id)
+
+    def _lengthened(self, length: timedelta) -> timedelta:
+        return max(length, min(length * self._factor, timedelta(days=1)))
 
 
 class StepStore(Store):
@@ -75,18 +89,26 @@ class StepStore(Store):
             return row
 
     def find_half_committed(self, command_id: object) -> bool:
-        return False
+        if found := self.lost_transaction and self._lease.renew(self.lease_length, self._name):
+            self._create()
+        return found
 
     def _complete(self, result: Result, *, hidden: bool) -> bool:
-        lease, mode = self._lease, self.attempt.rules.mode
-        if mode == "reservation":
-            return super()._complete(result, hidden=hidden)
+        lease, operation, mode = self._lease, self.operation, self.attempt.rules.mode
+        # A retry must not be turned away because this step put the view's object out of reach.
+        progress: Any = {"object_hidden": True} if operation.is_object_hidden() else {}
+        progress |= {"stalls": 0} if lease.store.took_over else {}
         if mode == "receipt":
-            if holds := lease.renew(self.lease_length, beginning=self._name):
-                self._create(**self._completion(result, hidden=hidden))
+            if holds := lease.renew(self.lease_length, self._name, **progress):
+                self._create(**self._completion(result, hidden=False))
             return holds
+        if mode == "reservation":
+            if progress:
+                lease.store.running().update(**progress)
+            return super()._complete(result, hidden=False)
         with transaction.atomic(self.alias):
-            return lease.renew(self.lease_length) and super()._complete(result, hidden=hidden)
+            holds = lease.renew(self.lease_length, **progress)
+            return holds and super()._complete(result, hidden=False)
 
     def _open_to_takeover(self) -> Any:
         # The lease is the operation's: its holder need not wait for a stale attempt's step.
@@ -108,7 +130,6 @@ class Steps:
         self._store, self._attempt, self._reached = store, store.attempt, reached
         self._receipt, self._reservation = receipt, reservation
         self._lease = Lease(store)
-        self._earlier: dict[str, Row] = {}
         self._unreached: list[str] = []
         self._finished: set[str] = set()
         self._one_at_a_time = Lock()
@@ -123,16 +144,31 @@ class Steps:
         """A receipt step that rolled back has left nothing, and does not count."""
         return bool(self._lease.step_names)
 
+    @property
+    def may_have_effects(self) -> bool:
+        """If so, a client error must not stand: it would tell the client to use a new key."""
+        if self.have_begun or self.refusal:
+            return True
+        # An earlier attempt had whatever effect comes before this point, so that must be none.
+        is_at_first_step = self._raised and not self._attempt.took_downstream_key
+        return self._store.took_over and not is_at_first_step
+
     def earlier_results(self) -> dict[str, Any]:
-        bodies = {name: row.response_body for name, row in self._earlier.items()}
-        return {name: values.decode(body) for name, body in bodies.items() if body is not None}
+        results = {}
+        for name in self._lease.step_names:
+            row = self._find(self._new_step(name, "receipt", None))
+            if row and row.response_body is not None:
+                results[name] = values.decode(row.response_body)
+        return results
 
     # The attempt's beginning and its end
 
     def claim(self) -> Row | None:
         attempt, store = self._attempt, self._store
         row = store.claim()
-        if not (row and row.is_interrupted and row.fingerprint == attempt.fingerprint):
+        if not (row and row.is_interrupted and attempt.is_retry_of(row)):
+            return row
+        if attempt.is_of_other_tenant(row):
             return row
         if attempt.authorise:
             attempt.authorise(row)
@@ -142,7 +178,7 @@ class Steps:
             row = store.claim()
             return UNCOMMITTED if row and row.is_interrupted else row
         try:
-            self._read_earlier_steps()
+            self._go_on_from(row)
         except BaseException:
             with suppress(Error):  # The lease then runs out by itself.
                 store.end_lease()
@@ -151,23 +187,27 @@ class Steps:
             raise
         return None
 
-    def _read_earlier_steps(self) -> None:
+    def _go_on_from(self, row: Row) -> None:
         attempt = self._attempt
-        own = self._store.running().values_list("step_names", "waived_steps", "notes").first()
-        if own is None:
+        columns = ("step_names", "waived_steps", "stalls", "former_digest", "notes")
+        if (own := self._store.running().values_list(*columns).first()) is None:
             raise attempt.refuse(InProgress)
-        names, waived, notes = own
-        self._lease = Lease(self._store, names)
-        rows = as_rows(self._lease.steps(), "step_name", "digest")
-        found = {name: opened(Row._make(row), digest) for *row, name, digest in rows}
-        for row in found.values():
-            if row.state in UNRESOLVED and row.mode != Mode.RESUMABLE:
-                is_alive = row.state == State.RUNNING and not row.is_abandoned
-                raise attempt.refuse(InProgress if is_alive else Indeterminate, row)
-        self._earlier = {name: found[name] for name in self._lease.step_names if name in found}
+        listed, waived, stalls, former_digest, notes = own
+        steps = self._lease.steps()
+        unresolved = steps.filter(state__in=UNRESOLVED).exclude(mode=Mode.RESUMABLE)
+        for step in map(Row._make, as_rows(unresolved)):
+            is_alive = step.state == State.RUNNING and not step.is_abandoned
+            raise attempt.refuse(InProgress if is_alive else Indeterminate, step)
+        stored = dict.fromkeys(steps.order_by("created_at").values_list("step_name", flat=True))
+        self._lease = Lease(self._store, dict.fromkeys(listed or ()) | stored, stalls)
+        if stalls:
+            self._lease.renew(attempt.rules.abandon_after)
         excused = {*(waived or ()), *self._reached}
-        self._unreached = [name for name in self._earlier if name not in excused]
-        attempt.notes = notes
+        self._unreached = [n for n in self._lease.step_names if n in stored and n not in excused]
+        # Downstream keys must be those that the first attempt had.
+        attempt.fingerprint = attempt.fingerprint._replace(public=row.fingerprint)
+        former_digest = attempt.digest if row.schema_name is None else former_digest
+        attempt.former_digest, attempt.notes = former_digest and str(former_digest), notes
 
     @contextmanager
     def taken(self) -> Iterator[None]:
@@ -191,7 +231,7 @@ class Steps:
             raise ImproperlyConfigured(
                 "The operation returned while a step was still running. Wait for each step."
             )
-        if self._raised and (self.have_begun or not attempt.is_client_error):
+        if self._raised and (self.may_have_effects or not attempt.is_client_error):
             raise RuntimeError(
                 f"The step {self._raised[0]!r} raised, yet the operation returned. An exception is "
                 "not a result: let it propagate, and return expected outcomes, such as a declined "
@@ -211,12 +251,15 @@ class Steps:
     def run(
         self, name: str, function: Callable[[], Any], mode: ModeName, limit: timedelta | None
     ) -> Any:
-        if not self._one_at_a_time.acquire(blocking=False):
-            raise ImproperlyConfigured(
-                f"The step {name!r} began inside or beside another. Steps run one at a time."
-            )
+        is_alone = self._one_at_a_time.acquire(blocking=False)
         try:
-            self._require_allowed(name)
+            if failure := self.refusal or self._attempt.misuse:
+                raise failure
+            try:
+                self._require_allowed(name, function, mode, limit, is_alone=is_alone)
+            except Exception as misuse:
+                self._attempt.misused(misuse)
+                raise
             step = self._new_step(name, mode, limit)
             try:
                 value = self._stored_or_run(name, function, step)
@@ -224,18 +267,28 @@ class Steps:
                 self._raised = name, error
                 if self._lease.is_lost and isinstance(error, Exception):
                     raise self._refuse(InProgress) from error
-                if error is step.refusal and not isinstance(error, Unavailable):
-                    raise self._refuse(type(step.refusal), step.row) from error
-                raise
+                if error is not step.refusal:
+                    raise
+                if isinstance(error, Unavailable):  # The user's code may try the step again.
+                    raise self._attempt.refuse(Unavailable) from error.__cause__
+                raise self._refuse(type(step.refusal), step.row) from error
             self._raised = None
             self._finished.add(name)
             return value
         finally:
-            self._one_at_a_time.release()
+            if is_alone:
+                self._one_at_a_time.release()
 
-    def _require_allowed(self, name: str) -> None:
-        if self.refusal:
-            raise self.refusal
+    def _require_allowed(
+        self, name: str, function: Any, mode: ModeName, limit: timedelta | None, *, is_alone: bool
+    ) -> None:
+        given = {} if limit is None else {"abandon_after": limit}
+        validate("step(): ", _OF_A_STEP, name=name, fn=function, mode=mode, **given)
+        values.require_plain(function)
+        if not is_alone:
+            raise ImproperlyConfigured(
+                f"The step {name!r} began inside or beside another. Steps run one at a time."
+            )
         if name in self._finished:
             raise ImproperlyConfigured(
                 f"The step {name!r} has already run in this attempt. Give each step its own name."
@@ -249,6 +302,11 @@ class Steps:
             raise ImproperlyConfigured(
                 f"The step {name!r} must commit by itself, but a transaction is open on "
                 f"{aliases[0]!r}. Move the atomic() inside the step."
+            )
+        if len(self._lease.step_names) >= MAX_STEPS and name not in self._lease.step_names:
+            raise ValueError(
+                f"An operation may have {MAX_STEPS} steps, and {name!r} would be one more. Do "
+                "several items in each step, or give each item a once function of its own."
             )
 
     def _new_step(self, name: str, mode: ModeName, limit: timedelta | None) -> Attempt:
@@ -264,19 +322,24 @@ class Steps:
             view_name=f"{operation.view_name}/{name}",
             actor=operation.actor,
             caller_id=operation.caller_id,
+            outer=operation,
         )
 
+    def _find(self, step: Attempt) -> Row | None:
+        """Each when it is reached, so that a resume holds one stored result at a time."""
+        try:
+            with step.unavailable_if_transient():
+                return Store(step).find()
+        except CannotDecrypt as error:
+            step.log(f"could not open the record {step.digest}. {error}")
+            raise self._refuse(Unavailable) from error
+
     def _stored_or_run(self, name: str, function: Callable[[], Any], step: Attempt) -> Any:
-        row, names = self._earlier.get(name), self._lease.step_names
+        row = self._find(step) if name in self._lease.step_names else None
         if name in self._unreached:
             self._unreached.remove(name)
         if row is None:
             self._require_retraced()
-        if name not in names and len(names) >= MAX_STEPS:
-            raise ValueError(
-                f"An operation may have {MAX_STEPS} steps, and {name!r} would be one more. Do "
-                "several items in each step, or give each item a once function of its own."
-            )
         if row is None or row.state in UNRESOLVED:
             if row and row.mode == Mode.RESUMABLE and step.rules.mode != "resumable":
                 raise self._stop(f"the unfinished step {name!r} is no longer resumable")
@@ -297,12 +360,13 @@ class Steps:
                 reconnect_if_lost(store.alias)
                 if not self._lease.confirm(store.lease_length):
                     raise step.refuse(InProgress)
-        self.running = step
+        self.running, token = step, running_step.set(step)
         try:
             with (self._receipt if is_receipt else self._reservation)(store):
                 value = values.call(step, function)
         finally:
             self.running = None
+            running_step.reset(token)
         if step.is_stored:
             return value
         if step.is_late:

@@ -1,14 +1,13 @@
 """An attempt's reads and writes of its record, on any database."""
 
-from collections.abc import Iterator
-from itertools import islice
+from datetime import timedelta
 from typing import Any
 
 from django.db import IntegrityError, connections, transaction
 from django.db.models import Case, Q, Value, When
+from django.db.models.functions import Coalesce
 
-from .._encryption import Seal, keyring
-from .._ids import step_digests
+from .._encryption import CannotDecrypt, Seal, keyring
 from ..models import FINISHED, INTERRUPTED, Mode, Reconciliation, Record, State, UtcNow
 from .attempt import Attempt, Result, Row
 
@@ -22,6 +21,7 @@ IDENTITY = (
     "request_id",
     "actor",
     "caller_id",
+    "schema_name",
     "view_name",
     "method",
     "path",
@@ -42,28 +42,44 @@ class Store:
         self.connection: Any = connections[self.alias]
         # The attempt itself, unless it is a step.
         self.operation = attempt
-        self.took_over = False
+        self.took_over = self.lost_transaction = False
         self._new_digest = attempt.digest
+        attempt.schema_name = getattr(self.connection, "schema_name", "")
 
     def claim(self) -> Row | None:
         """None if the key is now ours, or else the row that has it."""
         attempt = self.attempt
         for digest in attempt.former_digests:
             attempt.digest = digest
-            if (row := self.find()) and not row.is_expired:
+            if (row := self.find()) and row.schema_name is None and not row.is_expired:
                 return row
         attempt.digest = self._new_digest
         if not attempt.digest:  # Only an earlier release would take this request.
             return UNCOMMITTED
+        if digests := self._with_other_downstream_keys():
+            self._inherit_downstream_keys(digests)
         if self._insert():
             return None
         if row := self.find():
             if not row.is_expired:
                 return row
-            for steps in finished_steps(self.with_key().expired()):
-                delete_rows(steps)
+            delete_rows(finished_steps(self.with_key().expired()))
             self._delete_expired()
         return None if self._insert() else UNCOMMITTED
+
+    def _with_other_downstream_keys(self) -> list[str]:
+        """The digests under which format 1 would have given this operation other ones."""
+        attempt, (public, whole, _) = self.attempt, self.attempt.fingerprint
+        own = [attempt.digest] if public != whole or attempt.schema_name else []
+        return [] if attempt.rules.mode == "receipt" else [*attempt.former_digests, *own]
+
+    def _inherit_downstream_keys(self, digests: list[str]) -> None:
+        """If format 1 began it and someone released it, the provider may have seen those."""
+        attempt, trail = self.attempt, Reconciliation.objects.using(self.alias)
+        released = trail.filter(digest__in=digests, action="released", schema_name=None)
+        for digest in released.values_list("digest", flat=True)[:1]:
+            attempt.former_digest = str(digest)
+            attempt.fingerprint = attempt.fingerprint._replace(public=attempt.fingerprint.whole)
 
     def find(self) -> Row | None:
         """Raises `CannotDecrypt`, unless the record has expired and so is of no more use."""
@@ -71,7 +87,7 @@ class Store:
         return opened(row, self.attempt.digest) if row and not row.is_expired else row
 
     def has_any(self, digests: list[str]) -> bool:
-        records = Record.objects.using(self.alias).filter(digest__in=digests)
+        records = Record.objects.using(self.alias).filter(digest__in=digests, schema_name=None)
         return records.exclude(expires_at__lte=UtcNow()).exists()
 
     def take_over(self, row: Row) -> bool:
@@ -80,7 +96,9 @@ class Store:
         interrupted = self._open_to_takeover().filter(command_id=row.command_id)
         if taken := interrupted.update(
             lease=attempt.lease,
-            request_id=attempt.request_id,
+            # Before `failure`, since MySQL assigns in order.
+            stalls=Coalesce("stalls", 0) + Case(When(failure="", then=1), default=0),
+            failure="",
             abandon_after=length,
             abandon_at=UtcNow() + length,
         ):
@@ -90,13 +108,21 @@ class Store:
     def complete(self, result: Result, *, hidden: bool) -> bool:
         if self.encrypts:
             result = sealed(self.attempt, result)
-        if self.attempt.rules.store_response or not self.attempt.lease:
+        attempt = self.attempt
+        drops_steps = attempt.lease and not attempt.rules.store_response
+        if not (drops_steps or attempt.after_completion):
             return self._complete(result, hidden=hidden)
         with transaction.atomic(self.alias):
-            if completed := self._complete(result, hidden=hidden):
-                for steps in finished_steps(self.with_key()):
-                    steps.update(response_headers="", response_body=None)
+            completed = self._complete(result, hidden=hidden)
+            if completed and drops_steps:
+                finished_steps(self.with_key()).update(response_headers="", response_body=None)
+            if completed and attempt.after_completion:
+                attempt.after_completion()
         return completed
+
+    def savepoint(self) -> str | None:
+        """What shows afterwards whether a receipt's transaction is still the same one."""
+        return self.connection.savepoint()
 
     def save_notes(self) -> None:
         self.running().update(notes=self.attempt.notes)
@@ -107,12 +133,12 @@ class Store:
             return self.end_lease()
         return bool(delete_rows(self.running().filter(step_names__isnull=True)))
 
-    def end_lease(self, **columns: Any) -> bool:
-        return bool(self.running().update(abandon_at=UtcNow(), **columns))
+    def end_lease(self, failure: str = "no effect", **columns: Any) -> bool:
+        return bool(self.running().update(abandon_at=UtcNow(), failure=failure, **columns))
 
     def mark_indeterminate(self, failure: str) -> bool:
         columns = {"state": State.INDETERMINATE, "failure": failure, "notes": self.attempt.notes}
-        return bool(self.running().update(**columns))
+        return bool(self.running().update(**columns, retention=self._retention()))
 
     def mark_hook_failed(self, failure: str) -> None:
         unless_erased = Case(When(key="", then=Value("")), default=Value(failure))
@@ -152,8 +178,12 @@ class Store:
     def _open_to_takeover(self) -> Any:
         return self.with_key().filter(INTERRUPTED)
 
+    def _retention(self) -> timedelta | None:
+        took_key = self.took_over or self.attempt.took_downstream_key
+        return self.attempt.retention(took_downstream_key=took_key)
+
     def _stored_fingerprint(self) -> str:
-        plain = self.attempt.fingerprint
+        plain = self.attempt.fingerprint.public
         return Seal.of(self.attempt).fingerprint(plain) if self.encrypts else plain
 
     def _create(self, **columns: Any) -> None:
@@ -161,12 +191,15 @@ class Store:
         resume_within = rules.resume_within if attempt.lease else None
         running = {
             **{name: getattr(attempt, name) for name in (*IDENTITY, "kind", "lease")},
+            "former_digest": attempt.former_digest,
             "fingerprint": self._stored_fingerprint(),
+            "keyed_fingerprint": attempt.fingerprint.keyed(attempt.digest),
             # Nobody sees a running receipt, unless a statement such as TRUNCATE commits it. It
             # must then be abandoned if its worker dies, so it begins as a reservation.
             "mode": Mode.RESERVATION if rules.mode == "receipt" else rules.mode,
             "state": State.RUNNING,
-            "retention": rules.retention,
+            "retention": attempt.retention(took_downstream_key=True),  # Should its worker die.
+            "store_response": rules.store_response,
             "created_at": UtcNow(),
             "abandon_after": rules.abandon_after,
             "abandon_at": UtcNow() + rules.abandon_after,
@@ -178,7 +211,7 @@ class Store:
 
     def _completion(self, result: Result, *, hidden: bool) -> dict[str, Any]:
         rules = self.attempt.rules
-        columns = completion(result, rules.retention, hidden=hidden)
+        columns = completion(result, self._retention(), hidden=hidden)
         return {**columns, "mode": rules.mode, "notes": self.attempt.notes, "failure": ""}
 
     # The four statements of an ordinary request, which a database's own store may replace.
@@ -213,7 +246,12 @@ def opened(row: Row, digest: object) -> Row:
     """With what was sealed in the clear. Raises `CannotDecrypt`."""
     seal = Seal(digest, row.command_id)
     headers, body = seal.open_response(row.response_headers, row.response_body)
-    fingerprint = seal.open_fingerprint(row.fingerprint)
+    try:
+        fingerprint = seal.open_fingerprint(row.fingerprint)
+    except CannotDecrypt:
+        if body is not None or row.state not in FINISHED:
+            raise
+        fingerprint = ""  # There is no result to give, whichever request this is.
     return row._replace(fingerprint=fingerprint, response_headers=headers, response_body=body)
 
 
@@ -225,6 +263,7 @@ def completion(result: Result, retention: Any, *, hidden: bool) -> dict[str, Any
     return {
         "state": State.COMPLETED,
         "object_hidden": hidden,
+        "retention": retention,
         "completed_at": UtcNow(),
         "expires_at": retention and UtcNow() + retention,
         "response_status": result.status,
@@ -242,12 +281,11 @@ def delete_rows(queryset: Any) -> int:
     return queryset._raw_delete(queryset.db)
 
 
-def finished_steps(operations: Any) -> Iterator[Any]:
-    """Querysets that together hold the finished steps of these operations."""
-    with_steps = operations.filter(step_names__isnull=False).values_list("command_id", "step_names")
-    digests = (digest for row in with_steps for digest in step_digests(*row))
-    while batch := list(islice(digests, 1000)):
-        yield Record.objects.using(operations.db).filter(digest__in=batch, state__in=FINISHED)
+def finished_steps(operations: Any) -> Any:
+    ids = operations.filter(step_names__isnull=False).values_list("command_id", flat=True)
+    return Record.objects.using(operations.db).filter(
+        operation_id__in=list(ids), state__in=FINISHED
+    )
 
 
 def expire_if_orphaned(steps: Any, operation_id: object) -> None:

@@ -14,8 +14,8 @@ from django.db import transaction
 from django.db.models import F, Q
 
 from .._ids import new_id, step_digests
-from ..models import FINISHED, UNRESOLVED, Reconciliation, Record, UtcNow
-from .attempt import Attempt, Result
+from ..models import FINISHED, UNRESOLVED, Reconciliation, Record, UtcNow, of_this_tenant
+from .attempt import Attempt, Result, running
 from .store import IDENTITY, finished_steps, sealed
 from .transactions import with_retries
 
@@ -23,6 +23,7 @@ _Action = Reconciliation.Action
 _NO_RESPONSE: dict[str, Any] = {"response_body": None, "response_headers": "", "notes": {}}
 _NO_CALLER: dict[str, Any] = dict.fromkeys(("actor", "caller_id", "key", "path"), "")
 _ERASED_RECORD = {**_NO_RESPONSE, **_NO_CALLER, "failure": "", "fingerprint": ""}
+_ERASED_RECORD["keyed_fingerprint"] = None
 _ERASED_ENTRY = {**_NO_RESPONSE, **_NO_CALLER, "failure": "", "note": ""}
 
 # What format 1 puts after a caller's name.
@@ -70,11 +71,12 @@ def audit_late_result(attempt: Attempt, operation: Attempt) -> None:
 def erase_responses(finished: Any, subject: Record | Reconciliation) -> int:
     """Those of the record in `finished`, if any, of its steps and of its key's audit entries."""
     _lock(finished)
-    names = finished.values_list("step_names", flat=True).first() or ()
-    digests = [subject.digest, *step_digests(subject.command_id, names)]
+    names, steps = finished.values_list("step_names", flat=True).first(), finished_steps(finished)
+    digests = [subject.digest, *step_digests(subject.command_id, names or ())]
+    digests += steps.values_list("digest", flat=True)
     trail = Reconciliation.objects.using(finished.db).filter(digest__in=digests)
     erased = 0
-    for rows in (finished, *finished_steps(finished), trail):
+    for rows in (finished, steps, trail):
         _lock(rows)
         erased += rows.exclude(**_NO_RESPONSE).update(**_NO_RESPONSE)
     return erased
@@ -93,8 +95,15 @@ def as_it_stands(finished: Any, subject: Record | Reconciliation) -> Record | Re
 
 def erase_caller(alias: str, caller_id: str, names: Collection[str]) -> tuple[int, int]:
     """How many of the caller's records were erased, and how many are unresolved."""
-    erased = unresolved = 0
-    for command_ids in _of_caller(Record.objects.using(alias), caller_id, names):
+    records, erased, unresolved = Record.objects.using(alias), 0, 0
+    context = running.get(None)
+    for own in context._attempt.with_outer() if context else ():
+        if (own.alias, own.caller_id) == (alias, caller_id) and own.kind != "step":
+            # This very request is the caller's. Its record is erased as it completes.
+            own.after_completion = partial(_erase_records, alias, [own.command_id])
+            records = records.exclude(Q(command_id=own.command_id) | Q(operation_id=own.command_id))
+            erased += 1
+    for command_ids in _of_caller(records, caller_id, names):
         counts = with_retries(alias, partial(_erase_records, alias, command_ids))
         erased, unresolved = erased + counts[0], unresolved + counts[1]
     # Second, since a record that is released meanwhile leaves an entry.
@@ -109,7 +118,9 @@ def _of_caller(rows: Any, caller_id: str, names: Collection[str]) -> Iterator[li
     for name in names:
         likely |= Q(caller_id=None, actor__startswith=name)
     for batch in _in_ranges(rows, _BATCH_SIZE):
-        candidates = batch.filter(likely).values_list("command_id", "caller_id", "actor")
+        candidates = batch.filter(likely, of_this_tenant(rows.db)).values_list(
+            "command_id", "caller_id", "actor"
+        )
         # Compared again here, because a database may ignore case and accents.
         if command_ids := [
             command_id
@@ -131,7 +142,7 @@ def _erase_records(alias: str, command_ids: list[Any]) -> tuple[int, int]:
         needed = list(unresolved_parents.values_list("command_id", flat=True))
         finished = found.filter(state__in=FINISHED).exclude(operation_id__in=needed)
         erased = 0
-        for rows in (finished, *finished_steps(finished)):
+        for rows in (finished, finished_steps(finished)):
             erased += rows.exclude(caller_id="").update(**_ERASED_RECORD)
         _erase_entries(alias, command_ids)  # In format 1 they have no caller id.
         return erased, found.filter(state__in=UNRESOLVED).count()

@@ -15,11 +15,16 @@ _Result = TypeVar("_Result")
 _PAUSES_BETWEEN_TRIES = (0.02, 0.2)
 _PQTRANS_INTRANS = 2
 
+_LOCK_TIMEOUTS = {"55P03", "mysql:1205", "mysql:3572"}
 # Another transaction was in the way: a deadlock, a serialisation failure or a lock not granted.
 _CONTENTION = {
-    *("40001", "40P01", "55P03"),
-    *("sqlite:5", "sqlite:6"),
-    *(f"mysql:{code}" for code in (1020, 1205, 1213, 3572)),
+    *_LOCK_TIMEOUTS,
+    "40001",
+    "40P01",
+    "sqlite:5",
+    "sqlite:6",
+    "mysql:1020",
+    "mysql:1213",
 }
 # The server is gone, stopping, overloaded, out of time, or read-only during a failover.
 _OUTAGE = (
@@ -27,6 +32,10 @@ _OUTAGE = (
     *(f"mysql:{code}" for code in (1040, 1053, 1290, 1317, 1792, 1836, 1927, 1969, 3024, 4031)),
     *(f"mysql:{code}" for code in (2002, 2003, 2006, 2013, 2055)),
 )
+
+
+def is_lock_timeout(error: Error) -> bool:
+    return _code(error) in _LOCK_TIMEOUTS
 
 
 def is_contention(error: BaseException | None) -> bool:
@@ -103,33 +112,50 @@ def is_rollback_only(alias: str) -> bool:
     )
 
 
-def watch(alias: str) -> Callable[[], None]:
-    """Call it before a handler. It gives a check that raises if the handler's writes were lost."""
-    connection = connections[alias]
-    # MySQL rolls back at a deadlock and carries on, and SQLite on a full disk. If raw SQL
-    # swallowed that error, only a lost savepoint tells.
-    savepoint = None if connection.vendor == "postgresql" else connection.savepoint()
+def require_intact(alias: str, savepoint: str | None) -> None:
+    """Raise if a handler's writes were lost. The savepoint is from before the handler.
 
-    def require_intact() -> None:
-        if is_rollback_only(alias):
-            raise TransactionManagementError(
-                "The handler returned a success, but its transaction is marked for rollback. If it "
-                "swallowed an error, put the code that may fail in its own atomic(). If it is a "
-                "dry run, call mark_no_effect()."
-            )
-        try:
-            if savepoint:
-                connection.savepoint_commit(savepoint)
-        except Error as error:
-            if is_transient(error):
-                raise
-            raise TransactionManagementError(
-                "The handler returned a success, but its transaction had already ended. Either it "
-                "swallowed an error that rolled back, or it ran a statement that commits, as "
-                "TRUNCATE and ALTER TABLE do on MySQL and MariaDB."
-            ) from error
+    Raw SQL can end a transaction, MySQL rolls back at a deadlock and carries on, and so does SQLite
+    on a full disk. Django notices none of that, and only a lost savepoint tells.
+    """
+    if is_rollback_only(alias):
+        raise TransactionManagementError(
+            "The handler returned a success, but its transaction is marked for rollback. If it "
+            "swallowed an error, put the code that may fail in its own atomic(). If it is a "
+            "dry run, call mark_no_effect()."
+        )
+    try:
+        if savepoint:
+            transaction.savepoint_commit(savepoint, alias)
+    except Error as error:
+        if is_transient(error):
+            raise
+        raise TransactionManagementError(
+            "The handler returned a success, but its transaction had already ended. Either it "
+            "swallowed an error that rolled back, or it ran COMMIT, ROLLBACK or a statement that "
+            "commits, as TRUNCATE does on MySQL and MariaDB."
+        ) from error
 
-    return require_intact
+
+def has_ended(alias: str, savepoint: str, failure: Exception) -> bool:
+    """After a handler's failure: whether some of its writes may have committed before it."""
+    if is_transient(failure) and connections[alias].vendor != "postgresql":
+        return False  # The database itself has rolled back, savepoint and all.
+    transaction.set_rollback(False, alias)
+    try:
+        transaction.savepoint_rollback(savepoint, alias)
+    except Error as error:
+        return not is_transient(error)
+    return False
+
+
+def require_open(alias: str) -> None:
+    """Or the errors that follow would pass for an outage, and be retried for ever."""
+    if connections[alias].closed_in_transaction:
+        raise TransactionManagementError(
+            "The handler closed the connection that holds its receipt, as close_old_connections() "
+            "and Channels' database_sync_to_async do. Use asgiref's sync_to_async."
+        )
 
 
 def explain_durable_block(error: BaseException) -> None:
@@ -170,7 +196,8 @@ def watch_commit_hooks(alias: str, watcher: _Watcher) -> None:
     share one list and one wrapper for each hook, so a batch takes linear time.
     """
     hooks: list[Any] = connections[alias].run_on_commit
-    first_new = len(hooks)
+    if not (first_new := len(hooks)):
+        return
     # By `__dict__`, since a mock or a proxy has any attribute.
     while first_new and _WATCHERS not in getattr(hooks[first_new - 1][1], "__dict__", ()):
         first_new -= 1

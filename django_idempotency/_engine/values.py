@@ -1,5 +1,6 @@
 """The results of functions and steps as JSON, from which each comes back with its type."""
 
+import inspect
 import json
 import math
 from collections.abc import Callable
@@ -8,9 +9,12 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from asgiref.sync import iscoroutinefunction
+from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Model
 
 from .. import _settings
+from .._text import dotted_name
 from ..exceptions import Refused
 from .attempt import Attempt, Result
 
@@ -25,8 +29,18 @@ _READERS: dict[str, Callable[[Any], object]] = {
 }
 
 
+def require_plain(function: Callable[..., Any]) -> None:
+    tests = (iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(test(each) for test in tests for each in (function, inspect.unwrap(function))):
+        raise ImproperlyConfigured(
+            f"{dotted_name(function)} is async or a generator, so it would return before its work "
+            "is done. Write it with def and return, and call async code with async_to_sync."
+        )
+
+
 def run(attempt: Attempt, function: Callable[[], Any]) -> Any:
     try:
+        attempt.has_begun = True
         return function()
     except Refused as refusal:
         raise attempt.as_failure(refusal)  # noqa: B904 (it is the error itself, or chained to it)

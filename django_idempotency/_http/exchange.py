@@ -43,6 +43,7 @@ DJANGOS_CLIENT_ERRORS = (
     exceptions.PermissionDenied,
     exceptions.SuspiciousOperation,
 )
+_COME_BACK_LATER = (408, 425, 429)
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 serving: ContextVar[Exchange | None] = ContextVar("serving", default=None)
@@ -87,7 +88,7 @@ class Exchange:
         is_atomic = any(map(itemgetter("ATOMIC_REQUESTS"), connections.settings.values()))
         self.atomic_aliases = atomic_requests.aliases_for(self.callback) if is_atomic else []
         self.transactions, self._entered = atomic_requests.RequestTransactions(), ExitStack()
-        self._watches: list[Callable[[], None]] = []
+        self._savepoints: dict[str, str] = {}
 
     # The outer point
 
@@ -185,7 +186,7 @@ class Exchange:
         if self.holder:
             self.join()
             return
-        if self.attempt.fingerprint:
+        if self.attempt.digest or self.attempt.former_digests:
             raise ImproperlyConfigured(
                 f"{self.view_name} is the second idempotent call of one request, but a key covers "
                 "one call. Decorate the method that calls them, or its class."
@@ -229,8 +230,11 @@ class Exchange:
             attempt.alias = _settings.database(policy.using, request)
         if fault and not self._is_stored(former):
             raise fault
-        attempt.fingerprint, is_unreadable = self.fingerprint()
-        if is_unreadable:  # Refused, unless an earlier release let it through.
+        fingerprinter, custom = self.fingerprinter(), policy.fingerprint
+        attempt.fingerprint = fingerprinter.fingerprint(
+            custom and partial(custom, request), self._secret_names()
+        )
+        if fingerprinter.is_unreadable:  # Refused, unless an earlier release let it through.
             digest, former = "", [digest, *former]
             if not self._is_stored(former):
                 raise fingerprints.nested_too_deeply()
@@ -240,6 +244,12 @@ class Exchange:
         attempt.method, attempt.path = request.method, escape_uri_path(request.path)
         attempt.authorise, attempt.as_failure = self._authorise, self._as_failure
         return True
+
+    def _secret_names(self) -> list[str]:
+        """Those given to `sensitive_post_parameters`, whether or not that has run yet."""
+        marked = getattr(self.http_request, "sensitive_post_parameters", ())
+        inside = self.entry.secret_names if self.entry else ()
+        return [*([marked] if isinstance(marked, str) else marked), *inside]
 
     def _is_stored(self, digests: list[str]) -> bool:
         with self.attempt.unavailable_if_transient():
@@ -262,13 +272,12 @@ class Exchange:
         if mode != "receipt":
             self._entered.push(self.transactions)  # They end before the outcome is stored.
         if mode == "reservation" and aliases:
-            attempt.no_effect = True  # Should the handler never begin.
             with attempt.unavailable_if_transient():
                 self.transactions.begin(aliases)
-                self._watches = [transactions.watch(alias) for alias in aliases]
-            attempt.no_effect = False
+                self._savepoints = {each: transaction.savepoint(each) for each in aliases}
         if not hasattr(self.view, "authorize_replay") and self.looks_up_object():
             attempt.is_object_hidden = partial(self.is_object_hidden, self.copy_of_view())
+        attempt.has_begun = True
 
     def _enter_receipt_without_key(self) -> None:
         """Nothing is stored, but the handler's writes are still all or nothing."""
@@ -277,7 +286,7 @@ class Exchange:
             self._entered.push(self.transactions.pop_all())
         else:
             self._entered.enter_context(transaction.atomic(alias))
-        self.mode, self._watches = "receipt", [transactions.watch(alias)]
+        self.mode, self._savepoints = "receipt", {alias: transaction.savepoint(alias)}
 
     def join(self) -> None:
         """The caller's key answers for this handler too."""
@@ -312,7 +321,7 @@ class Exchange:
     def raised(self, error: Exception) -> None:
         """The framework is about to give this error to the project's exception handler."""
         self.error = error
-        if self.hides_effects(error):
+        if self.hides_effects(error) or error is self.attempt.refusal:
             raise error
         if self.has_claimed and not self.is_async:
             if self.mode == "receipt":
@@ -321,7 +330,7 @@ class Exchange:
 
     def hides_effects(self, error: Exception) -> bool:
         """Whether a 4xx for it would tell the client to use a new key, though writes stand."""
-        has_steps = self.steps and (self.steps.have_begun or self.steps.refusal)
+        has_steps = self.steps and self.steps.may_have_effects
         return bool(has_steps or (self.has_claimed and transactions.raised_by_commit_hook(error)))
 
     def is_final(self, error: Exception) -> bool:
@@ -362,13 +371,17 @@ class Exchange:
         if self.mode == "receipt" and not self.holder:
             self.rendered(response)  # That can run the project's code too.
         if status < 400 and not attempt.no_effect:
-            for require_intact in self._watches:
-                require_intact()
+            for alias, savepoint in self._savepoints.items():
+                transactions.require_intact(alias, savepoint)
         if self.holds_key:
             if self.mode != "receipt":
                 self.transactions.close()
             attempt.is_client_error = 400 <= status < 500
-            self._store(response, failure=f"HTTP {status}" if status >= 500 else "")
+            # The retry that such a status asks for must resume, and not get it again.
+            asks_to_retry = self.steps and response.status_code in _COME_BACK_LATER
+            has_failed = status >= 500 or asks_to_retry
+            failed_with = max(status, response.status_code)
+            self._store(response, failure=f"HTTP {failed_with}" if has_failed else "")
         return response
 
     def _store(self, response: Any, failure: str = "") -> None:
@@ -402,7 +415,7 @@ class Exchange:
 
     def _as_escaping(self, error: Exception) -> Exception:
         attempt = self.attempt
-        has_failed = self._original_request_id and not (attempt.is_stored or attempt.no_effect)
+        has_failed = attempt.has_begun and not (attempt.is_stored or attempt.no_effect)
         is_blocked = self.holds_key and self.policy.mode != "receipt" and has_failed
         return self._as_failure(error) if is_blocked or self.hides_effects(error) else error
 
@@ -478,11 +491,8 @@ class Exchange:
         with fingerprints.whole_if_read(self.http_request):
             return self.policy.key_from(request)
 
-    def fingerprint(self) -> tuple[str, bool]:
-        """With whether the body is to be refused as too deep for the view's parser."""
-        custom, fingerprinter = self.policy.fingerprint, fingerprints.Fingerprinter(self.request)
-        value = fingerprinter.fingerprint(custom and partial(custom, self.request))
-        return value, fingerprinter.is_unreadable
+    def fingerprinter(self) -> fingerprints.Fingerprinter:
+        return fingerprints.Fingerprinter(self.request)
 
     def as_bad_request(self, error: fingerprints.UnusableBody) -> Exception:
         return error

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from io import BytesIO
@@ -29,12 +29,15 @@ from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext
 
 from .._engine.canonical import TooDeep, canonical, canonical_json, name_and_hash, sha256
+from .._engine.fingerprints import Fingerprint
 from .._text import is_json
 from .keys import header
 
 _VERSION = "v1"
 # A larger body is compared as bytes, so that it is never held in memory on our account.
 MAX_PARSED_BYTES = 10 * 1024 * 1024
+# What `sensitive_post_parameters()` means without names.
+ALL_FIELDS = "__ALL__"
 FORM, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 
 
@@ -56,15 +59,19 @@ def stream_is_gone() -> ImproperlyConfigured:
 class Fingerprinter:
     """Fingerprints a request as Django reads it. A framework with its own parsers subclasses it."""
 
+    parses_json = False
+
     def __init__(self, request: HttpRequest, content_type: str | None = None) -> None:
         content_type = content_type or request.META.get("CONTENT_TYPE", "")
         self.request = request
         self.method = request.method
         self.media_type = content_type.partition(";")[0].strip().lower()
-        # Set if the body is JSON too deep for Python's parser, and was compared as bytes.
+        # Set if the body is JSON too deep for the view's parser, and was compared as bytes.
         self.is_unreadable = False
 
-    def fingerprint(self, custom: Callable[[], object] | None = None) -> str:
+    def fingerprint(
+        self, custom: Callable[[], object] | None = None, secret_names: Collection[str] = ()
+    ) -> Fingerprint:
         """Raises `UnusableBody`, or Django's own errors for a body past its limits."""
         host, _ = split_domain_port(self.request.get_host())
         try:
@@ -72,7 +79,10 @@ class Fingerprinter:
         except TooDeep:
             raise nested_too_deeply() from None
         endpoint = canonical([self.method, host, self.request.path])
-        return f"{_VERSION}:{sha256([endpoint.encode(), content.encode()])}"
+        found = Fingerprint.of(_VERSION, endpoint + content, secret_names)
+        if ALL_FIELDS in secret_names:
+            return found._replace(public=Fingerprint.of(_VERSION, endpoint).public)
+        return found
 
     def refuse_unread(self) -> None:
         """Raise if the headers show that the view would refuse the body."""
@@ -119,7 +129,7 @@ class Fingerprinter:
                 with suppress(ValueError):
                     return "json:" + canonical_json(body.read())
             except RecursionError:
-                self.is_unreadable = True
+                self.is_unreadable = self.parses_json
         body.seek(0)
         return "bytes:" + sha256(chunks(body))
 

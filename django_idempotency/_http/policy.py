@@ -12,7 +12,15 @@ from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 
 from .. import _settings
-from .._engine.rules import FLAG, REQUIREMENTS, ModeName, Requirement, Rules, validate
+from .._engine.rules import (
+    FLAG,
+    REQUIREMENTS,
+    DefaultRetention,
+    ModeName,
+    Requirement,
+    Rules,
+    validate,
+)
 from .keys import PRINTABLE_ASCII, KeyFormat
 from .refusals import Dialect
 
@@ -20,6 +28,7 @@ from .refusals import Dialect
 Request: TypeAlias = Any
 Scope: TypeAlias = Callable[[Request], str]
 
+_A_DAY = DefaultRetention(hours=24)
 WRITE_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})
 
 
@@ -33,7 +42,7 @@ class Policy(Rules):
     key_from: Callable[[Request], object] | None = None
     scope: Scope | None = None
     fingerprint: Callable[[Request], object] | None = None
-    retention: timedelta | None = timedelta(hours=24)
+    retention: timedelta | None = _A_DAY
     commit_client_errors: bool = False
     client_errors: tuple[type[Exception], ...] = ()
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
@@ -138,6 +147,7 @@ class Entry:
         """`marks` go from the weakest to the strongest. `own_marks` are those of the handler."""
         self.method, self.own_marks = method, own_marks
         self.faults: list[Fault] = []
+        self.secret_names: list[str] = []
         # It is from `protect`, and no decorator.
         self.by_route = False
         # The decorated handler claims the key when it is called, rather than its view before that.

@@ -16,6 +16,7 @@ from django.template.loader import render_to_string
 from django.utils.encoding import escape_uri_path
 from django.utils.translation import gettext, gettext_noop, override
 
+from .._engine.attempt import OtherTenant
 from ..exceptions import (
     Conflict,
     Indeterminate,
@@ -138,6 +139,11 @@ def _message(refused: Refused, row: Any, request: HttpRequest) -> tuple[str, dic
     match refused:
         case KeyInvalid():
             return refused.template, refused.values
+        case OtherTenant():
+            template = gettext_noop(
+                "This idempotency key was already used by another tenant. The server must put the "
+                "tenant in the key or the scope."
+            )
         case Conflict() if row.response_status in _REDIRECTS_THAT_RESEND:
             template = gettext_noop(
                 "This idempotency key was already used by a request that got a %(status)s "

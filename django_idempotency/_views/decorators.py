@@ -178,6 +178,7 @@ class Decorated:
         """For a method whose class has no table, or reaches it by a way of its own."""
         of_class, faults = tables.class_marks(type(view), vars(view))
         entry = Entry(own.method, [*of_class, *own.own_marks], own.own_marks)
+        entry.secret_names = own.secret_names
         entry.faults = faults + (own.faults if not tables.is_drf_view(type(view)) else [])
         return entry
 

@@ -115,10 +115,8 @@ class DrfExchange(Exchange):
         _pick_and_guard_parser(request)
         return super().key_from(request)
 
-    def fingerprint(self) -> tuple[str, bool]:
-        custom, fingerprinter = self.policy.fingerprint, Fingerprinter(self.request)
-        value = fingerprinter.fingerprint(custom and partial(custom, self.request))
-        return value, fingerprinter.is_unreadable and isinstance(fingerprinter.parser, JSONParser)
+    def fingerprinter(self) -> fingerprints.Fingerprinter:
+        return Fingerprinter(self.request)
 
     def as_bad_request(self, error: fingerprints.UnusableBody) -> Exception:
         return exceptions.ParseError(str(error))
@@ -290,6 +288,7 @@ class Fingerprinter(fingerprints.Fingerprinter):
         super().__init__(request._request, request.content_type)
         self.drf_request, self.method = request, request.method
         self.parser = _pick_and_guard_parser(request)
+        self.parses_json = isinstance(self.parser, JSONParser)
 
     def refuse_unread(self) -> None:
         if _PARSERS_OBEY_SIZE_LIMIT and isinstance(self.parser, JSONParser | FormParser):

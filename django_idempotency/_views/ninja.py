@@ -151,11 +151,11 @@ class NinjaExchange(Exchange):
         auth = self.request.auth
         return (auth, None) if scopes._is_user(auth) else (None, auth)
 
-    def fingerprint(self) -> tuple[str, bool]:
+    def fingerprinter(self) -> fingerprints.Fingerprinter:
         has_body = any(each.__ninja_param_source__ == "body" for each in self.operation.models)
         if has_body and is_json(self.request.META.get("CONTENT_TYPE", "")):
             fingerprints.require_within_limit(self.request)
-        return super().fingerprint()
+        return super().fingerprinter()
 
     def as_bad_request(self, error: fingerprints.UnusableBody) -> Exception:
         return HttpError(400, str(error))

@@ -26,7 +26,16 @@ class KeyStatus:
 
 def status_of(request: Any, key: str | int | UUID, policy: Policy) -> KeyStatus | None:
     """None if this caller has no record under the key. `policy` is that of the view it went to."""
-    from ..models import ABANDONED, FAILED, FINISHED, INTERRUPTED, Mode, Record, UtcNow
+    from ..models import (
+        ABANDONED,
+        FAILED,
+        FINISHED,
+        INTERRUPTED,
+        Mode,
+        Record,
+        UtcNow,
+        of_this_tenant,
+    )
 
     load_user(request)
     reading = keys.Reading(
@@ -45,6 +54,7 @@ def status_of(request: Any, key: str | int | UUID, policy: Policy) -> KeyStatus 
     # A running receipt may yet roll back, and an expired key is free.
     as_good_as_none = Q(mode=Mode.RECEIPT, completed_at=None) | Q(expires_at__lte=UtcNow())
     found = records.filter(digest__in=digests).exclude(as_good_as_none).order_by("created_at")
+    found = found.filter(Q(digest=digests[0]) | Q(schema_name=None), of_this_tenant(records.db))
     if not (row := found.values_list(state, "command_id", "response_status", "created_at").first()):
         return None
     now, command_id, status, created_at = row

@@ -16,6 +16,7 @@ from django.views import View
 from django.views.generic.edit import ProcessFormView
 
 from .._http.access import is_projects_own
+from .._http.fingerprints import ALL_FIELDS
 from .._http.policy import WRITE_METHODS, Entry, Fault, Mark, Policy
 
 # On a decorated class or function, and on whatever `functools.wraps` has copied that to.
@@ -98,6 +99,7 @@ def function_table(function: Any, marks: Sequence[Mark]) -> Table:
     for method in WRITE_METHODS:
         entry = table.entries[method] = Entry(method, marks, marks)
         entry.faults += [ACCESS_CHECK_INSIDE] * has_access_check_inside(function)
+        entry.secret_names = _secret_names([function])
     return table
 
 
@@ -121,7 +123,7 @@ def class_table(
         fallback = [] if is_whole or own else [Mark(route_policy)]
         entry = table.entries[method] = Entry(method, [*fallback, *of_class, *marks, *own], own)
         handlers = table.handlers(method)
-        entry.by_route = bool(fallback)
+        entry.by_route, entry.secret_names = bool(fallback), _secret_names(handlers)
         # A decorator above ours may check access, so a replay must not skip it.
         marked = next((each for each in handlers if hasattr(each, MARKS)), None)
         is_hidden = marked is not None and not is_outermost(marked)
@@ -254,6 +256,19 @@ def written_handler(cls: type, handler: Any) -> Any:
     if is_function_view(cls):
         return closure(inspect.unwrap(handler)).get("func", handler)
     return handler
+
+
+def _secret_names(handlers: list[Any]) -> list[str]:
+    """What `sensitive_post_parameters` was given. On a handler, it runs only after the claim."""
+    wrappers = [layer for handler in handlers for layer in layers(handler)]
+    wrappers += [each for layer in wrappers for each in closure(layer).get("decorators", ())]
+    return [
+        name
+        for each in wrappers
+        if getattr(each, "__globals__", {}).get("__name__") == "django.views.decorators.debug"
+        for name in closure(each).get("parameters", [None]) or [ALL_FIELDS]
+        if name
+    ]
 
 
 def layers(function: Any) -> Iterator[Any]:

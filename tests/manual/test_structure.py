@@ -23,7 +23,7 @@ DOCUMENTED = {"_meta", "_state", "_db", "_changelist_filters", "_make", "_replac
 PRIVATE_IN_EFFECT = {
     *("run_on_commit", "needs_rollback", "savepoint_ids", "atomic_blocks", "commit_on_exit"),
     *("execute_wrappers", "routers", "csrf_processing_done", "thread_sensitive_context"),
-    *("__closure__", "__ninja_param_source__", "f_code", "co_name"),
+    *("__closure__", "__ninja_param_source__", "f_code", "co_name", "closed_in_transaction"),
 }
 
 
