@@ -1,6 +1,6 @@
 from django.apps import AppConfig
-from django.contrib.auth.signals import user_logged_in, user_logged_out
 from django.core import checks
+from django.core.signals import request_started
 from django.utils.translation import gettext_lazy as _
 
 
@@ -15,12 +15,11 @@ class IdempotencyConfig(AppConfig):
         from django.test.signals import setting_changed
 
         from ._http.access import install_router
-        from ._http.exchange import notice_change_of_caller
+        from ._http.atomic_requests import begin_watching
         from ._views.checks import check_settings, check_views
 
         checks.register(check_settings, self.label)
         checks.register(check_views, self.label, checks.Tags.urls)
         install_router()
         setting_changed.connect(install_router)
-        for signal in (user_logged_in, user_logged_out):
-            signal.connect(notice_change_of_caller)
+        request_started.connect(begin_watching)

@@ -53,7 +53,7 @@ WEBHOOK = Policy(
     mode="receipt",
     methods={"POST"},
     required=True,
-    scope=scopes._per_endpoint,
+    scope=scopes._unnamed_sender,
     # Senders change delivery metadata between attempts, so the event id alone decides.
     fingerprint=lambda request: b"",
     retention=DefaultRetention(days=30),
@@ -110,6 +110,7 @@ STRIPE = Policy(
     methods={"POST"},
     dialect=Dialect(
         echo_key=True,
+        _account="Stripe-Account",
         replay_header="Idempotent-Replayed",
         request_id_header="Request-Id",
         original_request_header="Original-Request",

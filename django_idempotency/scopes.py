@@ -27,9 +27,11 @@ from ._text import dotted_name, storable
 if TYPE_CHECKING:
     from rest_framework.request import Request
 
-__all__ = ["combine", "per_credential", "per_header", "per_user", "shared"]
+__all__ = ["combine", "per_credential", "per_endpoint", "per_header", "per_user", "shared"]
 
 _ALLOW_ANY = "rest_framework.permissions.AllowAny"
+# Their tokens are logins: a user gets a new one, and is still the caller who sent the key.
+_LOGIN_TOKENS = {"rest_framework.authtoken.models", "knox.models"}
 _Scope = Callable[[Any], str]
 _NO_READING = Reading()
 
@@ -39,9 +41,11 @@ def per_credential(request: Request) -> str:
     credential: Any = getattr(request, "auth", None)
     if not isinstance(credential, Model) or reading.get(_NO_READING).auth_names_caller:
         return per_user(request)
-    user = _user(request)
+    user, modules = _user(request), {base.__module__ for base in type(credential).__mro__}
+    if user and modules & _LOGIN_TOKENS and not reading.get(Reading()).is_before("2.0"):
+        return user
     # An OAuth access token is replaced at each refresh; its application and user stay.
-    if any(base.__module__ == "oauth2_provider.models" for base in type(credential).__mro__):
+    if "oauth2_provider.models" in modules:
         application = getattr(credential, "application_id", None)
         if application is None and not user:
             raise ImproperlyConfigured(
@@ -73,6 +77,12 @@ def per_header(name: str) -> _Scope:
     return scope
 
 
+def per_endpoint(request: Request) -> str:
+    """The host and path that were called, whoever calls them."""
+    host, _ = split_domain_port(request.get_host())
+    return f"endpoint:{host}{request.path}"
+
+
 def shared(name: str) -> _Scope:
     """One scope for everyone whom the view lets in."""
     if not name:
@@ -93,9 +103,11 @@ class _Combined:
         return json.dumps([keys.evaluate(part, request) for part in self.parts])
 
 
-def _per_endpoint(request: Request) -> str:
-    host, _ = split_domain_port(request.get_host())
-    return f"endpoint:{host}{request.path}"
+def _unnamed_sender(request: Request) -> str:
+    raise ImproperlyConfigured(
+        'A webhook needs scope= to name its sender, such as scopes.shared("bank"). If the endpoint '
+        "has received events without one, use scopes.per_endpoint."
+    )
 
 
 def _per_visitor(request: Request) -> str:
@@ -168,6 +180,11 @@ def _anonymous(request: Any) -> str:
             f"{name} admits callers by a permission or a token but has no user, so "
             "their idempotency keys cannot be told apart. Use scopes.per_header(...) with the "
             "header that identifies them, or scopes.shared(...) if they are all one caller."
+        )
+    if not view and keys.header(request, "Authorization"):
+        raise ImproperlyConfigured(
+            "This request has an Authorization header but no user, so its caller is no guest. "
+            "Set request.user above @idempotent, or give the policy scope= to name the caller."
         )
     guest = reading.get(Reading())
     if guest.key and not keys.fits(guest.key, keys.ANY_UUID):

@@ -1,9 +1,11 @@
 """The transactions of ATOMIC_REQUESTS, opened in Django's place so that a mode can end them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, transaction
 
 
@@ -59,3 +61,63 @@ def aliases_for(view: Any) -> list[str]:
         for alias, options in connections.settings.items()
         if options["ATOMIC_REQUESTS"] and alias not in exempt
     ]
+
+
+# What a view's checks set up for its handler, and would lose with their transaction
+
+_HINTS = (" for ", "\nfor ", "local", "lock", "set_config", "set transaction")
+_ENDS_WITH_TRANSACTION = re.compile(
+    r"\bfor\s+(no\s+key\s+|key\s+)?(update|share)\b|\block\s+(table|in\s+share)\b|advisory_xact_lock"
+    r"|\bset\s+(local|transaction)\b|\bset_config\s*\((?![^()]*,\s*false\s*\))"
+)
+
+
+class _Watcher:
+    """An execute wrapper that remembers the last such statement of the current request."""
+
+    inside = outside = ""
+
+    def __call__(self, execute: Callable[..., Any], sql: Any, *args: Any) -> Any:
+        text = str(sql).lower()
+        is_likely = any(map(text.__contains__, _HINTS)) and "django_idempotency" not in text
+        if found := is_likely and _ENDS_WITH_TRANSACTION.search(text):
+            where = "inside" if args[-1]["connection"].in_atomic_block else "outside"
+            setattr(self, where, found[0].upper().rstrip("( "))
+        return execute(sql, *args)
+
+
+def _watcher(alias: str) -> _Watcher:
+    wrappers = connections[alias].execute_wrappers
+    if not (found := [each for each in wrappers if isinstance(each, _Watcher)]):
+        wrappers.insert(0, new := _Watcher())  # `execute_wrapper()` pops the last.
+        return new
+    return found[0]
+
+
+def begin_watching(**kwargs: Any) -> None:
+    """At each request's start, since a decorator around a view runs before any code of ours."""
+    for alias in aliases_for(None):
+        vars(_watcher(alias)).clear()
+
+
+def require_nothing_before(aliases: Sequence[str], view_name: str) -> None:
+    """Call it when the request's transactions begin."""
+    for watcher in map(_watcher, aliases):
+        statement, watcher.inside, watcher.outside = watcher.outside, "", ""
+        if statement:
+            raise ImproperlyConfigured(
+                f"{statement} ran before {view_name}, outside the transaction of ATOMIC_REQUESTS, "
+                "which a protected view opens itself. Move it into the view's dispatch or checks, "
+                "or below @idempotent."
+            )
+
+
+def require_nothing_held(aliases: Sequence[str], view_name: str) -> None:
+    """Call it before they commit ahead of the handler."""
+    for watcher in map(_watcher, aliases):
+        if watcher.inside:
+            raise ImproperlyConfigured(
+                f"The checks of {view_name} ran {watcher.inside}, which ends with their "
+                "transaction, and in this mode that commits before the handler. Run it in the "
+                "handler or its steps, or give the view a receipt."
+            )

@@ -13,7 +13,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -33,7 +33,7 @@ from .._engine.backends import store_for
 from .._text import dotted_name
 from ..exceptions import Indeterminate, Refused, ResultGone, Unavailable
 from . import access, atomic_requests, fingerprints, keys, refusals, responses, threads
-from .policy import Entry
+from .policy import NO_USER_UNDER_PROTECT, Entry
 
 # The exceptions that Django itself answers with a 4xx.
 DJANGOS_CLIENT_ERRORS = (
@@ -65,6 +65,9 @@ class Exchange:
     # The key is claimed only when the decorated function is reached.
     waits_for_handler = False
     steps: Any = None
+    # What to store, if the response was taken before the view had ended.
+    kept: Result | None = None
+    _ran_middleware = False
     _original_request_id = receipts_alias = ""
 
     def __init__(self, view: Any, request: Any, entry: Entry | None, callback: Any) -> None:
@@ -143,6 +146,27 @@ class Exchange:
         self.claim()
         return self.checked(handler())
 
+    def around_handler(self, handler: Callable[[], Any]) -> Any:
+        """The inner point, where the view goes on to change the response, as `gzip_page` does.
+
+        So a replay is returned to it, and what is stored is the handler's own response.
+        """
+        try:
+            response = self.claim_and_call(handler)
+        except _Answered:
+            return self._answer()
+        except Exception as error:
+            self._saw_escape(error)
+            self._leave(error)
+            raise self._as_escaping(error)  # noqa: B904
+        if self.mode and not self.holder:
+            self.status = response.status_code
+            if self.mode == "receipt" and not self.commits(self.status):
+                self.roll_back_receipt(self.status)
+            elif self.holds_key:
+                self.kept = self.as_result(response := self.through_middleware(response))
+        return response
+
     def needs_thread(self) -> bool:
         if self.policy and (self.holder or not self.is_left_alone()):
             return True
@@ -153,6 +177,7 @@ class Exchange:
         is_protected = self.policy and not (self.holder or self.is_left_alone())
         if is_protected or self._is_in_djangos_place():
             self.transactions.begin(self.atomic_aliases)
+            atomic_requests.require_nothing_before(self.atomic_aliases, self.view_name)
 
     def _is_in_djangos_place(self) -> bool:
         is_routed = self.http_request.resolver_match and not self.outer
@@ -219,11 +244,13 @@ class Exchange:
         request, policy, attempt = self.request, self.policy, self.attempt
         attempt.rules, attempt.view_name = policy, self.view_name
         self.reading = reading = keys.Reading(self.auth_names_caller)
+        if self.entry and self.entry.by_route:
+            reading.before_use = self.require_user
         key_from = policy.key_from and self.key_from
         digest, *former = reading.digests(
             request, policy, partial(keys.read_key, request, policy, key_from)
         )
-        attempt.key, fault = reading.key, reading.refusal
+        attempt.key, fault = reading.key and reading.key[: _ids.MAX_KEY_LENGTH], reading.refusal
         if not (digest or former or fault):
             return False
         if digest or former:
@@ -259,6 +286,7 @@ class Exchange:
         attempt, mode, aliases = self.attempt, self.policy.mode, self.transactions.aliases
         self.holds_key, self.receipts_alias = True, attempt.alias
         if mode != "receipt" and aliases:
+            atomic_requests.require_nothing_held(aliases, self.view_name)
             with attempt.unavailable_if_transient():
                 self.transactions.close()  # What the view's checks wrote commits first.
         joined = self.transactions if mode == "receipt" and attempt.alias in aliases else None
@@ -368,7 +396,9 @@ class Exchange:
         if self.mode == "receipt" and not self.commits(status):
             self.roll_back_receipt(status)
             return response
-        if self.mode == "receipt" and not self.holder:
+        if self.holds_key or not self.holder:
+            response = self.through_middleware(response)
+        if self.mode == "receipt" and not (self.holder or self.kept):
             self.rendered(response)  # That can run the project's code too.
         if status < 400 and not attempt.no_effect:
             for alias, savepoint in self._savepoints.items():
@@ -382,21 +412,30 @@ class Exchange:
             has_failed = status >= 500 or asks_to_retry
             failed_with = max(status, response.status_code)
             self._store(response, failure=f"HTTP {failed_with}" if has_failed else "")
+        return responses.finished(response) if self._ran_middleware else response
+
+    def through_middleware(self, response: Any) -> Any:
+        """We render before Django would, so its middleware's turn at the data has to come now."""
+        is_routed = self.http_request.resolver_match and hasattr(response, "render")
+        for process in responses.template_middleware() if is_routed and not self.kept else ():
+            response = threads.awaited(process(self.http_request, response))
+            self._ran_middleware = True
         return response
 
     def _store(self, response: Any, failure: str = "") -> None:
-        attempt, policy, stored = self.attempt, self.policy, self.rendered(response)
-        if self.mode == "receipt":
-            in_body = policy.dialect.meta_command_id
-            responses.add_command_id(stored, attempt.command_id, in_body=in_body)
-            response[responses.COMMAND_ID_HEADER] = attempt.command_id
-        kept = policy.store_response
-        attempt.result = (
-            responses.to_stored(stored) if kept else Result(stored.status_code, "", None)
-        )
-        if attempt.may_resume:
-            attempt.failure = failure
+        self.attempt.result = self.kept or self.as_result(response)
+        if self.attempt.may_resume:
+            self.attempt.failure = failure
         self._leave()
+
+    def as_result(self, response: Any) -> Result:
+        policy, command_id, stored = self.policy, self.attempt.command_id, self.rendered(response)
+        if self.mode == "receipt":
+            responses.add_command_id(stored, command_id, in_body=policy.dialect.meta_command_id)
+            response[responses.COMMAND_ID_HEADER] = command_id
+        if policy.store_response:
+            return responses.to_stored(stored)
+        return Result(stored.status_code, "", None)
 
     def roll_back_receipt(self, status: int) -> None:
         if self.holds_key:
@@ -486,6 +525,11 @@ class Exchange:
         """The user and the credential."""
         return getattr(self.request, "user", None), getattr(self.request, "auth", None)
 
+    def require_user(self) -> None:
+        user, credential = self.request.user, self.request.auth
+        if credential is None and not getattr(user, "is_authenticated", False):
+            raise NO_USER_UNDER_PROTECT.as_exception(self.view_name)
+
     def key_from(self, request: Any) -> object:
         # A body that was cut before its key must not pass for one without a key.
         with fingerprints.whole_if_read(self.http_request):
@@ -532,17 +576,3 @@ def _djangos_answer(request: Any, error: Exception) -> HttpResponseBase:
         request.POST = QueryDict()  # Or a page that reads a form past its limits would raise again.
     handler: Any = get_resolver(get_urlconf()).resolve_error_handler(status)
     return handler(request, exception=error)
-
-
-def notice_change_of_caller(**kwargs: Any) -> None:
-    if (exchange := serving.get()) and (exchange.holder or (exchange.holds_key and exchange.mode)):
-        _warn_once_of_change_of_caller(exchange.attempt.view_name)
-
-
-@cache
-def _warn_once_of_change_of_caller(view_name: str) -> None:
-    signals._logger.warning(
-        "a protected handler logs a user in or out. That changes who is calling, so a retry may "
-        "run again in another scope. Exempt the view, or give it a scope that stays: view=%s",
-        view_name,
-    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 from collections.abc import Callable
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 FORM_FIELD = "idempotency_key"
 _Hook = Callable[[Any], object]
 # The releases that read some request's key or scope differently than the one before, newest first.
-_RELEASES = ("1.1", "1.0")
+_RELEASES = ("2.0", "1.1", "1.0")
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class Reading:
     changed_in: set[str] = field(default_factory=set)
     is_guest: bool = False
     refusal: KeyInvalid | None = None
+    # Called if the request has a key, or needs one.
+    before_use: Callable[[], object] = bool
 
     def is_before(self, release: str) -> bool:
         """Asked by code that has read this request differently since that release."""
@@ -120,9 +123,10 @@ class Reading:
                 try:
                     if (sent := read_key()) is not None:
                         self.key = sent
-                        scope = evaluate(policy.scope or _settings.scope(), request)
-                        digest = _ids.digest(scope, sent)
+                        self.before_use()
+                        digest = _ids.digest(self._scope(request, policy), sent)
                 except KeyInvalid as refusal:
+                    self.before_use()
                     self.refusal = self.refusal if found else refusal
                 if not found or (digest and digest not in found):
                     key = key or self.key
@@ -133,6 +137,16 @@ class Reading:
             self.key = key
             reading.reset(token)
         return found
+
+    def _scope(self, request: Any, policy: Any) -> str:
+        scope, name = evaluate(policy.scope or _settings.scope(), request), policy.dialect._account
+        if (
+            name
+            and (account := (header(request, name) or "").strip())
+            and not self.is_before("2.0")
+        ):
+            return json.dumps(["account", scope, one_value(name, account)])
+        return scope
 
 
 reading: ContextVar[Reading] = ContextVar("reading")
@@ -170,6 +184,8 @@ def read_key(request: Any, policy: Any, key_from: _Hook | None) -> str | None:
 
 
 def valid_key(key: object, key_format: KeyFormat) -> str:
+    if isinstance(key, tuple) and key:
+        return json.dumps([valid_key(part, key_format) for part in key], ensure_ascii=False)
     if type(key) in (int, UUID):
         key = str(key)
     if not isinstance(key, str) or not fits(key, key_format):

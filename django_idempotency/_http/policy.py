@@ -129,6 +129,14 @@ class Fault(NamedTuple):
         return ImproperlyConfigured(f"{where}: {self.problem} {self.fix}")
 
 
+NO_USER_UNDER_PROTECT = Fault(
+    "E030",
+    "protect() covers this route, which admits callers who are not users. Their keys cannot be "
+    "told apart, and a login must never be replayed.",
+    "Exclude the route, or put @idempotent on its view, with a scope that names its callers.",
+)
+
+
 @dataclass(frozen=True, eq=False)
 class Mark:
     """What one decorator said."""

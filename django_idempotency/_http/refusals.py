@@ -88,6 +88,8 @@ class Dialect:
     refusal_content_type: str = "application/json"
     refusal_headers: Callable[[Refusal], Mapping[str, str]] | None = None
     language: str | None = None
+    # A header that names the account which a caller acts for. Each has keys of its own.
+    _account: str | None = field(default=None, repr=False)
     # Refusals are this page, unless `refusal_body` is given.
     _refusal_template: str | None = field(default=None, repr=False)
 

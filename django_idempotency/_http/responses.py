@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from functools import cached_property
+from contextlib import suppress
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+from django.conf import settings
+from django.core.exceptions import MiddlewareNotUsed
 from django.http import HttpResponse, HttpResponseBase
+from django.utils.module_loading import import_string
 
 from .. import _settings
 from .._engine.attempt import Result, Row
@@ -35,6 +39,31 @@ class Replay(FinalResponse):
         super().__init__(row.response_body or b"", status=row.response_status, headers=headers)
         if "content-type" not in map(str.lower, headers):
             del self["Content-Type"]
+
+
+def template_middleware() -> list[Any]:
+    """The project's `process_template_response` methods, in the order in which Django calls them."""
+    return _template_hooks(*settings.MIDDLEWARE)
+
+
+@cache
+def _template_hooks(*paths: str) -> list[Any]:
+    hooks = []
+    for middleware in map(import_string, reversed(paths)):
+        # Django's own instances are out of reach.
+        with suppress(MiddlewareNotUsed):
+            if hasattr(middleware, "process_template_response"):
+                hooks.append(middleware(lambda request: None).process_template_response)
+    return hooks
+
+
+def finished(response: Any) -> HttpResponseBase:
+    """As plain as a replay, so that Django does not give it to that middleware again."""
+    if not hasattr(response, "render"):
+        return response
+    plain = FinalResponse(response.render().content, status=response.status_code)
+    plain.headers, plain.cookies = response.headers, response.cookies
+    return plain
 
 
 def to_stored(response: Any) -> Result:

@@ -1,8 +1,6 @@
 """System checks: one id for each way in which a project can be misconfigured."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 from django.apps import apps
@@ -10,28 +8,26 @@ from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router, transaction
-from django.http import HttpRequest
 from django.template import TemplateDoesNotExist
 from django.template.loader import get_template
 from django.urls import get_resolver
 from django.views.generic.detail import SingleObjectMixin
 from rest_framework import permissions
-from rest_framework.request import Request
 
 from .. import _settings, scopes
 from .._encryption import keyring
 from .._http import atomic_requests
 from .._http.access import is_projects_own
-from .._http.policy import Fault, Policy
+from .._http.policy import NO_USER_UNDER_PROTECT, Fault, Policy
 from .._http.refusals import is_header_name
+from .._text import dotted_name
 from . import routes, tables
 from .routes import Write
 from .tables import MARKS, Table, layers
 
 
 def _message(fault: Fault, obj: str | None = None) -> checks.CheckMessage:
-    kind = checks.Error if fault.id.startswith("E") else checks.Warning
-    return kind(fault.problem, hint=fault.fix, obj=obj, id=f"django_idempotency.{fault.id}")
+    return checks.Error(fault.problem, hint=fault.fix, obj=obj, id=f"django_idempotency.{fault.id}")
 
 
 # Settings
@@ -88,22 +84,50 @@ def check_views(**kwargs: Any) -> list[checks.CheckMessage]:
     found = {}
     for route in routes.routes_in(get_resolver().url_patterns):
         writes = list(routes.writes(route.callback))
-        for write in writes:
-            owner = write.table.cls or write.callback
-            name = f"{owner.__module__}.{getattr(owner, '__name__', owner)}"
-            for fault in (*_check_placement(write, writes), *_check_policy(write)):
-                found[name, fault.id] = _message(fault, name)
+        faults = [(write.source, each) for write in writes for each in faults_of(write)]
+        faults += [
+            (source, _NEVER_APPLIES) for source in _decorated_in_vain(route.callback, writes)
+        ]
+        for source, fault in faults:
+            name = f"{source.__module__}.{getattr(source, '__name__', source)}"
+            found[name, fault.id] = _message(fault, name)
     return list(found.values())
 
 
-def has_gap(write: Write) -> bool:
-    """Whether some of a protected write's requests, or some of its code, would pass unprotected."""
-    if write.table.entries[write.method].by_route:
-        return _admits_anonymous(write.table, write.method)
-    return _runs_outside_protection(write)
+def faults_of(write: Write) -> list[Fault]:
+    return [*_check_placement(write), *_check_policy(write)]
 
 
-def _check_placement(write: Write, siblings: list[Write]) -> Iterator[Fault]:
+_NEVER_APPLIES = Fault(
+    "E026",
+    "A handler is decorated, but serves no HTTP method that its policy protects.",
+    "Remove the decorator, or give it methods= with the handler's method. GET has no key.",
+)
+
+
+def _decorated_in_vain(callback: Any, writes: list[Write]) -> Iterator[Any]:
+    # An exempt method is somebody's decision too.
+    decided = [
+        write
+        for write in writes
+        if write.table.policy(write.method)
+        or getattr(write.table.entries.get(write.method), "is_exempt", False)
+    ]
+    if (table := tables.table_of(callback)).cls and not tables.is_function_view(table.cls):
+        applied = {name for write in decided for name in table.handler_names(write.method)}
+        served = {"get", *(write.method for write in writes)}
+        for name in {table.handler_names(method)[0] for method in served} - applied:
+            if tables.protections(getattr(table.cls, name, None)):
+                yield table.cls
+        return
+    for function in [each.view_func for each in routes.operations(callback)] or [callback]:
+        written = [function, *(table.handlers("GET") + table.handlers("POST") if table.cls else ())]
+        is_applied = any(write.callback is function for write in decided)
+        if not is_applied and any(map(tables.protections, written)):
+            yield table.cls or function
+
+
+def _check_placement(write: Write) -> Iterator[Fault]:
     table, entry = write.table, write.table.entries.get(write.method)
     for name, method in tables.decorated_methods(table.cls) if table.cls else ():
         if tables.is_djangos_own_step(table.cls, name):
@@ -121,15 +145,6 @@ def _check_placement(write: Write, siblings: list[Write]) -> Iterator[Fault]:
     yield from entry.faults
     if write.operation:
         yield from _check_operation(write.operation)
-    applied = [
-        each.table.entries[each.method] for each in siblings if each.table.policy(each.method)
-    ]
-    if set(entry.own_marks) - {mark for each in applied for mark in each.own_marks}:
-        yield Fault(
-            "W002",
-            "A handler is decorated, but its policy ignores the HTTP method that it serves.",
-            "Give the decorator methods= with that method.",
-        )
 
 
 def _check_operation(operation: Any) -> Iterator[Fault]:
@@ -148,11 +163,18 @@ def _check_operation(operation: Any) -> Iterator[Fault]:
 def _check_policy(write: Write) -> Iterator[Fault]:
     if (policy := write.table.policy(write.method)) is None:
         return
-    if _runs_outside_protection(write):
+    table, entry = write.table, write.table.entries[write.method]
+    if entry.is_lone and tables.runs_before_protection(
+        table.cls, table.handler_names(write.method)
+    ):
+        yield tables.RUNS_BEFORE_PROTECTION
+    if entry.by_route and _admits_anonymous(table):
+        yield NO_USER_UNDER_PROTECT
+    if policy.store_response and _LOGINS.intersection(map(dotted_name, _bases(table.cls))):
         yield Fault(
-            "W001",
-            "A method overrides or calls an idempotent one, and runs again on a retry.",
-            "Decorate that method too, or put @idempotent on the class.",
+            "E031",
+            "The view hands out a credential, which would be stored with its response.",
+            "Exclude or exempt it, or give its policy store_response=False.",
         )
     yield from _check_identity(write, policy)
     yield from _check_database(write.table, policy)
@@ -167,11 +189,6 @@ def _lone_handlers(write: Write) -> list[Any]:
         return []
     cls, names = write.table.cls, write.table.handler_names(write.method)
     return [tables.written_handler(cls, getattr(cls, name, None)) for name in names]
-
-
-def _runs_outside_protection(write: Write) -> bool:
-    unmarked = takewhile(lambda handler: not hasattr(handler, MARKS), _lone_handlers(write))
-    return any(map(is_projects_own, unmarked))
 
 
 def _setting(table: Table, name: str) -> Any:
@@ -262,6 +279,18 @@ def _is_atomic_wrapper(function: Any) -> bool:
 
 # Callers
 
+_LOGINS = {
+    "rest_framework.authtoken.views.ObtainAuthToken",
+    "knox.views.LoginView",
+    "rest_framework_simplejwt.views.TokenViewBase",
+    "djoser.views.TokenCreateView",
+    "djoser.social.views.ProviderAuthView",
+    "dj_rest_auth.views.LoginView",
+    "dj_rest_auth.registration.views.RegisterView",
+    "oauth2_provider.views.base.TokenView",
+    "oauth2_provider.views.base.AuthorizationView",
+}
+
 
 def _check_identity(write: Write, policy: Policy) -> Iterator[Fault]:
     if policy.key_from is None and policy.dialect.key_header is None:
@@ -297,31 +326,24 @@ def _check_scope(write: Write, parts: list[Any]) -> Iterator[Fault]:
         )
     elif needs_a_user and _may_lack_a_user(guards):
         yield Fault(
-            "W006",
+            "E029",
             "The view's permissions can admit a caller who is no user. Its scope needs a user, "
             "so that caller's requests fail if they have an idempotency key.",
             f"Give the policy scope=, a callable that uses {by_header} when there is no user. "
             "If all callers are users, add IsAuthenticated to permission_classes.",
         )
-    if scopes._per_endpoint in parts:
+    if scopes._unnamed_sender in parts:
         yield Fault(
-            "W003",
-            "The webhook's event ids are scoped by host and path. An event that reaches two URLs "
-            "runs twice, and of two senders' events with one id at one URL, the second is dropped.",
-            'Name the sender with scope=, such as scopes.shared("bank"). If the endpoint has '
-            'already received events, keep their scope: return "endpoint:<host><path>".',
-        )
-    if scopes.per_credential in parts and _uses_knox(table):
-        yield Fault(
-            "W004",
-            "Each knox login makes a new token, and so a new caller under per_credential: "
-            "a retry after logging in again runs twice.",
-            "Use scopes.per_user, in scope= or IDEMPOTENCY_SCOPE.",
+            "E027",
+            "The webhook's policy does not name its sender, so of two senders' events with one id, "
+            "the second would be dropped.",
+            'Give it scope=, such as scopes.shared("bank"). If the endpoint has already received '
+            "events without one, use scopes.per_endpoint.",
         )
     is_built_in = all(getattr(part, "__module__", None) == scopes.__name__ for part in parts)
     if apps.is_installed("django_tenants") and is_built_in:
         yield Fault(
-            "W005",
+            "E028",
             "django-tenants is installed, but the scope does not name the schema. Callers in two "
             "tenants can share keys, responses and downstream keys.",
             "In scope= or IDEMPOTENCY_SCOPE, use scopes.combine() to add a callable that returns "
@@ -343,11 +365,6 @@ def _scope_parts(scope: Any) -> Iterator[Any]:
         yield scope
 
 
-def _uses_knox(table: Table) -> bool:
-    authenticators = _setting(table, "authentication_classes") or ()
-    return any(base.__module__ == "knox.auth" for each in authenticators for base in _bases(each))
-
-
 def _never_has_a_user(table: Table, guards: list[Any]) -> bool:
     if not guards or permissions.IsAuthenticated in guards:
         return False
@@ -365,17 +382,10 @@ def _may_lack_a_user(guards: list[Any]) -> bool:
     return guest == _YES or key_holder > guest
 
 
-def _admits_anonymous(table: Table, method: str) -> bool:
-    classes = _setting(table, "permission_classes")
+def _admits_anonymous(table: Table) -> bool:
     if is_projects_own(table.cls.get_permissions):
-        request, view = HttpRequest(), object.__new__(table.cls)
-        request.method = method
-        vars(view).update(table.initkwargs, request=Request(request), args=(), kwargs={})
-        view.action_map, view.action = table.actions, table.actions.get(method.lower())
-        # If it needs more of a request than this, the class's list is the best guess.
-        with suppress(Exception):
-            classes = [type(each) for each in view.get_permissions()]
-    guards = _guards(classes)
+        return False  # Only a request can tell.
+    guards = _guards(_setting(table, "permission_classes"))
     return not guards or _never_has_a_user(table, guards) or _may_lack_a_user(guards)
 
 

@@ -22,6 +22,8 @@ from .tables import MARKS, TABLE
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 # One object, since `method_decorator` applies the decorator anew for each call.
 _PLAIN, _EXEMPT = Mark(), Mark(exempt=True)
+# What ninja, and then django-ninja-extra's versions, leave on a function that they have routed.
+_LEFT_BY_NINJA = ("_ninja_operation", "__route_function__", "OPERATION_ENDPOINT_KEY")
 _NINJAS_CALLBACKS = "_ninja_contribute_to_operation"
 
 
@@ -56,7 +58,8 @@ def _apply(mark: Mark, target: Any) -> Any:
         return _mark_api_view(mark, target)
     # Ninja keeps the function that it was given, and authenticates inside an operation's `run`.
     owners = (type(getattr(layer, "__self__", None)) for layer in tables.layers(target))
-    if hasattr(target, "_ninja_operation") or "ninja.operation" in [o.__module__ for o in owners]:
+    is_registered = any(hasattr(target, name) for name in _LEFT_BY_NINJA)
+    if is_registered or "ninja.operation" in [owner.__module__ for owner in owners]:
         if not mark.exempt or hasattr(target, MARKS):
             raise tables.NOT_BELOW_NINJA.as_exception(dotted_name(target))
         vars(target).update({MARKS: (mark,), TABLE: tables.function_table(target, [mark])})
@@ -166,6 +169,10 @@ class Decorated:
         entry = getattr(self, TABLE).entries.get(request.method)
         if entry and isinstance(view, View):
             entry = self._entry_in(view, entry)
+            names = tables.Table(type(view), getattr(view, "action_map", {})).handler_names
+            is_first = not (outer and outer.has_claimed)
+            if is_first and tables.runs_before_protection(view, names(request.method)):
+                entry.faults.append(tables.RUNS_BEFORE_PROTECTION)
         if request is not http_request:
             return drf.LoneExchange(view, request, entry, self)
         if tables.is_routed_to_ninja(request):

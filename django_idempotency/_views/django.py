@@ -15,7 +15,7 @@ from .tables import Table
 
 
 class DjangoExchange(Exchange):
-    # That of the class's `dispatch`, whose transactions the handler may end.
+    # That of an async class's `dispatch`, whose transactions the handler may end.
     dispatch: Exchange | None = None
 
     def begin_request(self) -> None:
@@ -64,9 +64,13 @@ class Protection:
     _idempotency_is_async: bool
 
     def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        exchange = Exchange(self, request, None, self._idempotency_table.callback)
+        table = self._idempotency_table
         call = partial(super().dispatch, request, *args, **kwargs)  # type: ignore[misc]
-        return exchange.aserve(call) if self._idempotency_is_async else exchange.serve(call)
+        if self._idempotency_is_async:
+            return Exchange(self, request, None, table.callback).aserve(call)
+        return DjangoExchange(self, request, table.served(request.method), table.callback).serve(
+            call
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.islower() and self._idempotency_table.policy(name.upper()):
@@ -91,11 +95,15 @@ def _claiming(handler: Callable[..., Any], table: Table) -> Callable[..., Any]:
 
     def claiming(view: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         call = partial(handler.__get__(view), request, *args, **kwargs)
-        outer = serving.get()
-        if isinstance(outer, DjangoExchange) and outer.view is view:  # As `put` calls `post`.
+        outer, entry = serving.get(), table.entries.get(request.method)
+        outer = outer if outer and outer.view is view else None
+        if outer and outer.has_claimed:  # As `put` calls `post`.
             return call()
-        exchange = DjangoExchange(view, request, table.entries.get(request.method), table.callback)
-        exchange.dispatch = outer if outer and outer.view is view else None
+        if outer and outer.entry is entry and not is_async:
+            outer.request = request
+            return outer.around_handler(call)
+        exchange = DjangoExchange(view, request, entry, table.callback)
+        exchange.dispatch = outer
         return exchange.arun(call) if is_async else exchange.run(call)
 
     async def aclaiming(*args: Any, **kwargs: Any) -> Awaitable[Any]:

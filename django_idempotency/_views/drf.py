@@ -17,8 +17,7 @@ from rest_framework.generics import GenericAPIView
 from rest_framework.parsers import FormParser, JSONParser
 from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
 
-from .. import signals
-from .._http import fingerprints, keys, refusals
+from .._http import fingerprints, refusals
 from .._http.exchange import Exchange
 from .._http.responses import FinalResponse
 from .tables import Table
@@ -32,8 +31,7 @@ class Protection:
 
     def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         table = self._idempotency_table
-        entry = table.entries.get(request.method)
-        entry = None if entry is None or entry.is_lone else entry
+        entry = table.served(request.method)
         self._idempotency = exchange = DrfExchange(self, request, entry, table.callback)
         call = partial(super().dispatch, request, *args, **kwargs)  # type: ignore[misc]
         return exchange.aserve(call) if self._idempotency_is_async else exchange.serve(call)
@@ -66,16 +64,6 @@ class DrfExchange(Exchange):
                 f"{self.view_name} sets idempotency_policy during a request, which is too late. "
                 "Set it on the class or in as_view(), or decorate the method."
             )
-        if self.policy and self.entry and self.entry.by_route and _is_anonymous(request):
-            name = self.policy.dialect.key_header
-            if name and keys.header(request, name) is not None:
-                signals._logger.warning(
-                    "an idempotency key was ignored, because protect() lets anonymous writes "
-                    "pass: view=%s request_id=%s",
-                    self.view_name,
-                    self.attempt.request_id,
-                )
-            return
         self.claim()
 
     def handle(self, error: Exception, handle_exception: Callable[[Exception], Any]) -> Any:
@@ -107,7 +95,7 @@ class DrfExchange(Exchange):
 
     def caller(self) -> tuple[Any, Any]:
         # Without a key only `key_missing` asks, and that must not get a stale token refused.
-        if self.attempt.key is None and _is_anonymous(self.request):
+        if self.attempt.key is None and "_user" not in vars(self.request):
             return None, None
         return self.request.user, self.request.auth
 
@@ -218,27 +206,6 @@ def _data_behind(page: Any) -> FinalResponse:
         del response["Content-Type"]
     page.accepted_renderer, page.accepted_media_type = negotiated
     return response
-
-
-def _is_anonymous(request: Any) -> bool:
-    """A client with a token of its own is authenticated, though it is no user."""
-    try:
-        return request.auth is None and not getattr(request.user, "is_authenticated", False)
-    except (exceptions.AuthenticationFailed, exceptions.PermissionDenied) as refusal:
-        # The view put authentication off. If its handler asks, it must fail again: a second try
-        # might succeed, and the user's write would then run unprotected.
-        request.authenticators = [_Refusing(refusal)]
-        for name in ("_authenticator", "_user", "_auth"):
-            vars(request).pop(name, None)
-        return True
-
-
-class _Refusing:
-    def __init__(self, refusal: Exception) -> None:
-        self._refusal = refusal
-
-    def authenticate(self, request: Any) -> None:
-        raise self._refusal
 
 
 # What DRF's parsers mean for a body and its fingerprint

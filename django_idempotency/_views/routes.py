@@ -77,11 +77,16 @@ class Write(NamedTuple):
         return self.table.cls or unwrap(self.callback)
 
 
+def operations(callback: Any) -> list[Any]:
+    """Those of a ninja route, whose view is a closure over the object that has them."""
+    *_, view = layers(callback)
+    owner = closure(view).get("self") if tables.is_ninja_route(callback) else None
+    return getattr(owner, "operations", [])
+
+
 def writes(callback: Any) -> Iterator[Write]:
     if tables.is_ninja_route(callback):
-        # Its view is a closure over the object that has the operations.
-        *_, view = layers(callback)
-        for operation in getattr(closure(view).get("self"), "operations", ()):
+        for operation in operations(callback):
             function = operation.view_func
             for method in sorted(WRITE_METHODS.intersection(operation.methods)):
                 yield Write(method, tables.table_of(function), function, operation)
@@ -101,9 +106,8 @@ def project_writes() -> Iterator[tuple[Route, Write]]:
         found = list(writes(route.callback))
         if found and found[0].operation:
             # A path has one route for each of its operations, in their order and with their names.
-            *_, view = layers(route.callback)
-            operations = closure(view)["self"].operations
-            named = operations[seen[route.path] % len(operations)]
+            of_path = operations(route.callback)
+            named = of_path[seen[route.path] % len(of_path)]
             seen[route.path] += 1
             found = [write for write in found if write.operation is named]
         yield from ((route, write) for write in found)
@@ -133,7 +137,7 @@ def _is_ninjas_page(callback: Any) -> bool:
 def protect(
     urlpatterns: Iterable[_Pattern], policy: Policy, *, exclude: Iterable[str] = ()
 ) -> list[_Pattern]:
-    """A copy of the patterns, in which authenticated writes to DRF views have this policy.
+    """A copy of the patterns, in which writes to DRF views have this policy.
 
     A view's own policy or exemption stands. `exclude` holds `namespace:name`s, with wildcards.
     """

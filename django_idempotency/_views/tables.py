@@ -37,6 +37,11 @@ NOT_A_HANDLER = Fault(
     "checks.",
     "Decorate the view's class, or a handler such as post or create.",
 )
+RUNS_BEFORE_PROTECTION = Fault(
+    "E025",
+    "A method that is not idempotent calls one that is, and would run again on a retry.",
+    "Put @idempotent on the class, or on the method that handles the request.",
+)
 NOT_BELOW_NINJA = Fault(
     "E021",
     "It is not protected as a django-ninja operation.",
@@ -74,6 +79,11 @@ class Table:
     def policy(self, method: str) -> Policy | None:
         entry = self.entries.get(method)
         return (entry.policy or entry.projects_policy()) if entry else None
+
+    def served(self, method: str) -> Entry | None:
+        """The entry, if it is the class's `dispatch` that applies it."""
+        entry = self.entries.get(method)
+        return None if entry is None or entry.is_lone else entry
 
     def handler_names(self, method: str) -> tuple[str, ...]:
         """The methods of the class that a request passes through, outermost first."""
@@ -193,6 +203,20 @@ def is_outermost(function: Any) -> bool:
 # Misplaced decorators
 
 
+def runs_before_protection(view: Any, names: Sequence[str]) -> bool:
+    """Whether a request meets a handler of the project's own before any decorated one."""
+    cls = view if isinstance(view, type) else type(view)
+    for name in names:
+        handler = written_handler(cls, getattr(view, name, None))
+        # A decorator without `wraps` has the marks only in its closure.
+        inner = closure(getattr(handler, "__func__", handler)).values()
+        if any(hasattr(each, MARKS) for each in (handler, *inner)):
+            return False
+        if is_projects_own(handler):
+            return True
+    return False
+
+
 def _checks_access_inside(handlers: list[Any], *, is_lone: bool) -> bool:
     is_inside = not is_lone
     for handler in handlers:
@@ -202,7 +226,7 @@ def _checks_access_inside(handlers: list[Any], *, is_lone: bool) -> bool:
             else has_access_check_inside(handler)
         ):
             return True
-        is_inside = is_inside or _protections(handler) > 0
+        is_inside = is_inside or protections(handler) > 0
     return False
 
 
@@ -214,7 +238,7 @@ def has_access_check_inside(function: Any) -> bool:
             stacked = reduce(lambda inner, wrap: wrap(inner), decorators, lambda request: None)
             if has_access_check_inside(stacked):
                 return True
-        if _checks_access(layer) and _protections(layer) < _protections(function):
+        if _checks_access(layer) and protections(layer) < protections(function):
             return True
     return False
 
@@ -224,7 +248,7 @@ def _checks_access(function: Any) -> bool:
     return hasattr(function, "login_url") and hasattr(function, "redirect_field_name")
 
 
-def _protections(function: Any) -> int:
+def protections(function: Any) -> int:
     return sum(not mark.exempt for mark in getattr(function, MARKS, ()))
 
 

@@ -3,7 +3,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from ..._views.checks import has_gap
+from ..._views.checks import faults_of
 from ..._views.routes import Route, Write, project_writes
 
 _KEY = {True: "required", False: "optional", "conditional": "conditional", None: ""}
@@ -47,7 +47,7 @@ def _row(route: Route, write: Write) -> dict[str, Any]:
 
 def _status(route: Route, write: Write) -> str:
     if write.table.policy(write.method):
-        return "unprotected" if has_gap(write) else "protected"
+        return "unprotected" if faults_of(write) else "protected"
     return "exempt" if write.method in write.table.entries or route.is_excluded else "unprotected"
 
 
