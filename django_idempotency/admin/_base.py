@@ -97,10 +97,10 @@ class ConsoleAdmin(admin.ModelAdmin):
         if (named := self._named(rows, term)).exists():
             return [named], None
         recent, back_to = _lists.recent(rows)
-        return _lists.in_index_order(recent.filter(self.is_described_by(_bare(term)))), back_to
+        return _lists.in_index_order(recent.filter(self.is_described_by(bare(term)))), back_to
 
     def _named(self, rows: Any, term: str) -> Any:
-        is_named = self.is_named(_bare(term)) | self.is_named(term.strip())  # Keys may have quotes.
+        is_named = self.is_named(bare(term)) | self.is_named(term.strip())  # Keys may have quotes.
         # Apart from the list's own conditions, whose index SQLite would prefer.
         named: Any = QuerySet(rows.model, using=rows.db).filter(is_named)
         return rows.filter(pk__in=list(named.values_list("pk", flat=True)[: _lists.STRETCH]))
@@ -204,5 +204,5 @@ def database(alias: str) -> str:
     return alias if len(_settings.databases()) > 1 else ""
 
 
-def _bare(term: str) -> str:
+def bare(term: str) -> str:
     return term.strip().strip(_QUOTES).strip() or term

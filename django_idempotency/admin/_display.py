@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -19,6 +20,8 @@ from .._text import is_json, storable
 from ..models import INTERRUPTED, UNRESOLVED, Mode, Record, State, UtcNow
 
 WAITING = ("indeterminate", "abandoned")
+# An interrupted operation of this age needs attention: its retries fail, or do not come.
+OVERDUE = timedelta(minutes=5)
 LABELS = {
     "indeterminate": _("Indeterminate"),
     "abandoned": _("Abandoned"),

@@ -16,8 +16,8 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import pgettext_lazy
 
 from .. import _settings
-from ..models import FINISHED, CommandReceipt, Kind, Mode, Record, State, UtcNow
-from ._display import LABELS, RECEIPT_LABELS
+from ..models import FINISHED, UNRESOLVED, CommandReceipt, Kind, Mode, Record, State, UtcNow
+from ._display import LABELS, OVERDUE, RECEIPT_LABELS
 
 MAX_LISTED = 1000
 # How many rows of each mode and kind a search reads where no index helps.
@@ -143,8 +143,11 @@ class ReservationStateFilter(OneOfFilter):
         # In order of expiry, the database would read all that began before the chosen days.
         by_expiry = "created_at" if any(map(request.GET.get, TIMES)) else "expires_at"
         unexpired = Q(expires_at=None) | Q(expires_at__gt=UtcNow())
+        overdue = Q(created_at__lt=UtcNow() - OVERDUE)
+        # A blocked operation is listed by its step.
+        waiting = queryset.indeterminate() | queryset.interrupted().filter(overdue)
         return {
-            "attention": queryset.indeterminate().order_by("created_at"),
+            "attention": waiting.filter(state__in=UNRESOLVED).order_by("created_at"),
             "indeterminate": queryset.failed().order_by("created_at"),
             "abandoned": queryset.abandoned().order_by("created_at"),
             "interrupted": queryset.interrupted().order_by("created_at"),

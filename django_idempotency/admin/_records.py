@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
@@ -17,10 +18,11 @@ from .. import _ids, _settings, reconciliation
 from .._text import storable
 from ..models import FINISHED, CommandReceipt, Kind, Mode, Reconciliation, Record, Reservation
 from . import _display, _lists
-from ._base import ConsoleAdmin, database
+from ._base import ConsoleAdmin, bare, database
 from ._forms import NoteForm, posted
 
 Action = Reconciliation.Action
+_NO_EFFECT = "mark_no_effect()"
 
 
 class KeyAdmin(ConsoleAdmin):
@@ -88,7 +90,13 @@ class KeyAdmin(ConsoleAdmin):
         """In the order in which they began. One that was released has left only its name."""
         if not getattr(operation, "step_names", None):
             return []
-        steps = {name: {"name": name} for name in operation.step_names}
+        digests = _ids.step_digests(operation.command_id, operation.step_names)
+        late = _trail_of(operation).filter(action=Action.LATE_RESULT)
+        late = {str(each) for (each,) in late.exclude(failure=_NO_EFFECT).values_list("digest")}
+        steps = {
+            name: {"name": name, "is_late": digest in late}
+            for name, digest in zip(operation.step_names, digests, strict=True)
+        }
         for record in _display.annotated(operation.steps).defer("response_body"):
             steps.setdefault(record.step_name, {"name": record.step_name}).update(
                 _display.describe(record),
@@ -163,10 +171,11 @@ class RecordAdmin(KeyAdmin):
         return Truncator(_display.caller(record)).chars(60)
 
     def detail_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
-        trail = Reconciliation.objects.using(row._state.db).filter(digest=row.digest)
+        trail = _trail_of(row)
         trail = trail if self.may(request, "view_reconciliation") else trail.none()
         context = {
             "condition": _display.condition(row),
+            "is_overdue": row.now - row.created_at > _display.OVERDUE,
             "history": [
                 (entry, self.link_to(request, entry))
                 for entry in trail.order_by("created_at").defer("response_body")
@@ -197,6 +206,12 @@ class ReconciliationAdmin(KeyAdmin):
     def is_described_by(self, text: str) -> Q:
         in_a_note = Q(note__icontains=text) | Q(notes__icontains=text)
         return super().is_described_by(text) | Q(operator=text) | in_a_note
+
+    def search(self, rows: Any, term: str) -> tuple[list[Any], datetime | None]:
+        # A step's key is its operation's, a slash and its own name.
+        recent, back_to = _lists.recent(rows)
+        of_steps = recent.filter(key__startswith=f"{_ids.normalised(bare(term))}/", method="")
+        return [*super().search(rows, term)[0], of_steps], back_to
 
     @admin.display(description=_("time"))
     def time(self, entry: Any) -> str:
@@ -235,6 +250,12 @@ def who_settled(
 def gone(object_id: str) -> str:
     message = _("there is no record of %(id)s. Its worker freed the key, or it was purged.")
     return message % {"id": Truncator(storable(object_id)).chars(40)}
+
+
+def _trail_of(record: Any) -> Any:
+    """The audit entries of its key and of its steps."""
+    digests = [record.digest, *_ids.step_digests(record.command_id, record.step_names or ())]
+    return Reconciliation.objects.using(record._state.db).filter(digest__in=digests)
 
 
 def _lists_with(row: Any) -> list[Any]:

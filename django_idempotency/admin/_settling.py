@@ -10,7 +10,6 @@ from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
-from django.utils.translation import ngettext
 
 from .. import _settings, reconciliation
 from ..maintenance import _backlog
@@ -96,7 +95,7 @@ class ReservationAdmin(RecordAdmin):
         """Ask about these attempts or, given the answer as `data`, release them."""
         self.require(request, "reconcile")
         if len(attempts) > _MAX_RELEASED:
-            message = _("Release at most %(most)s reservations at a time.")
+            message = _("Release at most %(most)s keys at a time.")
             messages.error(request, message % {"most": _MAX_RELEASED})
             return HttpResponseRedirect(self.list_url(request))
         waiting = {name: each for name in attempts if (each := self._waiting(request, name))}
@@ -108,13 +107,10 @@ class ReservationAdmin(RecordAdmin):
                     reconciliation.release(record, by=request.user, **form.cleaned_data)
                 except reconciliation.StateChanged:
                     del waiting[name]
-            if waiting:
-                done = ngettext(
-                    "Released %(count)s reservation. The next retry will run it.",
-                    "Released %(count)s reservations. The next retry of each will run it.",
-                    len(waiting),
-                )
-                messages.success(request, done % {"count": len(waiting)})
+            if released := list(waiting.values()):
+                several = _("%(count)s keys") % {"count": len(released)}
+                what = several if len(released) > 1 else released[0].key
+                self._tell(request, _("Released %(what)s.") % {"what": what}, released)
         message = _("Left out: %(reason)s") if waiting else _("Nothing was changed: %(reason)s")
         for name in dict.fromkeys(name for name in attempts if name not in waiting):
             messages.warning(request, message % {"reason": self._why_not(request, name)})
@@ -127,12 +123,14 @@ class ReservationAdmin(RecordAdmin):
     def _ask_to_release(self, request: HttpRequest, form: Any, records: list[Any]) -> HttpResponse:
         attempts = [_attempt_of(each) for each in records]
         resumed = sum(1 for each in records if each.resume_within)
+        of_steps = sum(1 for each in records if each.operation_id)
         # With its one attempt in the address, the page can be opened again after a login.
         query = {"id": attempts[0]} if len(attempts) == 1 else {}
         context = {
             "title": _("It did not happen") if resumed < len(records) else _("Let it resume"),
             "action": self.url(request, "release", **query),
-            "freed": len(records) - resumed,
+            "freed": len(records) - resumed - of_steps,
+            "of_steps": of_steps,
             "resumed": resumed,
         }
         return self.confirmation(request, "release", records, form=form, ids=attempts, **context)
@@ -147,13 +145,34 @@ class ReservationAdmin(RecordAdmin):
                 return self.confirmation(request, "complete", [record], stored=preview, **context)
             with suppress(reconciliation.StateChanged):
                 reconciliation.complete(record, by=request.user, **form.cleaned_data)
-                if record.method:
-                    done = _("Completed. The client's retry will get this response.")
+                if record.operation_id:
+                    self._tell(request, _("Completed %(what)s.") % {"what": record.key}, [record])
+                elif record.method:
+                    messages.success(
+                        request, _("Completed. The client's retry will get this response.")
+                    )
                 else:
-                    done = _("Completed. A retry will get this result.")
-                messages.success(request, done)
+                    messages.success(request, _("Completed. A retry will get this result."))
                 return self.back_to(request, record.operation_id or record.command_id)
         return self.unchanged(request, _command_id(attempt), self._why_not(request, attempt))
+
+    def _tell(self, request: HttpRequest, done: str, records: list[Any]) -> None:
+        """What a retry will now get. For a step, that is up to its operation."""
+        outcomes, refused = set(), set()
+        for record in records:
+            operation = self.get_object(request, record.operation_id or record.command_id)
+            if not (record.operation_id or record.resume_within):
+                outcomes.add(_("The next retry will run the work again."))
+            elif operation is None or operation.state in FINISHED:
+                outcomes.add(_("No retry will reach a step whose operation has ended."))
+            elif _display.condition(operation) == "interrupted":
+                outcomes.add(_("The next retry will resume the operation."))
+            else:
+                refused.add(operation.key)
+        messages.success(request, " ".join([done, *sorted(map(str, outcomes))]))
+        for key in sorted(refused):
+            message = _("Retries of %(key)s are still refused. Its page says why.")
+            messages.warning(request, message % {"key": key})
 
     def _waiting(self, request: HttpRequest, attempt: str) -> Any:
         """The record, if this attempt still has the key and awaits a decision."""

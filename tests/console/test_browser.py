@@ -87,7 +87,7 @@ def test_a_stuck_payout_is_settled_each_way_on_a_phone(browse, alice):
         page.get_by_role("link", name="It did not happen").click()
         page.get_by_label("Note").fill("The provider has no such payout.")
         page.get_by_role("button", name="Release").click()
-        expect(page.get_by_text("Released 1 reservation").first).to_be_visible()
+        expect(page.get_by_text(f"Released {KEY}.")).to_be_visible()
 
         find(page, f"`{OTHER_KEY}`")
         page.get_by_role("link", name="It happened").click()

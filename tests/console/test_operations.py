@@ -57,6 +57,7 @@ def complete(operator, address, result):
 
 def test_an_operation_lists_its_steps_and_points_at_the_stuck_one(operator):
     stopped(checkout(fail))
+    let_time_pass(minutes=6)
     page = text(operator.get(url(operation())))
     order, mail = page.partition('class="idempotency-steps"')[2].split("</li>")[:2]
     assert (">order<" in order, "Completed" in order, "Needs a" in order) == (True, True, False)
@@ -79,14 +80,16 @@ def test_a_step_is_completed_from_its_operations_page(operator):
     address = choose(operator, operation(), "It happened")
     assert 'name="status"' not in text(operator.get(address))
     page = complete(operator, address, '{"fee": {"$type": "decimal", "value": "1.10"}}')
-    assert "Completed. A retry will get this result." in page
+    assert "Completed k/mail. The next retry will resume the operation." in page
     assert listed(operator, state="interrupted") == ["k"]
     assert attempt()[1] == {"fee": Decimal("1.10")}
 
 
 def test_a_released_step_runs_again(operator):
     attempt = stopped(checkout(fail))
-    assert "Not done" in release(operator, choose(operator, operation(), "It did not happen"))
+    address = choose(operator, operation(), "It did not happen")
+    assert "You are releasing 1 step." in text(operator.get(address))
+    assert "Not done" in release(operator, address)
     assert attempt(checkout())[1] == "sent"
 
 
@@ -97,14 +100,44 @@ def test_an_operation_waits_for_its_step(operator):
     let_time_pass(hours=13)
     assert listed(operator) == ["k", "k/mail"]
     assert "the step “mail” of k has to" in release(operator, f"id={ticks(operator)[0]}")
-    release(operator, choose(operator, operation(), "It did not happen"))
-    assert "Released 1" in release(operator, choose(operator, operation(), "Let it resume"))
+    page = release(operator, choose(operator, operation(), "It did not happen"))
+    assert "Retries of k are still refused" in page
+    assert "next retry will" not in page
+    page = release(operator, choose(operator, operation(), "Let it resume"))
+    assert "Released k. The next retry will resume the operation." in page
 
 
-def test_an_interrupted_operation_needs_attention_only_once_it_is_indeterminate(operator):
+def test_completing_a_step_too_late_promises_no_retry(operator):
+    attempt = stopped(checkout(fail))
+    let_time_pass(hours=13)
+    page = complete(operator, choose(operator, operation(), "It happened"), "1")
+    assert "Retries of k are still refused" in page
+    with pytest.raises(exceptions.Indeterminate):
+        attempt()
+
+
+def test_a_released_step_whose_worker_went_on_is_in_its_operations_history(operator):
+    with stalled(lambda stall: resumable(checkout(stall))()):
+        let_time_pass(hours=1)
+        reconciliation.release(step("mail"), note="not in the log", worker_stopped=True)
+    for browser in (staff("lim", "view_reservation"), operator):
+        page = text(browser.get(url(operation())))
+        assert ("A worker went on with the step “mail”" in page, "Not done" in page) == (
+            True,
+            False,
+        )
+        assert ("not in the log" in page) == (browser is operator)
+    assert listed(operator, AUDIT, q="k") == ["k/mail", "k/mail"]
+
+
+def test_an_interrupted_operation_needs_attention_after_some_minutes(operator):
     interrupted()
     assert (listed(operator), listed(operator, state="interrupted")) == ([], ["k"])
     assert "<b>1</b> Interrupted" in text(operator.get("/admin/"))
+    assert "still unfinished" not in text(operator.get(url(operation())))
+    let_time_pass(minutes=6)
+    assert listed(operator) == ["k"]
+    assert "still unfinished" in text(operator.get(url(operation())))
     let_time_pass(hours=13)
     assert (listed(operator), listed(operator, state="interrupted")) == (["k"], [])
     assert "Providers forget keys" in text(operator.get(url(operation())))
@@ -117,7 +150,7 @@ def test_a_release_waives_the_ticked_steps(operator):
     address = choose(operator, operation(), "Let it resume")
     assert 'name="reached" value="order"' in text(operator.get(address))
     assert "valid choice" in release(operator, address, reached=["ordre"])
-    assert "Released 1" in release(operator, address, reached=["order"])
+    assert "Released k." in release(operator, address, reached=["order"])
     assert (attempt(lambda op: "new code"), Reconciliation.objects.count()) == ("new code", 1)
     assert "Waived" in text(operator.get(url(operation())))
 

@@ -29,7 +29,7 @@ def test_releasing_needs_a_note(make_stuck, operator, alice):
     assert "required" in text(operator.post(RELEASE, {"id": stuck.command_id, "note": " "}))
     assert Reservation.objects.exists()
     done = operator.post(RELEASE, {"id": stuck.command_id, "note": "not paid"}, follow=True)
-    assert "Released 1 reservation" in text(done)
+    assert f"Released {KEY}. The next retry will run the work again." in text(done)
     assert alice.post().status_code == 201
     assert "an earlier attempt" in text(operator.get(url(Reservation.objects.get())))
     User.objects.get(username="olga").delete()
@@ -43,7 +43,7 @@ def test_releasing_several_needs_the_tick_if_one_is_abandoned(one_of_each, opera
     assert list(operator.post(RELEASE, form).context["form"].errors) == ["worker_stopped"]
     assert not Reconciliation.objects.exists()
     done = operator.post(RELEASE, {**form, "worker_stopped": "on"}, follow=True)
-    assert "Released 2 reservations" in text(done)
+    assert "Released 2 keys" in text(done)
     assert Reservation.objects.running().exists()
 
 
@@ -124,7 +124,7 @@ def test_rows_that_were_settled_meanwhile_are_named(make_stuck, operator, serve,
     assert page.count("pay_77") == 2
     reconciliation.release(waiting[0], note="not paid", by="sam")
     page = text(operator.post(RELEASE, {"id": ticked[1:3], "note": "not paid"}, follow=True))
-    assert "Released 1 reservation" in page
+    assert "Released b." in page
     assert "Left out: sam already settled a (released)" in page
 
 
