@@ -107,7 +107,8 @@ def _content_type(given: str | None, listed: str | None, body: object) -> str:
 
 def _is_mistyped_json(media_type: str) -> bool:
     """A slip of a letter or two, which would also switch off the check of the body."""
-    if media_type in {_JSON, "application/json5", *_JSON_LINES} or media_type.endswith("+json"):
+    known = {_JSON, "application/x-json", "application/json5", *_JSON_LINES}
+    if media_type in known or media_type.endswith("+json"):
         return False
     return SequenceMatcher(a=media_type, b=_JSON).ratio() > 0.92
 

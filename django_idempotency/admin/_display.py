@@ -10,6 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Case, Q, When
 from django.utils import dateformat
 from django.utils.html import format_html
+from django.utils.http import parse_header_parameters
 from django.utils.timezone import template_localtime  # type: ignore[attr-defined]
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import pgettext_lazy
@@ -37,6 +38,8 @@ RECEIPT_LABELS = {
     "completed": pgettext_lazy("receipt", "Completed"),
     "expired": pgettext_lazy("receipt", "Expired"),
 }
+MODES = {"receipt": _("receipt"), "reservation": _("reservation"), "resumable": _("resumable")}
+_PRIVATE_CLASS = re.compile(r"django_idempotency\._[\w.]+")
 _MAX_SHOWN = 8000
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s"{}\[\],:]+')
 
@@ -89,13 +92,19 @@ def describe(row: Any) -> dict[str, Any]:
     return {
         "row": row,
         "badge": badge(row) if isinstance(row, Record) else row.get_action_display(),
+        "key": key(row),
         "caller": caller(row),
+        "failure": _PRIVATE_CLASS.sub(str(_("an error inside the idempotency layer")), row.failure),
         "endpoint": endpoint(row),
         "notes": [
             (name, fact if isinstance(fact, str) else json.dumps(fact, ensure_ascii=False))
             for name, fact in row.notes.items()
         ],
     }
+
+
+def key(row: Any) -> str:
+    return row.key or str(_("(erased with its caller)") if row.view_name else "")
 
 
 def caller(row: Any) -> str:
@@ -132,11 +141,16 @@ def shown(result: Result | None) -> dict[str, Any] | None:
         return None
     headers, body = json.loads(result.headers or "{}"), result.body or b""
     content_type = {name.lower(): value for name, value in headers.items()}.get("content-type", "")
-    text = body[:_MAX_SHOWN].decode(errors="replace")
+    try:
+        charset = parse_header_parameters(content_type)[1].get("charset", "utf-8")
+        text = body[:_MAX_SHOWN].decode(charset, errors="replace")
+    except (LookupError, ValueError):
+        text = body[:_MAX_SHOWN].decode(errors="replace")
     # The result of a function or a step has no status, and is always JSON.
     if is_json(content_type) or not result.status:
         text = _indented(text)
     return {
+        "status": result.status,
         "headers": storable(headers).items(),
         "body": storable(text[:_MAX_SHOWN]),
         "is_cut": max(len(body), len(text)) > _MAX_SHOWN,
@@ -160,9 +174,9 @@ def _indented(text: str) -> str:
 
 
 def _unescaped(token: str) -> str:
-    """A string with letters for its escapes, unless one stands for something invisible."""
+    """A string with letters for its escapes. What is invisible stays escaped."""
     if "\\u" in token:
         with suppress(ValueError):
-            if (plain := json.dumps(json.loads(token), ensure_ascii=False)).isprintable():
-                return plain
+            plain = json.dumps(json.loads(token), ensure_ascii=False)
+            return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in plain)
     return token

@@ -7,10 +7,12 @@ from hashlib import sha256
 from typing import Any
 
 from django import forms
+from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
 from .. import _settings
+from .._encryption import keyring
 from .._engine import values
 from .._engine.attempt import Result
 from .._http.given_response import InvalidResponse, given_response
@@ -89,6 +91,14 @@ class CompletionForm(NoteForm):
     """What it would store is shown first, and saved only when it is sent again unchanged."""
 
     stored: Result
+
+    def clean(self) -> dict[str, Any]:
+        try:
+            keyring()
+        except ImproperlyConfigured as error:
+            message = _("IDEMPOTENCY_ENCRYPTION_KEYS is unusable, so nothing can be stored.")
+            raise forms.ValidationError(message) from error
+        return self.cleaned_data
 
     def checksum(self) -> str:
         """Names the response in the preview, so that an edit after it is previewed too."""
@@ -175,7 +185,7 @@ class ResponseForm(CompletionForm):
         return headers
 
     def clean(self) -> dict[str, Any]:
-        data = self.cleaned_data
+        data = super().clean()
         parts = ("status", "body", "headers", "content_type")
         if not all(part in data for part in parts):
             return data

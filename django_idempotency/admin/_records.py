@@ -50,7 +50,8 @@ class KeyAdmin(ConsoleAdmin):
 
     @admin.display(description=_("key"))
     def key_and_endpoint(self, row: Any) -> str:
-        key, endpoint = Truncator(row.key).chars(40), Truncator(_display.endpoint(row)).chars(70)
+        key = Truncator(_display.key(row)).chars(40)
+        endpoint = Truncator(_display.endpoint(row)).chars(70)
         return format_html("<code>{}</code> <small>{}</small>", key, endpoint)
 
     def link_to(self, request: HttpRequest, row: Any) -> str:
@@ -97,10 +98,15 @@ class KeyAdmin(ConsoleAdmin):
             name: {"name": name, "is_late": digest in late}
             for name, digest in zip(operation.step_names, digests, strict=True)
         }
-        for record in _display.annotated(operation.steps).defer("response_body"):
+        # Whoever finishes an operation by hand needs what its steps gave.
+        with_results = operation.state not in FINISHED and self.may(request, "view_response")
+        records = _display.annotated(operation.steps)
+        for record in records if with_results else records.defer("response_body"):
             steps.setdefault(record.step_name, {"name": record.step_name}).update(
                 _display.describe(record),
                 url=self.link_to(request, record),
+                mode=_display.MODES[record.mode],
+                stored=with_results and _display.shown(_display.read(record)[0]),
                 needs_a_person=_display.condition(record) in _display.WAITING,
             )
         return list(steps.values())

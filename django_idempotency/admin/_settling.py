@@ -6,14 +6,16 @@ from typing import Any
 from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
 
 from .. import _settings, reconciliation
+from .._encryption import CannotDecrypt
 from ..maintenance import _backlog
-from ..models import FINISHED, State
+from ..models import FINISHED, Reservation, State
 from . import _display, _forms, _lists
 from ._base import database
 from ._records import RecordAdmin, gone, who_settled
@@ -33,6 +35,23 @@ def _attempt_of(record: Any) -> str:
 
 def _command_id(attempt: str) -> str:
     return attempt.partition(".")[0]
+
+
+def _provider_keys(record: Any, asked_for: str) -> list[tuple[str, str]] | None:
+    """The names that the code gave `downstream_key()` are not stored. Its steps' are likely."""
+    names = filter(None, [asked_for, record.step_name, *(record.step_names or ())])
+    with suppress(LookupError, CannotDecrypt, ImproperlyConfigured):
+        return [(name, record.downstream_key(name)) for name in dict.fromkeys(names)]
+    return None
+
+
+def _example(record: Any) -> Any:
+    """The newest success of the same code, which shows what a completion has to look like."""
+    recent, _back_to = _lists.recent(Reservation.objects.using(record._state.db))
+    alike = {name: getattr(record, name) for name in ("mode", "kind", "view_name", "method")}
+    found = recent.filter(**alike).exclude(response_body=None).exclude(response_status__gte=300)
+    other = found.order_by("-created_at").first()
+    return other and _display.shown(_display.read(other)[0])
 
 
 class ReservationAdmin(RecordAdmin):
@@ -69,6 +88,8 @@ class ReservationAdmin(RecordAdmin):
         if self.has_reconcile_permission(request):
             context["release_url"] = self.url(request, "release", id=_attempt_of(step or row))
             context["complete_url"] = self.url(request, "complete", _attempt_of(step or row))
+            if context["can_be_settled"]:
+                context["provider_keys"] = _provider_keys(row, request.GET.get("name", "").strip())
         return context
 
     def action_checkbox(self, obj: Any) -> SafeString:
@@ -140,7 +161,8 @@ class ReservationAdmin(RecordAdmin):
         if record := self._waiting(request, attempt):
             form = _forms.completion_form(_forms.posted(request), record)
             if not (form.is_valid() and form.was_previewed()):
-                context = {"title": _("It happened"), "form": form}
+                example = self.may(request, "view_response") and _example(record)
+                context = {"title": _("It happened"), "form": form, "example": example}
                 preview = _display.shown(form.stored) if form.is_valid() else None
                 return self.confirmation(request, "complete", [record], stored=preview, **context)
             with suppress(reconciliation.StateChanged):

@@ -75,6 +75,31 @@ def test_an_operation_lists_its_steps_and_points_at_the_stuck_one(operator):
     assert "It happened" not in text(staff("vic", *VIEW).get(url(operation())))
 
 
+def test_a_blocked_operation_shows_its_results_and_provider_keys(operator):
+    keys = []
+
+    def body(op):
+        keys.extend(map(op.downstream_key, ("charge", "refund")))
+        op.step("charge", lambda: "ch_secret", mode="resumable")
+        op.step("mail", fail, mode="reservation")
+
+    stopped(body)
+    page = text(operator.get(url(operation()), {"name": "refund"}))
+    assert [each for each in ("ch_secret", "Resumable ·", *keys) if each not in page] == []
+    page = text(staff("vic", *VIEW).get(url(operation()), {"name": "refund"}))
+    assert [each for each in ("ch_secret", *keys) if each in page] == []
+
+
+def test_a_completion_shows_what_another_call_gave(operator):
+    send = once("send", key=lambda to: to, mode="reservation")(lambda to: {"id": f"msg_{1 // to}"})
+    send(1)
+    with pytest.raises(ZeroDivisionError):
+        send(0)
+    address = url(send.record(0), "complete")
+    assert '"id": "msg_1"' in text(operator.get(address))
+    assert "msg_1" not in text(staff("vic", *VIEW, "reconcile").get(address))
+
+
 def test_a_step_is_completed_from_its_operations_page(operator):
     attempt = stopped(checkout(fail))
     address = choose(operator, operation(), "It happened")

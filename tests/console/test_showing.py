@@ -38,10 +38,27 @@ def test_a_long_response_is_cut_short(serve, alice, operator):
     assert "no-store" in download["Cache-Control"]
 
 
-def test_escaped_letters_are_shown_as_letters(make_stuck, operator):
+@pytest.mark.parametrize(
+    ("content_type", "body", "shown"),
+    [
+        ("application/json", r'["Jo\u00e3o\u00a0\u202e"]', r'"João\u00a0\u202e"'),
+        ("text/plain; charset=ISO-8859-1", "João", "<pre>João</pre>"),
+        ("text/plain; charset=nonsense", "João".encode(), "<pre>João</pre>"),
+        ("application/x-json", "[7]", "<pre>[7]</pre>"),
+    ],
+)
+def test_a_body_is_shown_in_its_own_letters(make_stuck, operator, content_type, body, shown):
     stuck = make_stuck()
-    reconciliation.complete(stuck, status=200, body=r'["Jo\u00e3o", "\u202e"]', note="paid")
-    assert '"João",\n  "\\u202e"' in text(operator.get(url(stuck)))
+    reconciliation.complete(stuck, status=200, body=body, content_type=content_type, note="paid")
+    assert shown in text(operator.get(url(stuck)))
+
+
+def test_a_private_class_is_not_named_as_the_failure(make_stuck, operator):
+    stuck = make_stuck()
+    Record.objects.update(failure="django_idempotency._core.operation.TurnedAway")
+    for address in (url(stuck), url(stuck, "complete")):
+        page = text(operator.get(address))
+        assert ("inside the idempotency layer" in page, "TurnedAway" in page) == (True, False)
 
 
 def test_a_completed_entry_shows_what_was_given_and_outlives_its_record(make_stuck, operator):

@@ -5,7 +5,16 @@ import pytest
 from django_idempotency import reconciliation
 from django_idempotency.models import Reconciliation, Record
 from tests.support.api import refusal
-from tests.support.console import AUDIT, EVERYTHING, RESERVATIONS, VIEW, staff, text, url
+from tests.support.console import (
+    AUDIT,
+    COMPLETION,
+    EVERYTHING,
+    RESERVATIONS,
+    VIEW,
+    staff,
+    text,
+    url,
+)
 from tests.support.encryption import NEW_KEY, OLD_KEY, SECRET, tell_secret
 
 
@@ -61,8 +70,16 @@ def test_its_pages_show_an_erased_user_without_naming_them(serve, alice, operato
         text(operator.get(each))
         for each in (f"{RESERVATIONS}?state=all", url(record), AUDIT, entry)
     ]
-    assert str(record.command_id) in pages[0]
+    assert ["(erased with its caller)" in page for page in pages] == [True, True, False, False]
     assert "User erased" in pages[2]
     assert "Ticket 12." in pages[3]
     assert "released" not in pages[3]
     assert [page for page in pages if "alice" in page] == []
+
+
+def test_a_malformed_key_refuses_a_completion(make_stuck, use_keys, operator):
+    stuck = make_stuck()
+    use_keys("short")
+    assert "It happened" in text(operator.get(url(stuck), {"name": "payout"}))
+    assert "nothing can be stored" in text(operator.post(url(stuck, "complete"), COMPLETION))
+    assert not Reconciliation.objects.exists()
