@@ -201,6 +201,7 @@ class CommandReceiptAdmin(RecordAdmin):
 
 class ReconciliationAdmin(KeyAdmin):
     detail_template = "audit_entry"
+    change_list_template = "django_idempotency/audit_list.html"
     list_display = ("time", "action_and_operator", "key_and_endpoint", "short_note")
     list_filter = (_lists.DatabaseFilter, "action", _lists.OPERATORS, _lists.DAYS)
     filter_parameters = ("action__exact", "operator")

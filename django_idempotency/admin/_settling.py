@@ -131,7 +131,8 @@ class ReservationAdmin(RecordAdmin):
             if released := list(waiting.values()):
                 several = _("%(count)s keys") % {"count": len(released)}
                 what = several if len(released) > 1 else released[0].key
-                self._tell(request, _("Released %(what)s.") % {"what": what}, released)
+                done = _("Released %(what)s.") % {"what": what}
+                self._tell(request, done, released, _("The next retry will run the work again."))
         message = _("Left out: %(reason)s") if waiting else _("Nothing was changed: %(reason)s")
         for name in dict.fromkeys(name for name in attempts if name not in waiting):
             messages.warning(request, message % {"reason": self._why_not(request, name)})
@@ -167,26 +168,19 @@ class ReservationAdmin(RecordAdmin):
                 return self.confirmation(request, "complete", [record], stored=preview, **context)
             with suppress(reconciliation.StateChanged):
                 reconciliation.complete(record, by=request.user, **form.cleaned_data)
-                if record.operation_id:
-                    self._tell(request, _("Completed %(what)s.") % {"what": record.key}, [record])
-                elif record.method:
-                    messages.success(
-                        request, _("Completed. The client's retry will get this response.")
-                    )
-                else:
-                    messages.success(request, _("Completed. A retry will get this result."))
+                done = _("Completed %(what)s.") % {"what": record.key}
+                self._tell(request, done, [record], _("A retry will get what you wrote."))
                 return self.back_to(request, record.operation_id or record.command_id)
         return self.unchanged(request, _command_id(attempt), self._why_not(request, attempt))
 
-    def _tell(self, request: HttpRequest, done: str, records: list[Any]) -> None:
+    def _tell(self, request: HttpRequest, done: str, records: list[Any], usual: Any) -> None:
         """What a retry will now get. For a step, that is up to its operation."""
         outcomes, refused = set(), set()
         for record in records:
             operation = self.get_object(request, record.operation_id or record.command_id)
-            if not (record.operation_id or record.resume_within):
-                outcomes.add(_("The next retry will run the work again."))
-            elif operation is None or operation.state in FINISHED:
-                outcomes.add(_("No retry will reach a step whose operation has ended."))
+            if operation is None or operation.state in FINISHED:
+                ended = _("No retry will reach a step whose operation has ended.")
+                outcomes.add(ended if record.operation_id else usual)
             elif _display.condition(operation) == "interrupted":
                 outcomes.add(_("The next retry will resume the operation."))
             else:

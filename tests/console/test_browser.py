@@ -84,8 +84,10 @@ def test_a_stuck_payout_is_settled_each_way_on_a_phone(browse, alice):
     def steps(page):
         expect(page.get_by_role("link", name="2 Indeterminate")).to_be_visible()
         find(page, "req-unpaid")
+        assert page.get_by_role("link", name="It happened").bounding_box()["height"] >= 44
         page.get_by_role("link", name="It did not happen").click()
         page.get_by_label("Note").fill("The provider has no such payout.")
+        assert page.get_by_role("button", name="Release").bounding_box()["height"] >= 44
         page.get_by_role("button", name="Release").click()
         expect(page.get_by_text(f"Released {KEY}.")).to_be_visible()
 
@@ -101,7 +103,7 @@ def test_a_stuck_payout_is_settled_each_way_on_a_phone(browse, alice):
             page.get_by_role("button", name="Preview").click()
             expect(page.get_by_text(answer)).to_be_visible()
         page.get_by_role("button", name="Complete").click()
-        expect(page.get_by_text("Completed. The client's retry")).to_be_visible()
+        expect(page.get_by_text("A retry will get what you wrote.")).to_be_visible()
 
     with mock.patch.object(provider, "pay", side_effect=TimeoutError):
         for key, request_id in ((KEY, "req-unpaid"), (OTHER_KEY, "req-paid")):
@@ -161,6 +163,9 @@ def test_a_step_is_settled_from_its_operations_page(browse):
         page.locator("#result_list tbody a").click()
         expect(page.locator(".idempotency-steps a")).to_have_text(["order", "mail"])
         expect(page.locator(".needs-a-person a")).to_have_text("mail")
+        page.get_by_label("The name that the code gives").fill("charge")
+        page.get_by_role("button", name="Show its key").click()
+        expect(page.get_by_text('downstream_key("charge")')).to_be_visible()
         page.get_by_role("link", name="It happened").click()
         page.get_by_label("Result").fill('"msg_9"')
         page.get_by_label("Note").fill("The mail server's log has it.")

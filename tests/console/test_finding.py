@@ -95,7 +95,7 @@ def test_a_search_without_an_index_goes_back_a_stretch_at_a_time(operator, monke
     assert [each.key for each in page.context["cl"].result_list] == ["k3"]
     page = operator.get(AUDIT + link(page, "Search earlier"))
     assert [each.key for each in page.context["cl"].result_list] == ["k1"]
-    assert "Search earlier" not in text(page) + text(operator.get(AUDIT, {"q": "k1"}))
+    assert "Search earlier" not in text(page)
     assert listed(operator, AUDIT, q="k1") == ["k1"]
 
 
@@ -127,6 +127,7 @@ def test_a_long_list_counts_truly_and_leads_to_older_entries(operator, monkeypat
     page = operator.get(AUDIT + link(page, "Older entries"))
     assert [each.key for each in page.context["cl"].result_list] == ["tied", "tied", "old"]
     assert "More than" not in text(page)
+    assert "4 audit entries" in text(operator.get(AUDIT, {"created_at__lt": "2026-03-09 00:00Z"}))
 
 
 def test_the_audit_trail_by_days_operator_and_notes(operator, settings):

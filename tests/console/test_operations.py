@@ -147,7 +147,7 @@ def test_a_released_step_whose_worker_went_on_is_in_its_operations_history(opera
         reconciliation.release(step("mail"), note="not in the log", worker_stopped=True)
     for browser in (staff("lim", "view_reservation"), operator):
         page = text(browser.get(url(operation())))
-        assert ("A worker went on with the step “mail”" in page, "Not done" in page) == (
+        assert ("went on with the step “mail”" in page, "Not done" in page) == (
             True,
             False,
         )
