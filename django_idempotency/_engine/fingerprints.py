@@ -41,7 +41,7 @@ class Fingerprint(NamedTuple):
         whole, public = f"{version}:{sha256([text.encode()])}", _less_secrets(text, secret_names)
         return cls(f"{version}:{sha256([public.encode()])}" if public else whole, whole, whole)
 
-    def keyed(self, digest: str, secret: str | None = None) -> str | None:
+    def keyed(self, digest: str, secret: str | bytes | None = None) -> str | None:
         """None if the public one tells as much."""
         if secret is None and self.public == self.meaning:
             return None

@@ -13,7 +13,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -246,7 +246,7 @@ class Exchange:
         self.reading = reading = keys.Reading(self.auth_names_caller)
         if self.entry and self.entry.by_route:
             reading.before_use = self.require_user
-        key_from = policy.key_from and self.key_from
+        key_from = policy.key_from and cache(self.key_from)  # It may consume the body.
         digest, *former = reading.digests(
             request, policy, partial(keys.read_key, request, policy, key_from)
         )

@@ -59,7 +59,7 @@ def stream_is_gone() -> ImproperlyConfigured:
 class Fingerprinter:
     """Fingerprints a request as Django reads it. A framework with its own parsers subclasses it."""
 
-    parses_json = False
+    parses_json = True
 
     def __init__(self, request: HttpRequest, content_type: str | None = None) -> None:
         content_type = content_type or request.META.get("CONTENT_TYPE", "")
