@@ -464,7 +464,8 @@ class RefinedCreate(IdempotentMixin, DecoratedCreate):
 )
 def test_a_placement(mount, alice, view, expected):
     mount(view)
-    first, second = alice.post(), alice.post()
+    caller = Caller() if view in (LoneMethod, ByMethodDecorator, ByMixin) else alice
+    first, second = caller.post(), caller.post()
     assert (first.status_code, replayed(second), Entry.objects.count()) == (201, True, 1)
     assert (Record.objects.get().mode, check_views()) == (expected, [])
 

@@ -98,7 +98,8 @@ def test_a_method_keeps_its_policy_when_its_caller_has_no_key(mount, alice):
             return create(request)
 
     assert refusal(alice.post(key=None)) == (400, "key_required")
-    assert [replayed(alice.send("DELETE", "/x/")) for _ in range(2)] == [False, True]
+    assert "not idempotent calls one that is" in str(alice.send("DELETE", "/x/").exc_info[1])
+    assert not Entry.objects.exists()
 
 
 def test_an_exemption_reaches_only_through_drfs_own_methods(mount, alice):
@@ -128,9 +129,10 @@ def test_one_key_cannot_cover_two_calls(mount, bob, separate_views):
             return create(request)
 
     mount(View)
-    with pytest.raises(ImproperlyConfigured, match="Decorate the method that calls them"):
+    fix = "Decorate the method that calls them" if separate_views else "on the class"
+    with pytest.raises(ImproperlyConfigured, match=fix):
         bob.post()
-    assert Entry.objects.count() == 1
+    assert Entry.objects.count() == separate_views
 
 
 def test_a_lone_receipts_error_reaches_the_method_around_it(mount, alice):

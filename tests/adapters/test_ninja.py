@@ -344,7 +344,7 @@ def test_a_callback_that_ninja_never_calls_fails_a_check(route):
     [
         (idempotent(using="replica"), ["E013"]),
         (lambda function: transaction.atomic(idempotent(function)), ["E016"]),
-        (idempotent(methods=["PUT"]), ["W002"]),
+        (idempotent(methods=["PUT"]), ["E026"]),
     ],
 )
 def test_the_policy_is_checked(route, protect, found):

@@ -287,7 +287,7 @@ def generator():
 
 @pytest.mark.parametrize("target", [coroutine, generator])
 def test_what_returns_before_its_work_is_refused(target):
-    with pytest.raises(ImproperlyConfigured, match="sync_to_async"):
+    with pytest.raises(ImproperlyConfigured, match="async_to_sync"):
         once("task", key=str, mode="receipt")(target)
 
 

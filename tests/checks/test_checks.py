@@ -88,15 +88,10 @@ TENANT_AND_USER = scopes.combine(scopes.per_header("X-Tenant"), scopes.per_user)
         (lambda: method_decorator(idempotent, "dispatch")(entries()), ["E007"]),
         (lambda: entries(idempotency_policy=presets.RECEIPT), ["E008"]),
         (lambda: entries(IdempotentMixin, idempotency_policy="receipt"), ["E009"]),
-        (lambda: idempotent(presets.WEBHOOK)(entries()), ["E010", "W003"]),
-        (lambda: idempotent(presets.WEBHOOK, key_from=str)(entries()), ["W003"]),
+        (lambda: idempotent(presets.WEBHOOK)(entries()), ["E010", "E027"]),
+        (lambda: idempotent(presets.WEBHOOK, key_from=str)(entries()), ["E027"]),
         (lambda: idempotent(presets.WEBHOOK, key_from=str, scope=BANK)(entries()), []),
-        (lambda: idempotent(entries(**KNOX)), ["W004"]),
-        (
-            lambda: idempotent(scope=scopes.combine(BANK, scopes.per_credential))(entries(**KNOX)),
-            ["W004"],
-        ),
-        (lambda: idempotent(scope=scopes.per_user)(entries(**KNOX)), []),
+        (lambda: idempotent(entries(**KNOX)), []),
         (lambda: idempotent(presets.MUCANDA)(entries()), ["E011"]),
         (lambda: idempotent(entries(**API_KEYS)), ["E012"]),
         (lambda: idempotent(scope=TENANT_AND_USER)(entries(authentication_classes=[])), []),
@@ -110,9 +105,9 @@ TENANT_AND_USER = scopes.combine(scopes.per_header("X-Tenant"), scopes.per_user)
         (lambda: idempotent(method_decorator(transaction.atomic, "dispatch")(entries())), ["E016"]),
         (atomic_above_a_lone_method, ["E016"]),
         (lambda: entries(create=idempotent(transaction.atomic(Entries.create))), []),
-        (unprotected_override, ["W001"]),
+        (unprotected_override, ["E025"]),
         (lambda: type("View", (generic_create(presets.RECEIPT),), {"post": create}), []),
-        (lambda: entries(destroy=idempotent(presets.STRIPE)(Entries.destroy)), ["W002"]),
+        (lambda: entries(destroy=idempotent(presets.STRIPE)(Entries.destroy)), ["E026"]),
         (lambda: entries(update=idempotent(presets.IETF)(Entries.update)), []),
     ],
 )
@@ -126,7 +121,7 @@ class Custom(BasePermission):
 
 
 @pytest.mark.parametrize(
-    ("permissions", "warns"),
+    ("permissions", "fails"),
     [
         ([HasAPIKey | IsAuthenticated], True),
         ([IsAdminUser | HasAPIKey], True),
@@ -145,11 +140,11 @@ class Custom(BasePermission):
         ([AllowAny], False),
     ],
 )
-def test_composed_permissions(mount, permissions, warns):
+def test_composed_permissions(mount, permissions, fails):
     mount(idempotent(scope=BANK)(entries(permission_classes=permissions)), "scoped/")
     assert found() == []
     mount(idempotent(entries(permission_classes=permissions)))
-    assert found() == (["W006"] if warns else [])
+    assert found() == (["E029"] if fails else [])
 
 
 @pytest.mark.parametrize("permission", [HasAPIKey, HasAPIKey | IsAuthenticated])
@@ -190,6 +185,6 @@ def test_autocommit_off(mount, monkeypatch):
 
 
 def test_every_check_is_documented():
-    source = "".join(path.read_text() for path in ROOT.glob("django_idempotency/_views/*.py"))
+    source = "".join(path.read_text() for path in ROOT.glob("django_idempotency/**/*.py"))
     manual = (ROOT / "docs/settings.md").read_text()
-    assert set(re.findall(r"[EW]0\d\d", source)) == set(re.findall(r"[EW]0\d\d", manual))
+    assert set(re.findall(r'"([EW]0\d\d)"', source)) == set(re.findall(r"[EW]0\d\d", manual))

@@ -38,7 +38,7 @@ def overriding(parent):
         (lambda: idempotent(presets.FORM)(create), []),
         (lambda: view_with(idempotency_policy=presets.FORM), ["E008"]),
         (lambda: view_with(IdempotentMixin, idempotency_policy="receipt"), ["E009"]),
-        (lambda: idempotent(presets.WEBHOOK)(create), ["E010", "W003"]),
+        (lambda: idempotent(presets.WEBHOOK)(create), ["E010", "E027"]),
         (lambda: idempotent(presets.MUCANDA)(create), ["E011"]),
         (lambda: idempotent(using="other")(create), ["E013"]),
         (lambda: transaction.atomic(idempotent(create)), ["E016"]),
@@ -50,8 +50,8 @@ def overriding(parent):
         ),
         (lambda: idempotent(method_decorator(transaction.atomic, "post")(view_with())), []),
         (lambda: overriding(lone_handler(presets.FORM)), []),
-        (lambda: overriding(through_method_decorator(presets.FORM)), ["W001"]),
-        (lambda: view_with(delete=idempotent(presets.FORM)(lambda self, request: None)), ["W002"]),
+        (lambda: overriding(through_method_decorator(presets.FORM)), ["E025"]),
+        (lambda: view_with(delete=idempotent(presets.FORM)(lambda self, request: None)), ["E026"]),
     ],
 )
 def test_a_view(mount, make_view, codes):

@@ -1,10 +1,9 @@
 """Rarer ways for a handler to end, and those that only DRF has. The rest are in the contract."""
 
 from contextlib import suppress
-from uuid import uuid4
 
 import pytest
-from django.contrib.auth import login, logout
+from django.contrib.auth import login
 from django.contrib.auth.models import User
 from django.core.exceptions import (
     BadRequest,
@@ -17,7 +16,6 @@ from django.http.multipartparser import MultiPartParserError
 from django.utils.deprecation import MiddlewareMixin
 from rest_framework.exceptions import APIException, NotFound, ValidationError
 from rest_framework.response import Response
-from rest_framework.views import APIView
 
 from django_idempotency import Policy, idempotent
 from django_idempotency.models import Record, Reservation
@@ -25,7 +23,7 @@ from tests import urls
 from tests.app.models import Entry
 from tests.support.api import (
     KEY,
-    OTHER_KEY,
+    Caller,
     create,
     refusal,
     replayed,
@@ -343,17 +341,8 @@ def sign_in(request):
     return Response()
 
 
-@pytest.mark.parametrize(
-    ("act", "warns"),
-    [(sign_in, True), (lambda request: Response(logout(request)), True), (create, False)],
-)
-def test_a_handler_that_changes_who_is_calling_is_warned_of_once(
-    mode, policy, mount, alice, caplog, act, warns
-):
-    name = f"View{uuid4().hex}"  # The warning comes once in a process.
-    mount(idempotent(policy)(type(name, (APIView,), {"post": lambda self, request: act(request)})))
-    assert alice.post(key=None).status_code < 300
-    assert not caplog.records
-    assert all(alice.post(key=key).status_code < 300 for key in (KEY, OTHER_KEY))
-    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert [name in text and "who is calling" in text for text in warnings] == [True] * warns
+def test_a_guest_whom_the_handler_logs_in_gets_a_replay_if_the_cookie_was_lost(mode, serve, alice):
+    handler = serve(sign_in, view={"permission_classes": []})
+    first, retry = Caller().post(), Caller().post()
+    assert ("sessionid" in first.cookies, "sessionid" in retry.cookies) == (True, False)
+    assert (replayed(retry), handler.runs) == (True, 1)

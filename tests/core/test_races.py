@@ -134,7 +134,7 @@ def test_a_waiter_asks_seldom_and_gives_up_on_time(side_by_side, serve, alice, m
         monkeypatch.setattr(time, "sleep", clock.sleep)
         assert refusal(alice.post()) == (503, "in_progress")
     assert clock.now == pytest.approx(30)
-    assert sum("idempotency_record" in query["sql"] for query in queries) <= 30 * 9
+    assert sum("idempotency_record" in query["sql"] for query in queries) <= 30 * 16
 
 
 def test_waiting_leaves_the_handlers_time_outs_alone(

@@ -7,6 +7,7 @@ from functools import partial
 from queue import Queue
 
 import pytest
+from django.db.models import F
 
 from django_idempotency import reconciliation
 from django_idempotency.exceptions import Indeterminate, InProgress
@@ -76,6 +77,7 @@ class History:
         Entry.objects.all().delete()
         self.dice, self.reached, self.workers = random.Random(seed), reached, []
         self.operation, self.unfinished, self.results = None, {}, {}
+        self.begun = set()
 
     def play(self):
         events = [*[self.work] * 4, self.send, self.send, self.time_passes, self.reconcile]
@@ -96,7 +98,7 @@ class History:
 
     def send(self):
         self.workers.append(worker := Worker(f"worker {len(self.workers)}"))
-        worker.knows = set(self.results)
+        worker.knows = set(self.begun)
         assert worker.at == self.expect_on_arrival(worker)
 
     def expect_on_arrival(self, worker):
@@ -134,7 +136,7 @@ class History:
             if owns_step:
                 self.unfinished[name].is_alive = False
             return self.stop(worker, TimeoutError)
-        if where == "before" and name in worker.knows:
+        if where == "before" and name in worker.knows & set(self.results):
             return "before", NEXT[name]
         if name == "mail" and owns_step:
             self.reached["stale reservation completes"] += not holds
@@ -142,8 +144,7 @@ class History:
         if not holds or (where == "in" and not owns_step):
             return self.seen(f"stale {where} a step", self.stop(worker, InProgress))
         self.operation.is_alive = True
-        if name in self.results:  # An operator completed it since the takeover.
-            return "before", NEXT[name]
+        self.begun.add(name)
         if where == "in" or name in ("order", "end"):
             return self.finish(worker, name)
         if name in self.unfinished and self.unfinished[name].is_too_old:
@@ -163,10 +164,11 @@ class History:
         return error
 
     def time_passes(self):
-        hours = self.dice.choice([0.1, 0.1, 0.1, 0.1, 13])
+        hours = self.dice.choice([0.1, 0.1, 0.1, 0.1, 6])
         let_time_pass(hours=hours)
+        Record.objects.update(abandon_at=F("created_at"))  # However often the lease has doubled.
         for held in filter(None, [self.operation, *self.unfinished.values()]):
-            held.is_alive, held.is_too_old = False, held.is_too_old or hours > 12
+            held.is_alive, held.is_too_old = False, held.is_too_old or hours > 5
 
     def reconcile(self):
         self.release_the_operation()

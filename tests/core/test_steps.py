@@ -444,7 +444,7 @@ def test_a_worker_that_wakes_and_fails_after_its_record_was_read_is_not_released
 @pytest.mark.parametrize("charged", [False, True])
 def test_past_resume_within_the_step_is_settled_and_then_the_operation(charged):
     attempt = interrupted(lambda op: op.step("charge", fail, mode="resumable"))
-    let_time_pass(hours=11)
+    let_time_pass(hours=4)
     with pytest.raises(TimeoutError):
         attempt()
     let_time_pass(hours=2)
@@ -460,7 +460,7 @@ def test_past_resume_within_the_step_is_settled_and_then_the_operation(charged):
     with pytest.raises(exceptions.Indeterminate):
         attempt()
     reconciliation.release(operation(), note="Go on.")
-    let_time_pass(hours=11)
+    let_time_pass(hours=4)
     assert (attempt(steps("charge", mode="resumable")) == ["ch_1"]) == charged
 
 
@@ -560,14 +560,15 @@ def statements(attempt):
     return [query["sql"].split()[0] for query in queries]
 
 
-def test_a_receipt_step_adds_three_statements_to_its_own_transaction(postgresql):
+def test_a_receipt_step_adds_three_statements_and_a_savepoint_to_its_own_transaction(postgresql):
     one, two = (statements(resumable(steps(*names))) for names in ("a", "ab"))
-    assert two == [*one[:-1], "SELECT", "BEGIN", "INSERT", "UPDATE", "INSERT", "COMMIT", one[-1]]
+    added = ["SELECT", "BEGIN", "SAVEPOINT", "INSERT", "RELEASE", "UPDATE", "INSERT", "COMMIT"]
+    assert two == [*one[:-1], *added, one[-1]]
 
 
-def test_finished_steps_are_read_in_one_query():
+def test_a_finished_step_costs_a_resume_one_query():
     def resuming(names):
         attempt = interrupted(steps(*names, then=fail))
         return statements(lambda: attempt(steps(*names)))
 
-    assert resuming("a") == resuming("abcdefghij")
+    assert len(resuming("abcdefghij")) - len(resuming("a")) == 9

@@ -113,7 +113,8 @@ def test_a_first_create_adds_two_statements(
     mount(idempotent(policy)(type("View", (Entries,), {})))
     plain, protected = statements(lambda: alice.post(path="/plain/")), statements(alice.post)
     work = [[verb for verb in run if verb not in ("BEGIN", "COMMIT")] for run in (plain, protected)]
-    assert len(work[1]) - len(work[0]) == 2
+    # A savepoint and its release show whether the request's transaction survived the handler.
+    assert len(work[1]) - len(work[0]) == (4 if atomic_requests and mode == "reservation" else 2)
     if mode == "receipt":
         inside = protected[protected.index("BEGIN") : protected.index("COMMIT")]
         assert (protected.count("COMMIT"), inside.count("INSERT"), protected[-1]) == (

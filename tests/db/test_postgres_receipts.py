@@ -6,7 +6,7 @@ from datetime import timedelta
 from unittest.mock import patch
 
 import pytest
-from django.db import IntegrityError, connection, transaction
+from django.db import connection, transaction
 from django.db.backends.postgresql.psycopg_any import IsolationLevel, is_psycopg3
 from django.db.transaction import TransactionManagementError
 
@@ -181,30 +181,21 @@ def test_writes_lost_to_a_raw_rollback_are_no_success():
     assert (Record.objects.count(), Entry.objects.count()) == (0, 0)
 
 
-def test_a_success_after_a_raw_commit_replays():
-    job = receipt(lambda: [add_entry(), sql("COMMIT")])
-    assert job() == job() == [Entry.objects.get().pk, None]
-
-
-def test_a_failure_after_a_raw_commit_blocks_the_key():
-    with pytest.raises(ZeroDivisionError):
-        receipt(lambda: [add_entry(), sql("COMMIT"), 1 / 0])()
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [
+        (add_entry, TransactionManagementError),
+        (lambda: [add_entry(), sql("ROLLBACK")], TransactionManagementError),
+        (lambda: 1 / 0, ZeroDivisionError),
+    ],
+    ids=["success", "lost_write", "failure"],
+)
+def test_a_raw_commit_blocks_the_key(ending, error):
+    with pytest.raises(error):
+        receipt(lambda: [add_entry(), sql("COMMIT"), ending()])()
     with pytest.raises(exceptions.Indeterminate):
         receipt(add_entry)()
     assert (Reservation.objects.indeterminate().count(), Entry.objects.count()) == (1, 1)
-
-
-def test_a_failed_commit_after_a_raw_commit_blocks_the_key():
-    def break_a_deferred_constraint():
-        add_entry()
-        sql("COMMIT")
-        sql("CREATE TEMPORARY TABLE pair (n int UNIQUE INITIALLY DEFERRED)")
-        sql("INSERT INTO pair VALUES (1), (1)")
-
-    with pytest.raises(IntegrityError):
-        receipt(break_a_deferred_constraint)()
-    with pytest.raises(exceptions.Indeterminate):
-        receipt(add_entry)()
 
 
 def test_a_raw_commit_lets_no_duplicate_in():
@@ -212,9 +203,10 @@ def test_a_raw_commit_lets_no_duplicate_in():
         sql("COMMIT")
         with pytest.raises(exceptions.InProgress):
             in_thread(receipt(add_entry)).result(PATIENCE)
-        return add_entry()
 
-    assert receipt(overtaken)() == Entry.objects.get().pk
+    with pytest.raises(TransactionManagementError):
+        receipt(overtaken)()
+    assert not Entry.objects.exists()
 
 
 def test_a_kill_after_a_raw_commit_blocks_the_key_until_it_is_reconciled():

@@ -246,6 +246,7 @@ def test_deep_json_is_only_bytes_to_a_view_without_a_json_parser(serve, alice, t
 def test_deep_json_that_already_has_a_record_still_replays(mode, serve, alice, too_deep):
     serve(view={"parser_classes": []})  # Stores what version 1.0 did for any view that ignored it.
     alice.post(nested(too_deep * 2))
+    Record.objects.update(schema_name=None)
     serve()
     clear_url_caches()
     assert alice.post(nested(too_deep * 2), key=OTHER_KEY).status_code == 400

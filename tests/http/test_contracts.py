@@ -294,7 +294,8 @@ def test_webhooks(serve):
     webhook = presets.WEBHOOK.replace(key_from=lambda request: request.data.get("id"))
     assert (webhook.mode, webhook.methods) == ("receipt", {"POST"})
     assert (webhook.retention, webhook.wait) == (timedelta(days=30), timedelta(seconds=10))
-    handler, sender = serve(policy=webhook, view={"permission_classes": []}), Caller()
+    handler = serve(policy=webhook, view={"permission_classes": []}, scope=scopes.per_endpoint)
+    sender = Caller()
     first = sender.post({"id": "evt_1", "attempt": 1}, key=None)
     again = sender.post({"id": "evt_1", "attempt": 2}, key=None, path="/x/?attempt=2")
     assert first.json() == again.json() == {"id": Entry.objects.get().pk}

@@ -16,7 +16,8 @@ from rest_framework.permissions import AllowAny
 from rest_framework.request import Request
 from rest_framework.test import APIRequestFactory
 
-from django_idempotency import presets, scopes
+from django_idempotency import _ids, presets, scopes
+from django_idempotency._http.keys import Reading
 from django_idempotency.models import Record
 from tests.http.test_fingerprint import FORM, fingerprint_of, upload
 from tests.support.api import KEY, Caller, fingerprint
@@ -111,21 +112,23 @@ def caller(user=None, auth=None):
         (scopes.per_user, (User(pk=7),), "user:7"),
         (scopes.per_user, (), "anonymous"),
         (scopes.per_credential, (User(pk=7), {"jti": "rotates"}), "user:7"),
-        (
-            scopes.per_credential,
-            (User(pk=7), Token(key="t")),
-            "credential:authtoken.token:t:user:7",
-        ),
+        (scopes.per_credential, (User(pk=7), Token(key="t")), "user:7"),
         (scopes.per_credential, (User(pk=7), AccessToken(application_id=3)), "oauth:3:user:7"),
         (scopes.per_credential, (None, AccessToken(application_id=3)), "oauth:3:"),
         (scopes.per_header("X-Api-Key"), (), "header:x-api-key:k1"),
         (scopes.shared("all"), (), "shared:all"),
         (scopes.combine(scopes.per_user, lambda request: 5), (User(pk=7),), '["user:7", "5"]'),
-        (presets.WEBHOOK.scope, (), "endpoint:localhost/hooks/"),
+        (scopes.per_endpoint, (), "endpoint:localhost/hooks/"),
     ],
 )
 def test_scopes(scope, identity, expected):
     assert scope(caller(*identity)) == expected
+
+
+def test_a_login_tokens_key_is_also_sought_under_the_token():
+    digests = Reading().digests(caller(User(pk=7), Token(key="t")), presets.RECEIPT, lambda: "k")
+    texts = ("user:7", "credential:authtoken.token:t:user:7")
+    assert digests == [_ids.digest(text, "k") for text in texts]
 
 
 def test_digest_and_downstream_key(serve, settings):

@@ -128,7 +128,8 @@ def test_a_repeated_scope_header(mode, serve, alice, scope):
 def test_a_record_under_the_joined_text_replays(mode, atomic_requests, serve, alice, key, tenant):
     handler = serve(scope=lambda request: f"eu/{TENANT(request)}")
     first = alice.post(key="any", headers={"X-Tenant": "any"})
-    Record.objects.update(key=key, digest=_ids.digest(f"eu/header:x-tenant:{tenant}", key))
+    joined = _ids.digest(f"eu/header:x-tenant:{tenant}", key)
+    Record.objects.update(key=key, digest=joined, schema_name=None)
     retry = alice.post(key=key, headers={"X-Tenant": tenant})
     assert (replayed(retry), retry.content, handler.runs) == (True, first.content, 1)
 
@@ -136,19 +137,19 @@ def test_a_record_under_the_joined_text_replays(mode, atomic_requests, serve, al
 def test_an_expired_record_under_the_joined_text_does_not_stand(serve, alice):
     serve(scope=scopes.shared("all"))
     alice.post()
-    Record.objects.update(digest=_ids.digest("shared:all", "k,k"))
+    Record.objects.update(digest=_ids.digest("shared:all", "k,k"), schema_name=None)
     let_time_pass(days=2)
     assert [replayed(alice.post(key=key)) for key in ("k,k", "k")] == [False, True]
 
 
-def test_only_a_repeated_header_costs_a_query(serve, alice):
+def test_only_a_repeated_header_costs_a_query_and_none_on_postgresql(serve, alice):
     def queries(key):
         with CaptureQueriesContext(connection) as captured:
             assert alice.post(key=key).status_code == 201
         return len(captured)
 
-    serve()
-    assert queries("a") == queries("b,c") == queries("d,d") - 1
+    serve(scope=scopes.per_user)
+    assert queries("a") == queries("b,c") == queries("d,d") - (connection.vendor != "postgresql")
 
 
 def test_a_look_up_that_loses_its_connection_invites_a_retry(mode, serve, alice):

@@ -18,15 +18,13 @@ class Everyone(BasePermission):
     pass
 
 
-@pytest.mark.parametrize(
-    ("scope", "same"), [(scopes.per_credential, False), (scopes.per_user, True)]
-)
-def test_a_new_token_is_a_new_credential_of_the_same_user(serve, alice, scope, same):
+@pytest.mark.parametrize("scope", [scopes.per_credential, scopes.per_user])
+def test_a_new_login_token_is_the_same_caller(serve, alice, scope):
     serve(scope=scope)
     alice.post()
     alice.token.delete()
     token = type(alice.token).objects.create(user=alice.user)
-    assert replayed(Caller(f"Token {token.key}").post()) == same
+    assert replayed(Caller(f"Token {token.key}").post())
 
 
 def test_no_secret_is_stored(serve, alice):

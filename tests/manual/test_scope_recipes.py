@@ -22,10 +22,7 @@ from tests.support.manual import examples
 pytestmark = pytest.mark.any_database
 
 
-@pytest.mark.parametrize(
-    ("scope", "same"), [(scopes.per_credential, False), (scopes.per_user, True)]
-)
-def test_a_new_knox_login(mode, serve, mount, alice, scope, same):
+def test_a_new_knox_login_is_the_same_caller(mode, serve, mount, alice):
     def log_in():
         response = Client().post("/login/", headers={"Authorization": "Basic YWxpY2U6cHc="})
         return Caller(f"Token {response.json()['token']}")
@@ -33,12 +30,12 @@ def test_a_new_knox_login(mode, serve, mount, alice, scope, same):
     alice.user.set_password("pw")
     alice.user.save()
     mount(LoginView.as_view(authentication_classes=[BasicAuthentication]), "login/")
-    serve(scope=scope, view={"authentication_classes": [KnoxAuthentication]})
+    serve(view={"authentication_classes": [KnoxAuthentication]})
     first, second = log_in(), log_in()
-    assert [replayed(caller.post()) for caller in (first, first, second)] == [False, True, same]
+    assert [replayed(caller.post()) for caller in (first, first, second)] == [False, True, True]
 
 
-def test_a_drf_login_is_a_new_caller_only_once_the_token_was_deleted(serve, mount, alice):
+def test_a_drf_login_is_the_same_caller_though_the_token_was_deleted(serve, mount, alice):
     def log_in():
         response = Client().post("/login/", {"username": "alice", "password": "pw"})
         return Caller(f"Token {response.json()['token']}")
@@ -49,7 +46,7 @@ def test_a_drf_login_is_a_new_caller_only_once_the_token_was_deleted(serve, moun
     serve()
     assert [replayed(log_in().post()) for _ in range(2)] == [False, True]
     alice.token.delete()
-    assert not replayed(log_in().post())
+    assert replayed(log_in().post())
 
 
 def test_users_and_api_keys_on_one_view(mode, serve, alice, settings):
@@ -108,7 +105,7 @@ def test_two_senders_at_one_url_are_apart(serve):
 
 def test_an_endpoint_keeps_its_events_when_it_names_its_scope(serve, settings):
     settings.ALLOWED_HOSTS = ["*"]
-    serve(policy=WEBHOOK, view=OPEN)
+    serve(policy=WEBHOOK, view=OPEN, scope=scopes.per_endpoint)
     url = ("/x/deposits/", "API.example.com:8443")
     deliver(1, *url)
     (code,) = [code for code in examples("docs/webhooks.md") if "endpoint:" in code]

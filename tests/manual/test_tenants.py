@@ -28,7 +28,7 @@ def test_two_tenants_send_one_key_at_once(empty_database, key_table_in):
     report = json.loads(subprocess.check_output(command, cwd=ROOT, timeout=120))
     built_in, recipe = report["built in"], report["recipe"]
 
-    assert built_in["checks"] == ["django_idempotency.W005"]
+    assert built_in["checks"] == ["django_idempotency.E028"]
     assert built_in["receipt"][1]["code"] == "idempotency_in_progress"
 
     assert recipe["checks"] == []

@@ -7,6 +7,8 @@ from tests.support.encryption import OLD_KEY
 def use_keys(settings):
     def use(*keys):
         settings.IDEMPOTENCY_ENCRYPTION_KEYS = list(keys)
+        if not keys:
+            del settings.IDEMPOTENCY_ENCRYPTION_KEYS
 
     return use
 

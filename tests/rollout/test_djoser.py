@@ -21,8 +21,8 @@ def djoser(route, settings, policy):
     settings.DJOSER = {"PASSWORD_RESET_CONFIRM_URL": "reset/{uid}/{token}"}
     patterns = [path("", include(f"djoser.urls{part}")) for part in ("", ".authtoken", ".jwt")]
 
-    def install(policy=policy):
-        protected = protect(patterns, policy)
+    def install(policy=policy, exclude=("login", "jwt-*")):
+        protected = protect(patterns, policy, exclude=exclude)
         route([path("plain/", include(patterns)), path("protected/", include(protected))])
 
     install()
@@ -81,7 +81,7 @@ def test_nothing_changes_for_a_client_without_keys(mode, atomic_requests):
 
 
 @pytest.mark.parametrize("url", ["/protected/token/login/", "/protected/jwt/create/"])
-def test_logins_are_left_alone_even_if_keys_are_required(url, djoser):
+def test_excluded_logins_are_left_alone_even_if_keys_are_required(url, djoser):
     djoser(presets.RECEIPT)
     User.objects.create_user(**ANN)
     first = Caller().post(ANN, path=url)
@@ -91,6 +91,20 @@ def test_logins_are_left_alone_even_if_keys_are_required(url, djoser):
     assert {first.status_code, second.status_code, keyless.status_code} == {200}
     assert first.json() != second.json()
     assert not Record.objects.exists()
+
+
+def test_logins_that_are_not_excluded_fail_the_checks(djoser):
+    djoser(exclude=())
+    errors = checks.run_checks(tags=["django_idempotency"])
+    assert {error.obj.rpartition(".")[2] for error in errors if error.id.endswith("E031")} == {
+        *("TokenCreateView", "TokenObtainPairView", "TokenRefreshView", "TokenVerifyView")
+    }
+
+
+def test_a_guests_key_is_refused_where_the_checks_cannot_see_guests():
+    response = Caller().post(ANN, path="/protected/users/")
+    assert "Exclude the route" in str(response.exc_info[1])
+    assert not User.objects.exists()
 
 
 def test_a_retried_change_of_password_succeeds_again(mode):

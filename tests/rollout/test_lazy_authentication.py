@@ -32,10 +32,10 @@ def serve_lazily(mount):
     return add
 
 
-@pytest.mark.parametrize("key", [None, KEY])
-def test_a_stale_token_still_reaches_the_handler(serve_lazily, key):
+@pytest.mark.parametrize(("key", "status"), [(None, 201), (KEY, 401)])
+def test_a_stale_token_reaches_the_handler_only_without_a_key(serve_lazily, key, status):
     serve_lazily(create)
-    assert Caller("Token stale").post(key=key).status_code == 201
+    assert Caller("Token stale").post(key=key).status_code == status
 
 
 def test_a_handler_that_asks_for_the_user_still_refuses_it(serve_lazily):

@@ -208,7 +208,7 @@ def test_atomic_requests_survives(atomic_requests, opts_out, is_known, method, r
 
     view = transaction.non_atomic_requests(Probe.as_view()) if opts_out else Probe.as_view()
     route(protect(at_x(view), presets.RESERVATION))
-    for key in (KEY, None):
+    for key in (KEY, None) if is_known else (None,):
         response = (alice if is_known else Caller()).send(method, "/x/", key=key)
         assert response.json() == (atomic_requests and not opts_out)
 
@@ -279,15 +279,11 @@ def test_bad_arguments(policy):
         protect(at_x(function), "receipt")
 
 
-def test_each_request_is_decided_after_authentication(route, alice, caplog, missing):
+def test_each_request_is_decided_after_authentication(route, alice):
     route(protect(at_x(Plain.as_view(permission_classes=[AllowAny])), presets.RECEIPT))
-    assert not happens_once(Caller(), key=None)
-    assert (caplog.messages, missing) == ([], [])
-    assert not happens_once(Caller())
-    assert ["key was ignored" in line and "view=x" in line for line in caplog.messages] == [
-        True
-    ] * 2
-    assert KEY not in caplog.text
+    for key in (KEY, None):
+        assert "Exclude the route" in str(Caller().post(key=key).exc_info[1])
+    assert not Entry.objects.exists()
     assert happens_once(alice)
     assert refusal(alice.post(key=None)) == (400, "key_required")
     alice.token.delete()
@@ -326,7 +322,7 @@ def test_the_checks_see_the_policy(route):
         route(protect(at_x(view), presets.MUCANDA))
         assert problems() == ["E011"]
     route(protect(at_x(Plain.as_view(permission_classes=[HasAPIKey])), presets.RESERVATION))
-    assert problems() == []
+    assert problems() == ["E030"]
 
 
 @pytest.mark.parametrize("shape", ["class", "own __init__", "api_view", "router", "nested"])
@@ -359,5 +355,5 @@ def test_adrf(mode, atomic_requests, view, policy, route, alice):
     route(protect(at_x(never_cache(view.as_view(*actions, permission_classes=[]))), policy))
     assert happens_once(alice)
     assert not happens_once(alice, key=None)
-    assert not happens_once(Caller())
+    assert "not users" in str(Caller().post().exc_info[1])
     assert "no-store" in alice.post()["Cache-Control"]

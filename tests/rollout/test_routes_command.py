@@ -111,10 +111,9 @@ def test_protect_counts_only_where_callers_must_authenticate(permissions, expect
 
 
 def test_permissions_that_depend_on_the_action(route, policy):
-    route(protect([path("", include("djoser.urls"))], policy))
+    route(protect([path("", include("djoser.urls"))], policy, exclude=["user-list"]))
     assert {
-        ("POST", "user-list", "unprotected"),
-        ("POST", "user-reset-password", "unprotected"),
+        ("POST", "user-list", "exempt"),
         ("POST", "user-set-password", "reservation"),
         ("DELETE", "user-me", "reservation"),
     } <= set(listed())
