@@ -228,8 +228,10 @@ class Record(_Columns):
     def __str__(self) -> str:
         return self.key
 
-    def downstream_key(self, name: str) -> str:
+    def downstream_key(self, name: str | None = None) -> str:
         """What `current().downstream_key(name)` gave the user's code."""
+        if (name := self.step_name if name is None else name) is None:
+            raise TypeError("This record is not a step's, so downstream_key() needs a name.")
         if (owner := self.operation if self.operation_id else self) is None:
             raise LookupError(f"The operation of the step {self.step_name!r} is gone.")
         if not (fingerprint := Seal.of(owner).open_fingerprint(owner.fingerprint)):

@@ -13,6 +13,7 @@ from uuid import UUID
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
 from django.db import transaction
+from django.http import HttpResponse
 
 from . import _settings, signals
 from ._engine import modes, store, trail, values
@@ -150,16 +151,18 @@ def resume(
 ) -> None:
     """Finish an interrupted operation. `fn` gets the finished steps' results, by name.
 
-    What it returns is stored as the operation's result, or as the body of its response.
+    What it returns is stored as the operation's result. For a request, that is a response, or else
+    the body of one with `status`.
     """
     _require_note(note)
-    _require_steps(reservation, reached)
     as_result = _encoder(reservation, status, headers, content_type)
-    as_result(None)  # A bad status or header fails before any step runs.
+    # So that a bad status or header fails before any step runs.
+    as_result(HttpResponse() if status is None and reservation.kind == Kind.REQUEST else None)
     if not _as_read(reservation).interrupted().exists():
         raise StateChanged(f"{reservation.command_id} is not interrupted, or has been tried again.")
     if not reservation.steps.filter(state__in=FINISHED).exists():
         raise StateChanged(f"{reservation.command_id} has no finished step to resume from.")
+    _require_steps(reservation, reached)
     account_for = partial(_account_for, reservation, _Action.COMPLETED, note, by)
     resumption = _Resumption(reservation, _is_hidden(reservation, object_hidden), account_for)
     attempt = resumption.attempt
@@ -272,8 +275,6 @@ def _encoder(
         if (status, headers, content_type) != (None, None, None):
             raise TypeError("A function's or a step's result has no status, headers or type.")
         return values.given_result
-    if status is None:
-        raise TypeError("This is a request's record, so its response needs a status=.")
     return lambda body: given_response(status, body, headers or {}, content_type)
 
 

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 from uuid import UUID
 
 from asgiref.sync import sync_to_async
@@ -31,6 +31,7 @@ MAX_NOTES_BYTES = 16 * 1024
 # Longer than providers keep keys. Were a record to go first, a new order would get an old charge.
 _OUTLASTING_PROVIDERS = timedelta(days=45)
 _Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
 
 
 class Result(NamedTuple):
@@ -103,6 +104,7 @@ class Attempt:
     kind: str = "request"
     key: str | None = None
     view_name: str = ""
+    step_name: str | None = None
     actor: str = ""
     caller_id: str = ""
     method: str = ""
@@ -231,9 +233,14 @@ class IdempotencyContext:
         """Names this attempt."""
         return self._attempt.request_id
 
-    def downstream_key(self, name: str) -> str:
-        """A key to send to a provider: the same whenever this operation comes with this key."""
+    def downstream_key(self, name: str | None = None) -> str:
+        """A key to send to a provider: the same whenever this operation comes with this key.
+
+        Inside a step, `name` is the step's by default.
+        """
         attempt = self._attempt
+        if (name := attempt.innermost.step_name if name is None else name) is None:
+            raise TypeError('Outside a step, downstream_key() needs a name, such as "charge".')
         attempt.took_downstream_key = True
         digest = attempt.former_digest or attempt.digest or attempt.command_id
         schema = "" if attempt.former_digest else attempt.schema_name
@@ -263,12 +270,15 @@ class IdempotencyContext:
     def step(
         self,
         name: str,
-        fn: Callable[[], _Result],
-        *,
+        fn: Callable[[*_Arguments], _Result],
+        *args: *_Arguments,
         mode: ModeName,
         abandon_after: timedelta | None = None,
     ) -> _Result:
-        """Run `fn` as a step of this resumable operation, or give an earlier attempt's result."""
+        """Run `fn(*args)` as a step of this resumable operation, or give its earlier result.
+
+        An attempt whose `args` differ from those that the step had stops the operation.
+        """
         if (steps := self._attempt.steps) is None:
             raise self._attempt.misused(
                 ImproperlyConfigured(
@@ -276,4 +286,4 @@ class IdempotencyContext:
                     'presets.RESUMABLE, or the function mode="resumable".'
                 )
             )
-        return steps.run(name, fn, mode, abandon_after)
+        return steps.run(name, fn, args, mode, abandon_after)

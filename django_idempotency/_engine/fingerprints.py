@@ -4,8 +4,10 @@ A stored fingerprint is a fast hash, against which a reader of the table could t
 the values of secret fields stay out of it, and are compared by a second hash that needs SECRET_KEY.
 """
 
+import inspect
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from functools import lru_cache
@@ -103,6 +105,16 @@ def of_arguments(arguments: object) -> Fingerprint:
             "Give once() a fingerprint=, a callable that gives plain data in their place."
         ) from None
     return Fingerprint.of("f1", written)._replace(meaning="f1:" + sha256([meant.encode()]))
+
+
+def of_step_arguments(function: Callable[..., object], args: tuple) -> Fingerprint:
+    """By position. The parameters' names serve only to tell which are secrets."""
+    fingerprint = of_arguments(args)
+    with suppress(ValueError):  # Some built-in functions have no signature.
+        named = dict(zip(inspect.signature(function).parameters, args, strict=False))
+        if any(map(_is_secret, named)):
+            return fingerprint._replace(public=of_arguments(named).public)
+    return fingerprint
 
 
 def _comparable(value: object, depth: int, alike: bool) -> object:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from threading import Lock
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..exceptions import Indeterminate, InProgress, Refused, Unavailable
 from ..models import UNRESOLVED, Kind, Mode, Record, State, UtcNow
 from . import values
 from .attempt import Attempt, Completed, Result, Row, running_step
+from .fingerprints import of_step_arguments
 from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
 from .store import UNCOMMITTED, Store, as_rows, expire_if_orphaned
 from .transactions import aliases_in_transaction, reconnect_if_lost
@@ -249,7 +251,7 @@ class Steps:
     # One step
 
     def run(
-        self, name: str, function: Callable[[], Any], mode: ModeName, limit: timedelta | None
+        self, name: str, function: Any, args: tuple, mode: ModeName, limit: timedelta | None
     ) -> Any:
         is_alone = self._one_at_a_time.acquire(blocking=False)
         try:
@@ -257,12 +259,15 @@ class Steps:
                 raise failure
             try:
                 self._require_allowed(name, function, mode, limit, is_alone=is_alone)
+                step = self._new_step(name, mode, limit)
+                if args:
+                    values.encode(args)  # Only these types compare alike in every attempt.
+                    step.fingerprint = of_step_arguments(function, args)
             except Exception as misuse:
                 self._attempt.misused(misuse)
                 raise
-            step = self._new_step(name, mode, limit)
             try:
-                value = self._stored_or_run(name, function, step)
+                value = self._stored_or_run(name, partial(function, *args), step)
             except BaseException as error:
                 self._raised = name, error
                 if self._lease.is_lost and isinstance(error, Exception):
@@ -320,6 +325,7 @@ class Steps:
             kind=Kind.STEP,
             key=f"{operation.key}/{name}"[: _ids.MAX_KEY_LENGTH],
             view_name=f"{operation.view_name}/{name}",
+            step_name=name,
             actor=operation.actor,
             caller_id=operation.caller_id,
             outer=operation,
@@ -340,6 +346,8 @@ class Steps:
             self._unreached.remove(name)
         if row is None:
             self._require_retraced()
+        elif row.fingerprint and not step.is_retry_of(row):
+            raise self._stop(f"the step {name!r} has other arguments than it had")
         if row is None or row.state in UNRESOLVED:
             if row and row.mode == Mode.RESUMABLE and step.rules.mode != "resumable":
                 raise self._stop(f"the unfinished step {name!r} is no longer resumable")

@@ -1,4 +1,4 @@
-"""The results of functions and steps as JSON, from which each comes back with its type."""
+"""Results and arguments as JSON, from which each comes back with its type."""
 
 import inspect
 import json
@@ -95,12 +95,12 @@ def _plain(value: object) -> object:
 
 def _why_not(value: object) -> str:
     if isinstance(value, Model):
-        return f"A {type(value).__name__} cannot be stored as a result. Return its primary key."
+        return f"A {type(value).__name__} cannot be stored. Use its primary key."
     if isinstance(value, dict):
-        return "A dict in a result may have only strings as its keys."
+        return "A dict can be stored only if all its keys are strings."
     return (
-        f"This {type(value).__name__} cannot be stored as a result. Return JSON data, a Decimal, "
-        "UUID, date or datetime, or lists and dicts of these."
+        f"This {type(value).__name__} cannot be stored. Results and arguments may be JSON data, a "
+        "Decimal, UUID, date or datetime, or lists and dicts of these."
     )
 
 

@@ -7,9 +7,11 @@ import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from difflib import SequenceMatcher
+from typing import Any
 from wsgiref.util import is_hop_by_hop
 
 from django.core.serializers.json import DjangoJSONEncoder
+from django.http import HttpResponse
 from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext as _
 
@@ -38,8 +40,14 @@ class InvalidResponse(ValueError):
 
 
 def given_response(
-    status: int, body: object, headers: Mapping[str, str], content_type: str | None
+    status: int | None, body: object, headers: Mapping[str, str], content_type: str | None
 ) -> Result:
+    """`body` may be a whole response, whose own status then counts."""
+    if isinstance(body, HttpResponse):
+        status, (body, own_headers) = body.status_code, _body_and_headers(body)
+        headers = {**own_headers, **headers}
+    if status is None:
+        raise TypeError("This is a request's record, so its response needs a status=.")
     _check_status(status)
     _check_headers("headers", headers)
     by_name = {name.lower(): value.strip(" \t") for name, value in headers.items()}
@@ -54,6 +62,15 @@ def given_response(
     if content or "content-type" in by_name:
         kept["Content-Type"] = content_type
     return Result(status, json.dumps(kept), content)
+
+
+def _body_and_headers(response: Any) -> tuple[object, dict[str, str]]:
+    headers = {name: value for name, value in response.items() if _can_be_stored(name)}
+    if hasattr(response, "data") and not getattr(response, "is_rendered", True):
+        # DRF's. No request is there to choose its renderer.
+        headers.pop("Content-Type", None)
+        return None if response.data is None else _as_json(response.data), headers
+    return (response.render() if hasattr(response, "render") else response).content, headers
 
 
 def _check_status(status: int) -> None:
