@@ -118,6 +118,12 @@ class Seal:
     def open_fingerprint(self, stored: str) -> str:
         return self._open_text(stored, "fingerprint") if key_id(stored) else stored
 
+    def arguments(self, plain: str) -> str:
+        return self._text(plain, "arguments") if self._keys.first_id else plain
+
+    def open_arguments(self, stored: str) -> str:
+        return self._open_text(stored, "arguments") if key_id(stored) else stored
+
     def response(self, headers: str, body: bytes | None) -> tuple[str, bytes | None]:
         if body is None or not self._keys.first_id:
             return headers, body
@@ -145,5 +151,5 @@ class Seal:
 
 
 def key_id(stored: str) -> str:
-    """Of the key that sealed a fingerprint or headers. Empty if they are in the clear."""
+    """Of the key that sealed this text. Empty if it is in the clear."""
     return stored.removeprefix(_MARK)[:8] if stored.startswith(_MARK) else ""

@@ -30,6 +30,10 @@ def reconciler() -> Callable[[Any], object] | None:
     return _imported("IDEMPOTENCY_RECONCILER", None)
 
 
+def queue() -> Callable[[str], object] | None:
+    return _imported("IDEMPOTENCY_QUEUE", None)
+
+
 def default_database() -> str:
     if not router.routers:
         return DEFAULT_DB_ALIAS

@@ -1,7 +1,10 @@
 from django.apps import AppConfig
+from django.conf import settings
 from django.core import checks
 from django.core.signals import request_started
 from django.utils.translation import gettext_lazy as _
+
+from ._text import dotted_name
 
 
 class IdempotencyConfig(AppConfig):
@@ -14,6 +17,7 @@ class IdempotencyConfig(AppConfig):
         # From there, so that Django's own receiver, which resets the routers, comes first.
         from django.test.signals import setting_changed
 
+        from . import queues
         from ._http.access import install_router
         from ._http.atomic_requests import begin_watching
         from ._views.checks import check_settings, check_views
@@ -23,3 +27,5 @@ class IdempotencyConfig(AppConfig):
         install_router()
         setting_changed.connect(install_router)
         request_started.connect(begin_watching)
+        if getattr(settings, "IDEMPOTENCY_QUEUE", None) == dotted_name(queues.celery):
+            queues._celery_task()  # Celery's worker must know it before the first message.

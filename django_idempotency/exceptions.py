@@ -1,7 +1,8 @@
-"""Why a call of a `once` function, or a step, was refused."""
+"""Why a call of a `once` function, or a step, was refused, and how a queued one gives up."""
 
 __all__ = [
     "Conflict",
+    "GiveUp",
     "InProgress",
     "Indeterminate",
     "Refused",
@@ -49,3 +50,7 @@ class ResultGone(Refused):
     """It completed, but its result was erased or was too large to store."""
 
     code = "idempotency_response_gone"
+
+
+class GiveUp(Exception):
+    """Raise it from a queued call that no retry can mend. The call is kept for a person."""

@@ -13,21 +13,20 @@ from django.db.models import BooleanField, Count, Max, Min, Q
 from django.db.models.expressions import RawSQL
 
 from . import _settings
+from ._engine import tenants, worker
 from ._engine.store import delete_rows, finished_steps
 from .models import (
-    ABANDONED,
-    FAILED,
     FINISHED,
-    INTERRUPTED,
     UNRESOLVED,
+    QueuedCall,
     Reconciliation,
     Record,
     Reservation,
-    State,
     UtcNow,
+    seen_from_here,
 )
 
-__all__ = ["PurgeResult", "purge_expired"]
+__all__ = ["PurgeResult", "purge_expired", "run_due"]
 
 _MAX_BATCH_SIZE = 10_000
 
@@ -37,6 +36,11 @@ class PurgeResult:
     deleted: int
     indeterminate: int
     audit_entries: int = 0
+
+
+def run_due() -> int:
+    """Try each queued call that is due, or hand it to IDEMPOTENCY_QUEUE. Gives their number."""
+    return worker.serve_all()
 
 
 def purge_expired(
@@ -69,7 +73,7 @@ def purge_expired(
                         progress(deleted)
         if audit_retention is not None:
             old = Reconciliation.objects.using(alias).filter(
-                created_at__lt=UtcNow() - audit_retention
+                created_at__lt=UtcNow() - audit_retention, needs_attention=None
             )
             audit_entries += (
                 old.count() if dry_run else sum(_delete_in_batches(old, "created_at", batch_size))
@@ -117,29 +121,43 @@ class _Backlog:
     indeterminate: int = 0
     abandoned: int = 0
     interrupted: int = 0
-    # Of those that need someone: a running or interrupted one is no cause for alarm.
+    late_results: int = 0
+    overdue_calls: int = 0
+    failing_calls: int = 0
+    given_up_calls: int = 0
+    # How long the longest of them has been stuck. One that is simply running is not.
     oldest: timedelta | None = None
 
-
-def _backlog(aliases: Sequence[str]) -> _Backlog:
-    running = Q(state=State.RUNNING, abandon_at__gt=UtcNow(), operation_id=None)
-    total = _Backlog()
-    for alias in aliases:
-        # A committed receipt is never unresolved, so the index on the state is all this needs.
-        unresolved = Record.objects.using(alias).filter(state__in=UNRESOLVED)
-        found = unresolved.aggregate(
-            running=Count("digest", filter=running),
-            indeterminate=Count("digest", filter=FAILED),
-            abandoned=Count("digest", filter=ABANDONED),
-            resumable=Count("digest", filter=INTERRUPTED),
-            first=Min("created_at", filter=FAILED | ABANDONED),
-            now=Max(UtcNow()),
-        )
-        total.running += found["running"]
-        total.indeterminate += found["indeterminate"]
-        total.abandoned += found["abandoned"]
-        if found["resumable"]:
-            total.interrupted += unresolved.interrupted().count()
+    def add(self, name: str, rows: Any, since: str = "created_at") -> None:
+        found = rows.aggregate(count=Count("*"), first=Min(since), now=Max(UtcNow()))
+        setattr(self, name, getattr(self, name) + found["count"])
         if found["first"]:
-            total.oldest = max(found["now"] - found["first"], total.oldest or timedelta(0))
+            self.oldest = max(found["now"] - found["first"], self.oldest or timedelta(0))
+
+
+def _backlog(aliases: Sequence[str], *, every_schema: bool = False) -> _Backlog:
+    total = _Backlog()
+    for alias, schema in tenants.places(aliases) if every_schema else [(a, "") for a in aliases]:
+        with tenants.in_place(alias, schema):
+            _count(total, alias)
     return total
+
+
+def _count(total: _Backlog, alias: str) -> None:
+    records, entries, calls = (
+        model.objects.using(alias).filter(seen_from_here(alias))
+        for model in (Record, Reconciliation, QueuedCall)
+    )
+    # A committed receipt is never unresolved, so the index on the state is all these need.
+    unresolved = records.filter(state__in=UNRESOLVED)
+    running = unresolved.running().filter(operation_id=None)
+    total.running += running.filter(stalls=None).count()
+    total.add("indeterminate", unresolved.failed())
+    total.add("abandoned", unresolved.abandoned())
+    total.add("interrupted", unresolved.interrupted())
+    # Or one that fails on every retry would pass whenever a retry is under way.
+    total.add("interrupted", running.exclude(stalls=None))
+    total.add("late_results", entries.filter(needs_attention=True))
+    total.add("overdue_calls", calls.due(), "due_at")
+    total.add("failing_calls", calls.failing(), "failing_since")
+    total.add("given_up_calls", calls.given_up(), "failing_since")

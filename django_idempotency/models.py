@@ -1,4 +1,4 @@
-"""One table of keys, seen as reservations and receipts, and the audit trail."""
+"""One table of keys, seen also as reservations and receipts; queued calls; the audit trail."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from django.db.models.functions import Now
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from . import _ids
+from . import _ids, _settings
 from ._encryption import Seal
 
-__all__ = ["CommandReceipt", "Reconciliation", "Reservation"]
+__all__ = ["CommandReceipt", "QueuedCall", "Reconciliation", "Record", "Reservation"]
 
 _Model = TypeVar("_Model", bound=models.Model)
 
@@ -101,6 +101,13 @@ def of_this_tenant(alias: str) -> Q:
     return Q(schema_name=None) | Q(schema_name__in=("", own))
 
 
+def seen_from_here(alias: str) -> Q:
+    """What an operator may see of a table that tenants share. From the public schema, all."""
+    public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+    is_public = getattr(connections[alias], "schema_name", public) == public
+    return Q() if is_public else of_this_tenant(alias)
+
+
 class RecordQuerySet(models.QuerySet[_Model]):
     def running(self) -> Self:
         return self.filter(state=State.RUNNING, abandon_at__gt=UtcNow())
@@ -170,6 +177,8 @@ class _Columns(models.Model):
 
 
 class Record(_Columns):
+    """Every operation, of any mode, and every step."""
+
     # Which records a proxy shows.
     condition: ClassVar[Q] = Q()
 
@@ -206,6 +215,9 @@ class Record(_Columns):
     # Those of them that an operator said no attempt needs to reach.
     waived_steps = models.JSONField(null=True)
 
+    # Of a function: the command id of the operation that called or queued it.
+    parent_id = models.UUIDField(null=True)
+
     # Of a step.
     operation_id = models.UUIDField(null=True)
     step_name = models.TextField(null=True)  # noqa: DJ001 (MySQL cannot add a default at once)
@@ -223,6 +235,7 @@ class Record(_Columns):
             models.Index(fields=["mode", "kind", "created_at"], name="idempotency_lists"),
             models.Index(fields=["state", "expires_at"], name="idempotency_state_expires"),
             SparseIndex(fields=["operation_id"], name="idempotency_operation"),
+            SparseIndex(fields=["parent_id"], name="idempotency_parent"),
         )
 
     def __str__(self) -> str:
@@ -241,6 +254,17 @@ class Record(_Columns):
         return _ids.downstream_key(digest, fingerprint, name, schema)
 
     @property
+    def parent(self) -> Record | None:
+        """The operation whose code called or queued this function, while its record lasts."""
+        return _with_command_id(self.parent_id, self._state.db)
+
+    @property
+    def children(self) -> RecordQuerySet[Record]:
+        """The records, in this one's database, of the functions that its code called or queued."""
+        children = Record.objects.using(self._state.db).filter(parent_id=self.command_id)
+        return children.order_by("created_at", "command_id")
+
+    @property
     def operation(self) -> Reservation | None:
         """The record of the operation that this is a step of."""
         if self.operation_id is None:
@@ -255,8 +279,16 @@ class Record(_Columns):
         names = records.filter(command_id=self.command_id).values_list("step_names", flat=True)
         digests = _ids.step_digests(self.command_id, names.first() or ())
         places = (When(digest=digest, then=place) for place, digest in enumerate(digests))
-        order = Case(*places, default=Value(len(digests) - 2)), "created_at", "command_id"
-        return records.filter(operation_id=self.command_id).order_by(*order)
+        order = [Case(*places, default=Value(len(digests) - 2))] if digests else []
+        steps = records.filter(operation_id=self.command_id)
+        return steps.order_by(*order, "created_at", "command_id")
+
+
+def _with_command_id(command_id: object, likely_alias: str | None) -> Record | None:
+    for alias in dict.fromkeys([likely_alias, *_settings.databases()]) if command_id else ():
+        if record := Record.objects.using(alias).filter(command_id=command_id).first():
+            return record
+    return None
 
 
 class Reservation(Record):
@@ -286,6 +318,75 @@ class CommandReceipt(Record):
         default_permissions = ("view",)
 
 
+class QueuedCallQuerySet(models.QuerySet["QueuedCall"]):
+    def due(self) -> Self:
+        return self.filter(due_at__lte=UtcNow())
+
+    def failing(self) -> Self:
+        """Those that will be tried again. A first attempt that is under way has not failed."""
+        tried = self.filter(failing_since__isnull=False, due_at__isnull=False)
+        return tried.exclude(attempts=1, failure="")
+
+    def given_up(self) -> Self:
+        return self.filter(due_at=None)
+
+
+class QueuedCall(models.Model):
+    """A call of a `once` function that is yet to succeed."""
+
+    id = models.UUIDField(primary_key=True)
+    name = models.TextField(_("function"))
+    key = models.CharField(_("key"), max_length=_ids.MAX_KEY_LENGTH)
+    # Of the record that it will have.
+    digest = models.UUIDField()
+    parent_id = models.UUIDField(null=True)
+    # Where the function was when the call was queued.
+    module = models.TextField()
+    schema_name = models.TextField(blank=True)
+    arguments = models.TextField()
+    created_at = UtcDateTimeField(_("queued"), default=timezone.now)
+
+    # NULL once it is given up.
+    due_at = UtcDateTimeField(_("due"), null=True)
+    attempts = models.IntegerField(_("attempts"), default=0)
+    failure = models.TextField(_("failure"), blank=True)
+    # From an attempt's start, since that may not live to report. NULL while it waits for a person.
+    failing_since = UtcDateTimeField(null=True)
+    # What the function's retention is measured from: the queueing, or a person's last word.
+    waiting_since = UtcDateTimeField(default=timezone.now)
+    # The digest of the operation whose reconciliation makes it due at once.
+    waits_for = models.UUIDField(null=True)
+
+    # When IDEMPOTENCY_QUEUE is next to get it, and how often it has since the last attempt.
+    hand_over_at = UtcDateTimeField(null=True)
+    handovers = models.IntegerField(default=0)
+
+    objects: ClassVar[Any] = WriteDatabaseManager.from_queryset(QueuedCallQuerySet)()
+
+    class Meta:
+        verbose_name = _("queued call")
+        verbose_name_plural = _("queued calls")
+        default_permissions = ("view",)
+        indexes = (
+            models.Index(fields=["due_at"], name="idempotency_call_due"),
+            models.Index(fields=["hand_over_at"], name="idempotency_call_hand_over"),
+            models.Index(fields=["key"], name="idempotency_call_key"),
+            SparseIndex(fields=["parent_id"], name="idempotency_call_parent"),
+            SparseIndex(fields=["failing_since"], name="idempotency_call_failing"),
+            SparseIndex(fields=["waits_for"], name="idempotency_call_waits_for"),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.key}"
+
+    def refresh_from_db(self, using: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super().refresh_from_db(using or self._state.db, *args, **kwargs)
+
+    @property
+    def parent(self) -> Record | None:
+        return _with_command_id(self.parent_id, self._state.db)
+
+
 class Reconciliation(_Columns):
     """An entry of the audit trail. It has no foreign keys, so it outlives record and operator."""
 
@@ -295,6 +396,9 @@ class Reconciliation(_Columns):
         ERASED = "erased", _("Response erased")
         LATE_RESULT = "late_result", _("Late result")
         USER_ERASED = "user_erased", _("User erased")
+        RETRIED = "retried", _("Call retried")
+        DISCARDED = "discarded", _("Call discarded")
+        NOTED = "noted", _("Late result noted")
 
     id = models.UUIDField(primary_key=True)
     digest = models.UUIDField()
@@ -303,6 +407,8 @@ class Reconciliation(_Columns):
     operator = models.TextField(_("operator"), blank=True)
     note = models.TextField(_("note"), blank=True)
     created_at = UtcDateTimeField(_("time"), default=timezone.now)
+    # True for a success that came after a release, until someone has noted it. Otherwise NULL.
+    needs_attention = models.BooleanField(null=True)
 
     objects: ClassVar[Any] = WriteDatabaseManager()
 
@@ -316,6 +422,7 @@ class Reconciliation(_Columns):
             models.Index(fields=["command_id"], name="idempotency_audit_command_id"),
             models.Index(fields=["request_id"], name="idempotency_audit_request_id"),
             models.Index(fields=["created_at"], name="idempotency_audit_created"),
+            SparseIndex(fields=["needs_attention"], name="idempotency_audit_attention"),
         )
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Settling a reservation whose outcome is unknown, and erasing what is stored."""
+"""What a person or a reconciler decides: about a reservation, a queued call, or an erasure."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from django.db import transaction
 from django.http import HttpResponse
 
 from . import _settings, signals
-from ._engine import modes, store, trail, values
+from ._engine import calls, modes, store, trail, values
 from ._engine.attempt import Attempt, Completed, IdempotencyContext, Result, Row, running
 from ._engine.fingerprints import Fingerprint
 from ._engine.rules import Rules
@@ -30,6 +30,7 @@ from .models import (
     FINISHED,
     UNRESOLVED,
     Kind,
+    QueuedCall,
     Reconciliation,
     Record,
     Reservation,
@@ -42,11 +43,14 @@ __all__ = [
     "ErasureResult",
     "StateChanged",
     "WorkerMayBeRunning",
+    "acknowledge",
     "complete",
+    "discard",
     "erase_response",
     "erase_user",
     "release",
     "resume",
+    "retry",
 ]
 
 _Action = Reconciliation.Action
@@ -181,6 +185,36 @@ def resume(
         running.reset(token)
 
 
+def retry(call: QueuedCall, *, note: str, by: object = None) -> None:
+    """Make a given-up or failing call due now, with all of `give_up_after` before it."""
+    as_read = _call_as_read(call)
+    with transaction.atomic(as_read.db):
+        if not (as_read.given_up() | as_read.failing()).update(**calls.afresh()):
+            raise StateChanged(f"The call {call.pk} has not failed, or has been tried again.")
+        _account_for(_as_entry(call), _Action.RETRIED, note, by)
+
+
+def discard(call: QueuedCall, *, note: str, by: object = None) -> None:
+    """Delete a given-up call, which will then never run."""
+    as_read = _call_as_read(call)
+    records = Record.objects.using(as_read.db).filter(digest=call.digest)
+    with transaction.atomic(as_read.db):
+        if not store.delete_rows(as_read.given_up()):
+            raise StateChanged(f"The call {call.pk} is not given up, or has been tried again.")
+        if records.filter(state__in=UNRESOLVED).exists():
+            raise StateChanged(f"The call {call.pk} has begun. Settle its record, or retry it.")
+        _account_for(_as_entry(call), _Action.DISCARDED, note, by)
+
+
+def acknowledge(entry: Reconciliation, *, note: str, by: object = None) -> None:
+    """Say that someone has dealt with a success that came after its key's release."""
+    stored = Reconciliation.objects.using(entry._state.db).filter(pk=entry.pk)
+    with transaction.atomic(stored.db):
+        if not stored.filter(needs_attention=True).update(needs_attention=None):
+            raise StateChanged(f"The entry {entry.pk} needs no attention, or has been noted.")
+        _account_for(stored.get(), _Action.NOTED, note, by)  # Its caller may have been erased.
+
+
 def erase_response(record: Record | Reconciliation, *, note: str, by: object = None) -> None:
     """Drop the body, headers and notes of a completed record. Its key stays used.
 
@@ -294,6 +328,25 @@ def _stored(record: Record | Reconciliation) -> Any:
     return records.filter(digest=record.digest, command_id=record.command_id)
 
 
+def _call_as_read(call: QueuedCall) -> Any:
+    return QueuedCall.objects.using(call._state.db).filter(pk=call.pk, attempts=call.attempts)
+
+
+def _as_entry(call: QueuedCall) -> Reconciliation:
+    same = {name: getattr(call, name) for name in ("digest", "key", "schema_name", "failure")}
+    entry = Reconciliation(**same, command_id=call.pk, view_name=call.name, caller_id="")
+    entry._state.db = call._state.db
+    return entry
+
+
+def _wake_calls(record: Record) -> None:
+    """Those that waited for this decision. An inner call's record may be on another database."""
+    operation = record.operation or record
+    for alias in _settings.databases() if operation.kind == Kind.FUNCTION else ():
+        waiting = QueuedCall.objects.using(alias).filter(waits_for=operation.digest)
+        waiting.exclude(due_at=None).update(**calls.afresh())
+
+
 def _require_note(note: str) -> None:
     if not note.strip():
         raise ValueError("The audit trail needs a note that says why.")
@@ -306,6 +359,8 @@ def _account_for(
     alias, status = _stored(record).db, result and result.status
     evidence |= {"operator": _operator(by), "note": storable(note), "failure": record.failure}
     trail.audit(alias, record, action, result, mode=record.mode, **evidence)
+    if action in (_Action.RELEASED, _Action.COMPLETED):
+        _wake_calls(record)
     names = ("mode", "key", "command_id", "request_id", "view_name")
     facts = {name: getattr(record, name) for name in names}
     facts |= {"database": alias, "status": status, "reason": str(action)}

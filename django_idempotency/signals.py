@@ -68,7 +68,7 @@ def _send(signal: Signal, *, command_id: object, **facts: Any) -> None:
         ids = event.view_name, event.request_id, event.command_id
         _log(level, message, _NAMES[signal], *ids, event.status, event.reason)
     try:
-        outcomes = signal.send_robust(Event, event=event)
+        outcomes: Any = signal.send_robust(Event, event=event)
     except Exception as error:  # Django fails to log a receiver without a name, such as a partial.
         outcomes = [(signal, error), (signal, error.__context__)]
         _log(logging.ERROR, "a receiver raised %s", dotted_name(error.__context__ or error))

@@ -1,9 +1,10 @@
-"""For a project's own tests: a client that sends keys, and proof against retries and crashes."""
+"""For a project's own tests: a client with keys, a clock, and proof against retries and crashes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
 from email.message import Message
 from functools import partial
 from itertools import count
@@ -14,24 +15,35 @@ from uuid import uuid4
 
 from django.conf import settings
 from django.db import connections
+from django.db.models import F
 from django.dispatch import Signal
 from django.http import QueryDict
+from django.test import override_settings
 from django.urls import Resolver404, resolve
 from django.utils import translation
 from django.utils.crypto import get_random_string
 from django.utils.encoding import force_bytes
 
 from . import _settings, exceptions, signals
+from ._engine import tenants, worker
 from ._http.fingerprints import FORM
 from ._http.keys import FORM_FIELD, key_from_field
 from ._http.policy import WRITE_METHODS, Policy
 from ._views.routes import writes
-from .models import UNRESOLVED, Reservation, UtcNow
+from .models import (
+    UNRESOLVED,
+    QueuedCall,
+    Reconciliation,
+    Record,
+    Reservation,
+    UtcDateTimeField,
+    UtcNow,
+)
 
 if TYPE_CHECKING:
     from django.test import AsyncClient, Client
 
-__all__ = ["assert_idempotent", "with_keys"]
+__all__ = ["advance", "assert_idempotent", "with_keys"]
 
 _Client = TypeVar("_Client", bound="Client | AsyncClient")
 
@@ -42,12 +54,27 @@ def with_keys(client: _Client) -> _Client:
     return client
 
 
-def assert_idempotent(send: Callable[[str], Any], effects: Callable[[], int]) -> None:
+def advance(time: timedelta) -> None:
+    """Make that much time pass for everything stored. The database's clock cannot be patched."""
+    if time < timedelta(0):
+        raise ValueError("advance() takes a timedelta that is not negative.")
+    for alias, schema in tenants.places(_settings.databases()):
+        with tenants.in_place(alias, schema):
+            for model in (Record, Reconciliation, QueuedCall):
+                times = [each for each in model._meta.fields if isinstance(each, UtcDateTimeField)]
+                earlier = {each.name: F(each.name) - time for each in times}
+                model.objects.using(alias).update(**earlier)
+
+
+def assert_idempotent(
+    send: Callable[[str], Any], effects: Callable[[], int], *, expect: int = 1
+) -> None:
     """Check the replay, then crash the operation at every statement and commit, and retry it.
 
     `send(key)` makes the request with a test client and returns the response, or calls the `once`
     function and returns its result. It is called with many keys, and each must be able to succeed.
-    `effects()` counts what should happen once for each key.
+    `effects()` counts what should happen, which is `expect` more for each key. The calls that the
+    operation queues are run and crashed too.
     """
     __tracebackhide__ = True
     if any(connection.in_atomic_block for connection in connections.all(initialized_only=True)):
@@ -55,7 +82,8 @@ def assert_idempotent(send: Callable[[str], Any], effects: Callable[[], int]) ->
             "assert_idempotent needs real commits, but was called inside a transaction. Use "
             "TransactionTestCase, or @pytest.mark.django_db(transaction=True)."
         )
-    _Trial(send, effects).run()
+    with override_settings(IDEMPOTENCY_QUEUE=None):
+        _Trial(send, effects, expect).run()
 
 
 # Adding keys
@@ -124,8 +152,8 @@ _A_RESULT, _STREAMED = "a result", object()
 
 
 class _Trial:
-    def __init__(self, send: Callable[[str], Any], effects: Callable[[], int]) -> None:
-        self._send, self._effects = send, effects
+    def __init__(self, send: Callable[[str], Any], effects: Callable[[], int], expect: int) -> None:
+        self._send, self._effects, self._expect = send, effects, expect
 
     def run(self) -> None:
         __tracebackhide__ = True
@@ -135,8 +163,10 @@ class _Trial:
         for moment in count():
             key, before, crash = str(uuid4()), self._effects(), _Crash(at=moment)
             earlier = list(records.filter(state__in=UNRESOLVED).values_list("digest", flat=True))
+            calls = _NewCalls()
             with crash.armed():
                 self._send(key)
+                calls.run(crash)
             if crash.point is None:
                 break
             # The retry comes late, when a mere lease would have run out.
@@ -144,15 +174,17 @@ class _Trial:
             left.running().update(abandon_at=UtcNow())
             with _listening(signals.refused) as refusals, _listening(signals.completed) as ran:
                 answer = self._answer(key)[0]
+                calls.run()
             happened = self._effects() - before
             is_blocked = refusals and any(
                 record.mode == "reservation" for record in left.indeterminate()
             )
-            if happened > 1 or not (is_blocked or (happened == 1 and answer == self._usual)):
+            excess = happened - self._expect
+            if excess > 0 or not (is_blocked or (excess == 0 and answer == self._usual)):
                 ran_a_step = len(ran) > 1
                 fault = (
                     f"After a crash {crash.point}, the retry got {answer} and the operation had "
-                    f"{happened} effect(s). {self._likely_fix(crash, happened, answer, ran_a_step)}"
+                    f"{happened} effect(s). {self._likely_fix(crash, excess, answer, ran_a_step)}"
                 )
                 # Only a retry that runs no step shows that an effect is outside them all.
                 if not ran_a_step:
@@ -178,18 +210,26 @@ class _Trial:
 
     def _check_replay(self) -> None:
         __tracebackhide__ = True
-        key, before = str(uuid4()), self._effects()
-        with _listening(signals.completed) as completions, _listening(signals.replayed) as replays:
+        key, before, calls, expect = str(uuid4()), self._effects(), _NewCalls(), self._expect
+        with _listening(signals.completed) as completions:
             self._usual, first = self._answer(key)
-            if self._usual == _A_RESULT and completions and completions[-1].status:
-                raise AssertionError("send(key) must return the response.")
-            if (happened := self._effects() - before) != 1:
-                raise AssertionError(
-                    f"The first attempt got {self._usual} and had {happened} effect(s), not 1. "
-                    "send(key) must succeed, and effects() must count one for each success."
-                )
+        if self._usual == _A_RESULT and completions and completions[-1].status:
+            raise AssertionError("send(key) must return the response.")
+        calls.run()
+        for call in calls.remaining():
+            if call.failure:
+                raise AssertionError(f"The queued call of {call.name} failed: {call.failure}.")
+        if (happened := self._effects() - before) != expect:
+            raise AssertionError(
+                f"The first attempt got {self._usual} and had {happened} effect(s), not {expect}. "
+                "send(key) must succeed, and effects() must count one for each success, or else "
+                "expect= must say how many."
+            )
+        calls = _NewCalls()
+        with _listening(signals.replayed) as replays:
             status, second = self._answer(key)
-        if (happened := self._effects() - before) != 1 or not completions:
+        calls.run()
+        if (happened := self._effects() - before) != expect or not completions:
             cause = (
                 "Send exactly the same request, as the same caller, for the same key."
                 if completions
@@ -208,27 +248,32 @@ class _Trial:
         # Steps and inner functions complete before it.
         self._event = next((each for each in completions if each.status), completions[-1])
 
-    def _likely_fix(self, crash: _Crash, happened: int, answer: object, ran_a_step: bool) -> str:
+    def _likely_fix(self, crash: _Crash, excess: int, answer: object, ran_a_step: bool) -> str:
         mode, database = self._event.mode, self._event.database
+        if excess > 0 and crash.call:
+            return (
+                f"The queued function {crash.call} has an effect that it may repeat. Send the "
+                "provider a downstream_key and count what it would keep, or use a reservation."
+            )
         others = sorted(crash.databases_written - {database})
-        if happened > 1 and mode == "resumable" and ran_a_step:
+        if excess > 0 and mode == "resumable" and ran_a_step:
             return (
                 "The effect is in a step that may run again. Make that step a reservation, or "
                 "send the provider a downstream_key and count what it would keep."
             )
-        if happened > 1 and mode == "resumable":
+        if excess > 0 and mode == "resumable":
             return "The effect sits outside any step, so each attempt has it. Move it into a step."
-        if happened > 1 and mode == "reservation":
+        if excess > 0 and mode == "reservation":
             return "The effect comes before the key is claimed. Move it into the handler."
-        if happened > 1 and others:
+        if excess > 0 and others:
             return (
                 f"The code writes to the database {others[0]!r}, but its receipt covers only "
                 f"{database!r}. Write to one database, or use a reservation."
             )
-        if happened > 1:
+        if excess > 0:
             return (
                 "The effect is outside the receipt's transaction, as an e-mail or an HTTP call is. "
-                "Write it to an outbox table for a worker to send, or use a reservation."
+                "Move it to a once function, and queue that with later()."
             )
         if answer != self._usual and mode == "resumable":
             return (
@@ -239,8 +284,46 @@ class _Trial:
             return f"send(key) must be able to get {self._usual} for every key: give it more data."
         return (
             "A success was reported for an effect that was lost, as on_commit hooks are in a "
-            "crash. Write it to an outbox table in the same transaction, for a worker to send."
+            "crash. Move it to a once function, and queue that with later()."
         )
+
+
+class _NewCalls:
+    """Those that are queued from now on."""
+
+    def __init__(self) -> None:
+        self._earlier: set[object] = set()
+        self._earlier = {call.pk for call in self.remaining()}
+
+    def remaining(self) -> list[QueuedCall]:
+        tables = (QueuedCall.objects.using(alias) for alias in _settings.databases())
+        calls = (call for table in tables for call in table.order_by("due_at"))
+        return [call for call in calls if call.pk not in self._earlier]
+
+    def run(self, crash: _Crash | None = None) -> None:
+        """Each once, and the delayed ones last. A call that queues itself with `after` stops."""
+        tried: set[object] = set()
+        for is_first_pass in (True, False):
+            delayed = [] if is_first_pass else self.remaining()
+            while calls := [
+                call
+                for call in self.remaining()
+                if call.pk not in tried and (call.attempts or _is_due(call) or call in delayed)
+            ]:
+                for call in calls:
+                    tried.add(call.pk)
+                    if crash:
+                        crash.call = call.name
+                    _row_of(call).exclude(due_at=None).update(due_at=UtcNow())
+                    worker.run(call)
+
+
+def _row_of(call: QueuedCall) -> Any:
+    return QueuedCall.objects.using(call._state.db).filter(pk=call.pk)
+
+
+def _is_due(call: QueuedCall) -> bool:
+    return _row_of(call).due().exists()
 
 
 @contextmanager
@@ -274,6 +357,8 @@ class _Crash:
         self._at = at
         self.moments_passed = 0
         self.point: str | None = None
+        # The name of the queued function that had begun last, if any had.
+        self.call = ""
         self.databases_written: set[str] = set()
         self._uncommitted: set[str] = set()
 

@@ -18,6 +18,7 @@ from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import Error
+from django.db.transaction import TransactionManagementError
 from django.dispatch import Signal
 
 from .. import _ids, signals
@@ -99,6 +100,7 @@ class Attempt:
     lease: str | None = None
     # The attempt whose code began this one.
     outer: Attempt | None = None
+    parent_id: str | None = None
 
     # What the console shows.
     kind: str = "request"
@@ -125,6 +127,8 @@ class Attempt:
     is_client_error: bool = False
     no_effect: bool = False
     notes: dict[str, Any] = field(default_factory=dict)
+    # For each call that its code queued, a test of whether that has committed.
+    queued: list[Callable[[], bool]] = field(default_factory=list)
 
     # What the mode offers while the handler runs.
     save_notes: Callable[[], None] | None = None
@@ -136,6 +140,8 @@ class Attempt:
     is_stored: bool = False
     is_late: bool = False
     may_resume: bool = True
+    # The digest of an indeterminate operation that it met: its own, or an inner call's.
+    blocked_by: str | None = None
     began: float = field(default_factory=time.perf_counter)
 
     @property
@@ -143,6 +149,10 @@ class Attempt:
         """That of the running step, for the step's own code."""
         step = running_step.get(None)
         return step if step and self.steps and self.steps.running is step else self
+
+    @property
+    def has_queued(self) -> bool:
+        return any(has_committed() for has_committed in self.queued)
 
     def with_outer(self) -> Iterator[Attempt]:
         yield self
@@ -212,6 +222,17 @@ def current() -> IdempotencyContext:
     return context
 
 
+def calling_attempt() -> Attempt | None:
+    """The one whose code is running: an operation's, or its step's."""
+    return context._attempt.innermost if (context := running.get(None)) else None
+
+
+def parent_of(caller: Attempt | None) -> str | None:
+    """The command id of the nearest operation that has a record."""
+    callers = caller.with_outer() if caller else ()
+    return next((each.command_id for each in callers if each.digest and not each.step_name), None)
+
+
 class IdempotencyContext:
     """The type of `current()` and of `request.idempotency`."""
 
@@ -265,7 +286,12 @@ class IdempotencyContext:
 
     def mark_no_effect(self) -> None:
         """Vouch that nothing happened, so that the key is freed however the handler ends."""
-        self._attempt.innermost.no_effect = True
+        if (attempt := self._attempt.innermost).has_queued:
+            raise TransactionManagementError(
+                "mark_no_effect() came after a call that later() or after() had committed, which "
+                "is an effect. Queue it only once the operation is sure to go ahead."
+            )
+        attempt.no_effect = True
 
     def step(
         self,

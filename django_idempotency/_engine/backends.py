@@ -27,7 +27,7 @@ def store_for(attempt: Attempt) -> Store:
 _TABLE = Record._meta.db_table
 _LATER = "statement_timestamp() + %s::interval"
 _LOCK = "coalesce(pg_try_advisory_xact_lock(%s), true)"
-_PLAIN = (*IDENTITY[1:], "kind", "lease", "former_digest")
+_PLAIN = (*IDENTITY[1:], "kind", "lease", "former_digest", "parent_id")
 _INSERT = f"""
 INSERT INTO {_TABLE} (
     key_digest, {", ".join(_PLAIN)}, fingerprint, keyed_fingerprint,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
@@ -13,11 +14,11 @@ from django.core.exceptions import ImproperlyConfigured
 
 from .. import _ids, _settings, signals
 from .._text import storable
-from ..exceptions import Refused
+from ..exceptions import Indeterminate, Refused
 from . import values
-from .attempt import Attempt, Completed, IdempotencyContext, running
+from .attempt import Attempt, Completed, IdempotencyContext, calling_attempt, parent_of, running
 from .fingerprints import of_arguments
-from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
+from .rules import DURATION, NAME, REQUIREMENTS, ModeName, Rules, validate
 from .transactions import aliases_in_transaction
 
 if TYPE_CHECKING:
@@ -28,9 +29,14 @@ _Q = ParamSpec("_Q")
 _R = TypeVar("_R", covariant=True)
 _Owner = TypeVar("_Owner")
 
+GIVE_UP_AFTER = timedelta(days=3)
+# The functions that a worker may run, by their lasting name and then by their module.
+registry: dict[str, dict[str, Function]] = {}
+
 _REQUIREMENTS = {
     **REQUIREMENTS,
     "name": NAME,
+    "give_up_after": DURATION,
     "key": (callable, "a callable that gets the function's arguments"),
     "fingerprint": (lambda value: value is None or callable(value), "None or a callable"),
 }
@@ -40,6 +46,10 @@ class _OnceFunction(Protocol[_P, _R]):
     __name__: str
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
+
+    def later(self, *args: _P.args, **kwargs: _P.kwargs) -> None: ...
+
+    def after(self, delay: timedelta, /, *args: _P.args, **kwargs: _P.kwargs) -> None: ...
 
     def record(self, *args: _P.args, **kwargs: _P.kwargs) -> Reservation | None: ...
 
@@ -61,6 +71,7 @@ def once(
     wait: timedelta = Rules.wait,
     abandon_after: timedelta = Rules.abandon_after,
     resume_within: timedelta = Rules.resume_within,
+    give_up_after: timedelta = GIVE_UP_AFTER,
     using: str | Callable[..., str] | None = None,
 ) -> Callable[[Callable[_P, _R]], _OnceFunction[_P, _R]]:
     """Run the function once for each key, and give later calls its stored result.
@@ -75,42 +86,79 @@ def once(
         resume_within=resume_within,
         using=using,
     )
-    validate("once(): ", _REQUIREMENTS, name=name, key=key, fingerprint=fingerprint, **vars(rules))
+    given = {"key": key, "fingerprint": fingerprint, "give_up_after": give_up_after}
+    validate("once(): ", _REQUIREMENTS, name=name, **given, **vars(rules))
 
-    def decorate(function: Callable[..., Any]) -> Any:
-        values.require_plain(function)
-        compared = fingerprint or partial(_by_name, inspect.signature(function))
+    def decorate(body: Callable[..., Any]) -> Any:
+        values.require_plain(body)
+        signature = inspect.signature(body)
+        compared = fingerprint or partial(_by_name, signature)
+        function = Function(name, body, signature, key, compared, rules, give_up_after)
+        if function.is_top_level:
+            registry.setdefault(name, {})[body.__module__] = function
 
-        @wraps(function)
+        @wraps(body)  # A plain function, since task queues take nothing else.
         def call_once(*args: Any, **kwargs: Any) -> Any:
-            parts = _key_parts(key(*args, **kwargs))
-            attempt = Attempt(
-                request_id=_ids.new_id(),
-                rules=rules,
-                digest=_ids.function_digest(name, parts),
-                fingerprint=of_arguments(compared(*args, **kwargs)),
-                alias=_settings.database(using, *args, **kwargs),
-                kind="function",
-                key=storable(", ".join(parts))[: _ids.MAX_KEY_LENGTH],
-                view_name=name,
-                outer=(outer := running.get(None)) and outer._attempt.innermost,
-            )
-            return _run(attempt, partial(function, *args, **kwargs))
+            return run(function.attempt(args, kwargs), partial(body, *args, **kwargs))
 
-        def record(*args: Any, **kwargs: Any) -> Reservation | None:
-            from ..models import Reservation, of_this_tenant
-
-            digest = _ids.function_digest(name, _key_parts(key(*args, **kwargs)))
-            records = Reservation.objects.using(_settings.database(using, *args, **kwargs))
-            return records.filter(of_this_tenant(records.db), digest=digest).first()
-
-        call_once.record = record  # type: ignore[attr-defined]
+        vars(call_once).update(later=function.later, after=function.after, record=function.record)
         return call_once
 
     return decorate
 
 
-def _run(attempt: Attempt, function: Callable[[], Any]) -> Any:
+@dataclass(frozen=True)
+class Function:
+    name: str
+    body: Callable[..., Any]
+    signature: inspect.Signature
+    key: Callable[..., object]
+    compared: Callable[..., object]
+    rules: Rules
+    give_up_after: timedelta
+
+    @property
+    def is_top_level(self) -> bool:
+        """If so, importing its module defines it, and it has no closure and no `self`."""
+        return "." not in getattr(self.body, "__qualname__", ".")
+
+    def require_fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.signature.bind(*args, **kwargs)
+
+    def attempt(self, args: tuple, kwargs: dict[str, Any]) -> Attempt:
+        parts, caller = _key_parts(self.key(*args, **kwargs)), calling_attempt()
+        return Attempt(
+            request_id=_ids.new_id(),
+            rules=self.rules,
+            digest=_ids.function_digest(self.name, parts),
+            fingerprint=of_arguments(self.compared(*args, **kwargs)),
+            alias=_settings.database(self.rules.using, *args, **kwargs),
+            kind="function",
+            key=storable(", ".join(parts))[: _ids.MAX_KEY_LENGTH],
+            view_name=self.name,
+            outer=caller,
+            parent_id=parent_of(caller),
+        )
+
+    def later(self, /, *args: Any, **kwargs: Any) -> None:
+        """Queue the call, in whatever transaction is open on the function's database."""
+        self.after(timedelta(0), *args, **kwargs)
+
+    def after(self, delay: timedelta, /, *args: Any, **kwargs: Any) -> None:
+        """`later`, for a call that is not to run before the delay has passed."""
+        from . import calls
+
+        calls.queue(self, delay, args, kwargs)
+
+    def record(self, /, *args: Any, **kwargs: Any) -> Reservation | None:
+        from ..models import Reservation, of_this_tenant
+
+        digest = _ids.function_digest(self.name, _key_parts(self.key(*args, **kwargs)))
+        records = Reservation.objects.using(_settings.database(self.rules.using, *args, **kwargs))
+        return records.filter(of_this_tenant(records.db), digest=digest).first()
+
+
+def run(attempt: Attempt, function: Callable[[], Any]) -> Any:
     # These import the models, and a function may be defined before the apps are ready.
     from .backends import store_for
     from .modes import claim, replay
@@ -132,6 +180,8 @@ def _run(attempt: Attempt, function: Callable[[], Any]) -> Any:
     except Refused as refusal:
         if refusal is attempt.refusal:
             attempt.announce(signals.refused, reason=refusal.code)
+            for each in attempt.with_outer() if isinstance(refusal, Indeterminate) else ():
+                each.blocked_by = each.blocked_by or attempt.digest
         raise
     finally:
         running.reset(token)

@@ -339,6 +339,7 @@ def _settle(store: Store) -> None:
 def _write_outcome(store: Store) -> bool:
     """False if the record was reconciled or taken over while the handler ran."""
     attempt = store.attempt
+    attempt.no_effect = attempt.no_effect and not attempt.has_queued
     if attempt.no_effect or not attempt.has_begun:
         return _write_once(store, store.release, None)
     if attempt.failure or attempt.result is None:

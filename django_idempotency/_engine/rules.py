@@ -33,6 +33,7 @@ def _is_duration(value: object) -> bool:
     return isinstance(value, timedelta) and timedelta(0) < value <= _LONGEST
 
 
+DURATION: Requirement = (_is_duration, _DURATION)
 FLAG: Requirement = (lambda value: isinstance(value, bool), "True or False")
 NAME: Requirement = (
     lambda value: isinstance(value, str) and 0 < len(value) <= 200 and value.isprintable(),
@@ -45,8 +46,8 @@ REQUIREMENTS: dict[str, Requirement] = {
     ),
     "retention": (lambda value: value is None or _is_duration(value), f"None or {_DURATION}"),
     "wait": (lambda value: value == timedelta(0) or _is_duration(value), f"zero or {_DURATION}"),
-    "abandon_after": (_is_duration, _DURATION),
-    "resume_within": (_is_duration, _DURATION),
+    "abandon_after": DURATION,
+    "resume_within": DURATION,
     "using": (
         lambda value: value is None or isinstance(value, str) or callable(value),
         "None, a database alias or a callable that gives one",

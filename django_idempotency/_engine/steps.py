@@ -131,7 +131,7 @@ class Steps:
     ) -> None:
         self._store, self._attempt, self._reached = store, store.attempt, reached
         self._receipt, self._reservation = receipt, reservation
-        self._lease = Lease(store)
+        self._lease, self._first_request_id = Lease(store), store.attempt.request_id
         self._unreached: list[str] = []
         self._finished: set[str] = set()
         self._one_at_a_time = Lock()
@@ -144,7 +144,7 @@ class Steps:
     @property
     def have_begun(self) -> bool:
         """A receipt step that rolled back has left nothing, and does not count."""
-        return bool(self._lease.step_names)
+        return bool(self._lease.step_names) or self._attempt.has_queued
 
     @property
     def may_have_effects(self) -> bool:
@@ -195,6 +195,7 @@ class Steps:
         if (own := self._store.running().values_list(*columns).first()) is None:
             raise attempt.refuse(InProgress)
         listed, waived, stalls, former_digest, notes = own
+        self._first_request_id = row.request_id
         steps = self._lease.steps()
         unresolved = steps.filter(state__in=UNRESOLVED).exclude(mode=Mode.RESUMABLE)
         for step in map(Row._make, as_rows(unresolved)):
@@ -398,5 +399,5 @@ class Steps:
         """For good: the operation then waits for a person."""
         attempt = self._attempt
         attempt.may_resume, attempt.failure = False, why
-        row = Row(State.INDETERMINATE, Mode.RESUMABLE, request_id=attempt.request_id)
+        row = Row(State.INDETERMINATE, Mode.RESUMABLE, request_id=self._first_request_id)
         return self._refuse(Indeterminate, row)

@@ -192,6 +192,7 @@ class Store:
         running = {
             **{name: getattr(attempt, name) for name in (*IDENTITY, "kind", "lease")},
             "former_digest": attempt.former_digest,
+            "parent_id": attempt.parent_id,
             "fingerprint": self._stored_fingerprint(),
             "keyed_fingerprint": attempt.fingerprint.keyed(attempt.digest),
             # Nobody sees a running receipt, unless a statement such as TRUNCATE commits it. It

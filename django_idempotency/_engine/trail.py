@@ -47,7 +47,7 @@ def audit_late_result(attempt: Attempt, operation: Attempt) -> None:
     """The entry holds nothing that was erased while the handler ran."""
     alias, result = attempt.alias, attempt.result
     failure = "mark_no_effect()" if attempt.no_effect else attempt.failure
-    columns = {"mode": attempt.rules.mode, "failure": failure, "notes": attempt.notes}
+    columns: Any = {"mode": attempt.rules.mode, "failure": failure, "notes": attempt.notes}
     record = Record.objects.using(alias).filter(digest=attempt.digest)
     entries = Reconciliation.objects.using(alias)
     trail = entries.filter(digest=attempt.digest).exclude(action=_Action.LATE_RESULT)
@@ -65,6 +65,10 @@ def audit_late_result(attempt: Attempt, operation: Attempt) -> None:
         blank = record.filter(state__in=FINISHED, **_NO_RESPONSE)
         if caller_is_erased or blank.exists() or erasures.exists():
             result, columns["notes"] = result and Result(result.status, "", None), {}
+        # Whoever released it took it not to have happened, and a retry may do it again.
+        is_success = result and not failure and (result.status or 0) < 400
+        releases = trail.filter(command_id=attempt.command_id, action=_Action.RELEASED)
+        columns["needs_attention"] = True if is_success and releases.exists() else None
         audit(alias, attempt, _Action.LATE_RESULT, result, **columns)
 
 
@@ -98,7 +102,10 @@ def erase_caller(alias: str, caller_id: str, names: Collection[str]) -> tuple[in
     records, erased, unresolved = Record.objects.using(alias), 0, 0
     context = running.get(None)
     for own in context._attempt.with_outer() if context else ():
-        if (own.alias, own.caller_id) == (alias, caller_id) and own.kind != "step":
+        has_completed = own.result or own.is_stored  # As it has in a commit hook.
+        if (own.alias, own.caller_id) == (alias, caller_id) and not (
+            own.step_name or has_completed
+        ):
             # This very request is the caller's. Its record is erased as it completes.
             own.after_completion = partial(_erase_records, alias, [own.command_id])
             records = records.exclude(Q(command_id=own.command_id) | Q(operation_id=own.command_id))
@@ -149,7 +156,10 @@ def _erase_records(alias: str, command_ids: list[Any]) -> tuple[int, int]:
 
 
 def _erase_entries(alias: str, command_ids: list[Any]) -> None:
-    Reconciliation.objects.using(alias).filter(command_id__in=command_ids).update(**_ERASED_ENTRY)
+    entries = Reconciliation.objects.using(alias).filter(command_id__in=command_ids)
+    with transaction.atomic(alias):
+        _lock(entries)
+        entries.update(**_ERASED_ENTRY)
 
 
 def _lock(rows: Any) -> None:

@@ -310,6 +310,7 @@ class Exchange:
     def _enter_receipt_without_key(self) -> None:
         """Nothing is stored, but the handler's writes are still all or nothing."""
         self.receipts_alias = alias = _settings.database(self.policy.using, self.request)
+        self.attempt.alias = self.attempt.alias or alias
         if alias in self.transactions.aliases:
             self._entered.push(self.transactions.pop_all())
         else:

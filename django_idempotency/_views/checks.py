@@ -58,6 +58,8 @@ _SETTINGS: list[tuple[str, str, Callable[[], Any], Callable[[Any], bool], str]] 
      "a list of keys, each 32 random bytes in URL-safe base64, and install the encryption extra"),
     ("E024", "AUDIT_RETENTION", _settings.audit_retention, lambda value: True,
      "None, or a timedelta from zero to 100 years"),
+    ("E040", "QUEUE", _settings.queue, lambda value: value is None or callable(value),
+     "None or the dotted path of a callable(call_id)"),
 ]  # fmt: skip
 
 

@@ -76,12 +76,18 @@ assert_type(with_keys(APIClient()), APIClient)
 assert_type(with_keys(AsyncClient()), AsyncClient)
 
 
+def round_up(amount: int, currency: str) -> int:
+    return amount
+
+
 @once("charge", key=lambda order: order, mode="resumable")
 def charge(order: int) -> str:
     assert_type(current(), IdempotencyContext)
     assert_type(current().key, str | None)
     assert_type(current().command_id, UUID)
     assert_type(current().step("count", lambda: order, mode="receipt"), int)
+    assert_type(current().step("round", round_up, order, "BRL", mode="receipt"), int)
+    current().step("round", round_up, "BRL", order, mode="receipt")  # type: ignore[arg-type]
     return current().downstream_key("charge")
 
 
@@ -96,6 +102,12 @@ def once_keeps_a_functions_types() -> None:
     assert_type(Billing().refund(order=1), bool)
     charge("1")  # type: ignore[arg-type]
     charge.record("1")  # type: ignore[arg-type]
+    assert_type(charge.later(order=1), None)
+    assert_type(charge.after(timedelta(hours=1), 1), None)
+    charge.later("1")  # type: ignore[arg-type]
+    charge.later()  # type: ignore[call-arg]
+    charge.after(timedelta(hours=1), "1")  # type: ignore[arg-type]
+    charge.after(60, 1)  # type: ignore[arg-type]
 
 
 def decorated_handlers_keep_their_types(view: Transfers, request: Request) -> None:

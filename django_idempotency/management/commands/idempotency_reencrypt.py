@@ -15,7 +15,7 @@ from django.db.models.functions import Length
 from ... import _settings
 from ..._encryption import CannotDecrypt, Seal, key_id, keyring
 from ..._engine.transactions import with_retries
-from ...models import Reconciliation, Record
+from ...models import QueuedCall, Reconciliation, Record
 
 _MAX_BATCH_SIZE = 10_000
 _MAX_BATCH_BYTES = 16 * 1024 * 1024
@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_REPORTS = 5
 
 
 class Command(BaseCommand):
-    help = "Encrypts every stored result with the first key. Safe to stop, and to run again."
+    help = "Encrypts all that is stored with the first key. Safe to stop, and to run again."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument(
@@ -80,12 +80,14 @@ def reseal(alias: str, batch_size: int) -> Iterator[Tally]:
     records = Record.objects.using(alias)
     entries = Reconciliation.objects.using(alias).annotate(fingerprint=Value(""))
     for table in (records, entries):
-        yield from map(_reseal, _batches(table, batch_size))
+        yield from map(_reseal, _batches(table, batch_size, "response_body"))
+    calls = QueuedCall.objects.using(alias)
+    yield from map(_reseal_calls, _batches(calls, batch_size, "arguments"))
 
 
-def _batches(table: Any, size: int) -> Iterator[Any]:
+def _batches(table: Any, size: int, largest_column: str) -> Iterator[Any]:
     rest = table
-    while heads := list(rest.order_by("pk").values_list("pk", Length("response_body"))[:size]):
+    while heads := list(rest.order_by("pk").values_list("pk", Length(largest_column))[:size]):
         totals = accumulate(length or 0 for _, length in heads)
         fitting = max(1, sum(total <= _MAX_BATCH_BYTES for total in totals))
         last = heads[fitting - 1][0]
@@ -109,6 +111,23 @@ def _reseal(batch: Any) -> Tally:
         # Else one changed meanwhile. If its response was erased, its fingerprint is still to do.
         if written == len(changes):
             return Tally(len(rows), rewritten, unopened)
+
+
+def _reseal_calls(batch: Any) -> Tally:
+    """A call's arguments never change, so there is nothing to compare."""
+    calls, changed, unopened = list(batch.only("digest", "arguments")), [], []
+    for call in calls:
+        seal = Seal(call.digest, call.pk)
+        try:
+            plain = seal.open_arguments(call.arguments)
+        except CannotDecrypt as error:
+            unopened.append(str(error))
+        else:
+            if key_id(call.arguments) != keyring().first_id:
+                call.arguments = seal.arguments(plain)
+                changed.append(call)
+    with_retries(batch.db, partial(batch.bulk_update, changed, ["arguments"], batch_size=100))
+    return Tally(len(calls), len(changed), unopened)
 
 
 def _under_first_key(row: _Stored) -> _Stored | None:

@@ -1,0 +1,51 @@
+"""The schemas of django-tenants. Without it, each database has one place, whose name is empty."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from django.apps import apps
+from django.db import connections
+
+from ..models import QueuedCall
+
+
+def current_schema() -> str:
+    if not apps.is_installed("django_tenants"):
+        return ""
+    return connections[_django_tenants().get_tenant_database_alias()].schema_name  # type: ignore[attr-defined]
+
+
+def places(aliases: Iterable[str]) -> list[tuple[str, str]]:
+    """Each database and schema that has our tables."""
+    found = []
+    for alias in aliases:
+        if not hasattr(connections[alias], "schema_name"):
+            found.append((alias, ""))
+            continue
+        with connections[alias].cursor() as cursor:
+            sql = "SELECT schemaname FROM pg_tables WHERE tablename = %s ORDER BY 1"
+            cursor.execute(sql, [QueuedCall._meta.db_table])
+            found += [(alias, schema) for (schema,) in cursor.fetchall()]
+    return found
+
+
+def in_place(alias: str, schema: str) -> AbstractContextManager:
+    return _django_tenants().schema_context(schema, database=alias) if schema else nullcontext()
+
+
+def as_tenant(schema: str) -> AbstractContextManager:
+    """Raises if the tenant is gone. PostgreSQL would go on in the public schema."""
+    if not schema:
+        return nullcontext()
+    utils = _django_tenants()
+    if schema == utils.get_public_schema_name():  # It need not have a tenant's row.
+        return utils.schema_context(schema)
+    tenants = utils.get_tenant_model()._base_manager.using(utils.get_tenant_database_alias())
+    return utils.tenant_context(tenants.get(schema_name=schema))
+
+
+def _django_tenants() -> Any:
+    from django_tenants import utils
+
+    return utils

@@ -1,0 +1,42 @@
+"""Values for IDEMPOTENCY_QUEUE, and what a task on a queue of your own calls."""
+
+from functools import cache
+from typing import Any
+
+__all__ = ["celery", "django_tasks", "run"]
+
+# A request waits for the broker, and the worker hands over again whatever that did not take.
+_PATIENCE_SECONDS = 1
+
+
+def run(call_id: str) -> None:
+    """Make an attempt at the call, if it is still there and due."""
+    from ._engine import worker
+
+    worker.run_by_id(str(call_id))
+
+
+def celery(call_id: str) -> None:
+    from kombu.pools import producers
+
+    task = _celery_task()
+    timeouts = ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout")
+    impatient = task.app.connection_for_write(
+        connect_timeout=_PATIENCE_SECONDS,
+        transport_options={**dict.fromkeys(timeouts, _PATIENCE_SECONDS), "max_retries": 0},
+    )
+    with producers[impatient].acquire(block=True, timeout=_PATIENCE_SECONDS) as producer:
+        task.apply_async([call_id], producer=producer, retry=False)
+
+
+def django_tasks(call_id: str) -> None:
+    from ._django_task import run_call
+
+    run_call.enqueue(call_id)
+
+
+@cache
+def _celery_task() -> Any:
+    from celery import shared_task
+
+    return shared_task(name="django_idempotency.run_call", ignore_result=True)(run)
