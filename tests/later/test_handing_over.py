@@ -1,0 +1,76 @@
+"""A queue of the project's own. The real ones are in tests/workers."""
+
+from datetime import timedelta
+
+import pytest
+from django.db import transaction
+
+from django_idempotency import presets, queues
+from django_idempotency.maintenance import run_due
+from django_idempotency.models import QueuedCall
+from tests.app.models import Entry
+
+from .functions import raising, receipt, run_after, sharded, the_call, write
+from .test_queueing import queue_and_create
+
+
+@pytest.fixture
+def messages(settings):
+    sent = []
+    settings.IDEMPOTENCY_QUEUE = lambda call_id: sent.append(call_id)
+    return sent
+
+
+def test_a_call_is_handed_over_by_its_id_once_it_has_committed(messages):
+    with transaction.atomic():
+        receipt.later(1)
+        assert messages == []
+    assert messages == [str(the_call().pk)]
+    for message in messages * 2:
+        queues.run(message)
+    assert (Entry.objects.count(), QueuedCall.objects.count()) == (1, 0)
+
+
+def test_the_worker_runs_nothing_and_hands_over_with_a_doubling_pause(messages, body):
+    receipt.later(1)
+    handed = [run_after(seconds=seconds) for seconds in (0, 6, 6, 6, 12, 12)]
+    assert (handed, len(messages), body.runs) == ([0, 1, 0, 1, 0, 1], 4, [])
+
+
+def test_a_message_that_comes_early_does_nothing(messages, body):
+    receipt.after(timedelta(hours=1), 1)
+    queues.run(the_call().pk)
+    assert (run_due(), messages, body.runs) == (0, [], [])
+    assert run_after(hours=1) == 1
+    queues.run(messages[0])
+    assert Entry.objects.count() == 1
+
+
+def test_a_failed_call_is_handed_over_when_it_is_due_again(messages, body):
+    body.act = raising(TimeoutError())
+    receipt.later(1)
+    queues.run(messages.pop())
+    body.act = write
+    assert (run_due(), run_after(seconds=6)) == (0, 1)
+    queues.run(messages.pop())
+    assert Entry.objects.count() == 1
+
+
+def test_a_queue_that_is_down_fails_no_request(settings, serve, alice, caplog):
+    def down(call_id):
+        raise ConnectionError("redis://:password@broker")
+
+    settings.IDEMPOTENCY_QUEUE = down
+    serve(queue_and_create, presets.RECEIPT)
+    assert alice.post().status_code == 201
+    assert "ConnectionError" in caplog.text
+    assert "password" not in caplog.text
+    settings.IDEMPOTENCY_QUEUE = queues.run
+    run_after(minutes=1)
+    assert not QueuedCall.objects.exists()
+
+
+def test_an_id_is_enough_to_find_a_shard(messages, shards):
+    sharded.later(1, "other")
+    queues.run(messages[0])
+    assert sharded.record(1, "other").state == "completed"
