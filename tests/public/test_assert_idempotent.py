@@ -46,7 +46,7 @@ def test_it_catches_an_unprotected_view(mount, send):
 
 def test_it_catches_an_email_inside_a_receipt(atomic_requests, serve, send):
     serve(send_email, presets.RECEIPT)
-    with pytest.raises(AssertionError, match=r"crash before `.*2 effect.*outbox"):
+    with pytest.raises(AssertionError, match=r"crash before `.*2 effect.*later\(\)"):
         assert_idempotent(send, emails)
 
 

@@ -130,6 +130,10 @@ def test_status_counts_what_no_signal_tells(make_stuck, serve, alice):
         "indeterminate": 0,
         "abandoned": 0,
         "interrupted": 0,
+        "late_results": 0,
+        "overdue_calls": 0,
+        "failing_calls": 0,
+        "given_up_calls": 0,
         "oldest_age_seconds": None,
     }
     assert json.loads(run("idempotency_status", "--json", "--fail-if-older-than=0")) == quiet
@@ -138,8 +142,9 @@ def test_status_counts_what_no_signal_tells(make_stuck, serve, alice):
     killed_in_handler(serve(), lambda: alice.post(key="running"))
     make_stuck()
     status = json.loads(run("idempotency_status", "--json", "--fail-if-older-than=180"))
-    assert status.pop("oldest_age_seconds") // 3600 == 2
-    assert status == {"running": 1, "indeterminate": 1, "abandoned": 1, "interrupted": 0}
+    status["oldest_age_seconds"] //= 3600
+    counts = {"running": 1, "indeterminate": 1, "abandoned": 1, "oldest_age_seconds": 2}
+    assert status == quiet | counts
     assert "abandoned: 1\n" in run("idempotency_status")
     with pytest.raises(CommandError, match="has waited 12"):
         run("idempotency_status", "--fail-if-older-than=60")
