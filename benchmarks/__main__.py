@@ -12,8 +12,10 @@ from tests.support.servers import Postgres, Redis
 
 PARTS = (
     "latency",
+    "transfer",
     "adapters",
     "steps",
+    "worker",
     "throughput",
     "privacy",
     "growth",
@@ -22,12 +24,19 @@ PARTS = (
 )
 
 
+class Tuned(Postgres):
+    """As a server that holds ten million records would be."""
+
+    def command(self):
+        return [*super().command(), "--shared_buffers=4GB", "--max_wal_size=16GB"]
+
+
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", action="append", choices=PARTS)
     parser.add_argument("--quick", action="store_true", help="too short to measure anything")
     options = parser.parse_args()
-    with Postgres(durable=True) as postgres, Redis() as redis:
+    with Tuned(durable=True) as postgres, Redis() as redis:
         os.environ["DATABASE_URL"] = postgres.url
         os.environ["REDIS_URL"] = f"redis://127.0.0.1:{redis.port}"
         os.environ["DJANGO_SETTINGS_MODULE"] = "benchmarks.settings"
@@ -38,16 +47,29 @@ def main():
             f"{os.cpu_count()} cores, Python {platform.python_version()}, Django "
             f"{django.get_version()}, PostgreSQL {postgres.query('SHOW server_version')[0][0]}"
         )
-        from . import adapters, fingerprints, growth, latency, privacy, responses, steps, throughput
+        from . import (
+            adapters,
+            fingerprints,
+            growth,
+            latency,
+            privacy,
+            responses,
+            steps,
+            throughput,
+            transfer,
+            worker,
+        )
 
         quick = options.quick
-        sizes = (200, 400) if quick else (10_000, 100_000, 1_000_000)
+        sizes = (200, 400) if quick else (10_000, 10_000_000)
         parts = {
             "latency": lambda: latency.measure(postgres, rounds=2 if quick else 300),
             "adapters": lambda: adapters.measure(rounds=2 if quick else 100),
-            "steps": lambda: steps.measure(postgres),
+            "transfer": lambda: transfer.measure(postgres, rounds=2 if quick else 100),
+            "steps": lambda: steps.measure(postgres, rounds=2 if quick else 100),
+            "worker": lambda: worker.measure(postgres, *(2, 20) if quick else (50, 1_000_000)),
             "throughput": lambda: throughput.measure(*(1, 0.5) if quick else (4, 2)),
-            "privacy": lambda: privacy.measure(postgres, sizes[-2:]),
+            "privacy": lambda: privacy.measure(postgres, [300 if quick else 100_000]),
             "growth": lambda: growth.measure(postgres, sizes, rounds=2 if quick else 200),
             "fingerprints": lambda: fingerprints.measure(rounds=1 if quick else 9),
             "responses": lambda: responses.measure(rows=20_000 if quick else 1_000_000),

@@ -43,7 +43,7 @@ def count_sql(postgres, cases):
 
 
 def count_writes(postgres, cases, requests):
-    """For each case: the mean bytes of WAL, and of dead rows in the table of records."""
+    """For each case: the mean bytes of WAL, and of the records' dead rows that need a vacuum."""
     counts = {}
     with server_setting(postgres, "autovacuum", "off"):
         for name, case in cases.items():
@@ -63,7 +63,7 @@ def _written(postgres):
     connection.close()
     wait_until(lambda: not postgres.query(is_open), "the session's end")
     return postgres.query(
-        "SELECT pg_current_wal_insert_lsn() - '0/0', n_tup_upd + n_tup_del "
+        "SELECT pg_current_wal_insert_lsn() - '0/0', n_tup_upd - n_tup_hot_upd + n_tup_del "
         "FROM pg_stat_user_tables WHERE relname = %s",
         [Record._meta.db_table],
     )[0]

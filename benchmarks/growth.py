@@ -13,7 +13,7 @@ from django_idempotency.maintenance import purge_expired
 from django_idempotency.models import Record
 from tests.support.seed import seed
 
-from .harness import InProcessClient, interleaved_medians, new_key, print_table
+from .harness import Database, InProcessClient, interleaved_medians, new_key, print_table
 from .upkeep import beside_requests
 
 ADMIN = "/console/admin/django_idempotency"
@@ -30,14 +30,9 @@ PAGES = {
 }
 
 
-class Table:
+class Table(Database):
     def __init__(self, postgres, size):
-        name = f"records_{size}"
-        postgres.query(f"CREATE DATABASE {name}")
-        self.connection = connection.copy()
-        self.connection.settings_dict["NAME"] = name
-        self.use()
-        call_command("migrate", run_syncdb=True, verbosity=0)
+        super().__init__(postgres, f"records_{size}")
         self.client = InProcessClient()
         # Made first, so that replays ask for the table's oldest rows.
         old_keys = [new_key() for _ in range(500)]
@@ -51,9 +46,6 @@ class Table:
                 "FROM django_idempotency_record"
             )
             (self.bytes_per_record,) = cursor.fetchone()
-
-    def use(self):
-        connections["default"] = self.connection
 
     def request(self, view, *, replay=False):
         self.use()

@@ -14,7 +14,9 @@ from uuid import uuid4
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.handlers.wsgi import WSGIHandler
+from django.core.management import call_command
 from django.core.signals import setting_changed
+from django.db import connection, connections
 from rest_framework.authtoken.models import Token
 
 from django_idempotency._encryption import keyring
@@ -29,9 +31,9 @@ class InProcessClient:
         self.token = Token.objects.get_or_create(user=user)[0]
         self.application = WSGIHandler()
 
-    def post(self, view, key):
+    def post(self, view, key, body=BODY):
         headers = {"HTTP_IDEMPOTENCY_KEY": key} if key else {}
-        self._send(view, "application/json", BODY, headers, expected=201)
+        self._send(view, "application/json", body, headers, expected=201)
 
     def post_form(self, view, key):
         body = f"amount=10&idempotency_key={key}".encode()
@@ -54,6 +56,20 @@ class InProcessClient:
         assert response.status_code == expected, (view, response.status_code, response.content)
 
 
+class Database:
+    """A migrated database of its own, which `use` makes the default."""
+
+    def __init__(self, postgres, name):
+        postgres.query(f"CREATE DATABASE {name}")
+        self.connection = connection.copy()
+        self.connection.settings_dict["NAME"] = name
+        self.use()
+        call_command("migrate", run_syncdb=True, verbosity=0)
+
+    def use(self):
+        connections["default"] = self.connection
+
+
 def new_key():
     return str(uuid4())
 
@@ -61,7 +77,7 @@ def new_key():
 def set_encryption(on):
     name, keys = "IDEMPOTENCY_ENCRYPTION_KEYS", [ENCRYPTION_KEY] if on else []
     if getattr(settings, name, []) != keys:
-        setattr(settings, name, keys)
+        setattr(settings, name, keys) if on else delattr(settings, name)
         setting_changed.send(None, setting=name, value=keys, enter=on)
         keyring()  # A process does this once, so it is not for a timed request to do.
 

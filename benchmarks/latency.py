@@ -5,7 +5,7 @@ from itertools import cycle
 
 from tests.app.models import Entry
 
-from . import peers, sketch, views
+from . import peers, views
 from .counting import count_sql, count_writes
 from .harness import InProcessClient, interleaved_medians, new_key, print_table, set_encryption
 
@@ -13,7 +13,6 @@ BATCH = 5
 ENCRYPTED, KEYLESS = "`RECEIPT`, encrypted", "`RESERVATION`, no key sent"
 OURS = {
     "Unprotected": "plain",
-    "The sketch: lock and read, then insert": "sketch",
     "`RECEIPT`": "receipt",
     ENCRYPTED: "receipt",
     "`RESERVATION`": "reservation",
@@ -28,7 +27,7 @@ ROWS = {
 
 
 def measure(postgres, rounds):
-    views.VIEWS.update(peers.views(), sketch=sketch.Sketch.as_view())
+    views.VIEWS.update(peers.views())
     client, cases = InProcessClient(), {}
 
     def request(label, next_key):

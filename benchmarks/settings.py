@@ -7,7 +7,8 @@ from example_project.settings import INSTALLED_APPS
 
 ROOT_URLCONF = "benchmarks.views"
 MIDDLEWARE = []
-INSTALLED_APPS = [*INSTALLED_APPS, "tests.app"]
+INSTALLED_APPS = [*INSTALLED_APPS, "tests.app", "django_tasks_db"]
+TASKS = {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}}
 DATABASES = {"default": dj_database_url.config(conn_max_age=None)}
 IDEMPOTENCY = {
     "BACKEND": "drf_idempotency.backends.redis.RedisBackend",
@@ -17,5 +18,9 @@ IDEMPOTENCY = {
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "loggers": {"django": {"level": 50}, "django_idempotency": {"level": 40}},
+    "loggers": {
+        "django": {"level": 50},
+        "django_tasks": {"level": 40},
+        "django_idempotency": {"level": 40},
+    },
 }

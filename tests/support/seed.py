@@ -6,15 +6,17 @@ _SEED = """
 INSERT INTO django_idempotency_record (
     key_digest, fingerprint, mode, state, key, command_id, request_id, actor, view_name, method,
     path, failure, notes, object_hidden, retention, created_at, abandon_at, completed_at, expiry,
-    response_status, response_headers, response_body
+    response_status, response_headers, response_body,
+    caller_id, schema_name, store_response, abandon_after
 )
 SELECT gen_random_uuid(), 'v1:' || encode(sha256(n::text::bytea), 'hex'), mode, state,
     gen_random_uuid(), id, id, 'alice', 'transfer-list', 'POST', '/transfers/',
-    '', '{}', false, interval '24 hours', at, CASE WHEN mode = 'reservation' THEN at END,
+    '', '{}', false, interval '24 hours', at, at,
     CASE WHEN done THEN at END, CASE WHEN done THEN at + interval '24 hours' END,
     CASE WHEN done THEN 201 END,
     '{"Content-Type": "application/json", "Allow": "POST, OPTIONS"}',
-    CASE WHEN done THEN convert_to(rpad(n::text, 100, '.'), 'UTF8') END
+    CASE WHEN done THEN convert_to(rpad(n::text, 100, '.'), 'UTF8') END,
+    'user:1000', '', true, interval '5 minutes'
 FROM generate_series(1, %(count)s) n,
 LATERAL (
     SELECT now() - interval '30 days' * (1 - n::float / %(count)s) AS at,
