@@ -1,5 +1,5 @@
 from django.contrib import admin
-from django.contrib.auth.views import LoginView
+from django.contrib.auth.views import LoginView, LogoutView
 from django.urls import path
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import SimpleRouter
@@ -21,6 +21,7 @@ urlpatterns = [
     path("send/", pages.SendMoney.as_view(), name="send-money"),
     path("send/<int:pk>/", pages.MoneySent.as_view(), name="money-sent"),
     path("login/", LoginView.as_view(template_name="ledger/login.html", next_page="send-money")),
+    path("logout/", LogoutView.as_view(next_page="send-money"), name="logout"),
     path("ninja/", api.api.urls),
     path("schema/", SpectacularAPIView.as_view(), name="schema"),
     path("admin/", admin.site.urls),
