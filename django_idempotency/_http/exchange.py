@@ -32,7 +32,7 @@ from .._engine.attempt import Attempt, Completed, IdempotencyContext, Result, Ro
 from .._engine.backends import store_for
 from .._text import dotted_name
 from ..exceptions import Indeterminate, Refused, ResultGone, Unavailable
-from . import access, atomic_requests, fingerprints, keys, refusals, responses, threads
+from . import access, atomic_requests, fingerprints, keys, pages, refusals, responses, threads
 from .policy import NO_USER_UNDER_PROTECT, Entry
 
 # The exceptions that Django itself answers with a 4xx.
@@ -434,9 +434,10 @@ class Exchange:
         if self.mode == "receipt":
             responses.add_command_id(stored, command_id, in_body=policy.dialect.meta_command_id)
             response[responses.COMMAND_ID_HEADER] = command_id
-        if policy.store_response:
-            return responses.to_stored(stored)
-        return Result(stored.status_code, "", None)
+        if not policy.store_response:
+            return Result(stored.status_code, "", None)
+        result = responses.to_stored(stored)
+        return pages.with_nonce(result, self.http_request) if "html" in result.headers else result
 
     def roll_back_receipt(self, status: int) -> None:
         if self.holds_key:
@@ -482,6 +483,7 @@ class Exchange:
             self._original_request_id = row.request_id
             replay = responses.Replay(row)
             replay[dialect.replay_header] = "true"
+            pages.renew_nonce(replay, self.http_request)
             return replay
         if row and isinstance(refused, Indeterminate | ResultGone):
             self._original_request_id = row.request_id
@@ -502,6 +504,8 @@ class Exchange:
         if self.has_claimed and not self.holder and isinstance(response, HttpResponseBase):
             for name, value in self.id_headers().items():
                 response[name] = value
+            if self.policy.key_from and self.attempt.key:
+                pages.mark_answered(response, self.http_request, self.attempt.key)
         return response
 
     def id_headers(self) -> dict[str, str]:

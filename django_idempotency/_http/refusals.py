@@ -14,6 +14,7 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.http import HttpRequest, HttpResponse
 from django.template.loader import render_to_string
 from django.utils.encoding import escape_uri_path
+from django.utils.http import escape_leading_slashes, url_has_allowed_host_and_scheme
 from django.utils.translation import gettext, gettext_noop, override
 
 from .._engine.attempt import OtherTenant
@@ -26,6 +27,7 @@ from ..exceptions import (
     Retryable,
     Unavailable,
 )
+from .pages import nonce
 from .responses import FinalResponse
 
 # Whole seconds, because urllib3 rejects a fraction.
@@ -188,11 +190,22 @@ def body(refusal: Refusal, dialect: Dialect) -> Mapping[str, Any]:
 
 def response(refusal: Refusal, dialect: Dialect, request: HttpRequest) -> HttpResponse:
     if dialect._refusal_template and not dialect.refusal_body:
+        context = {"refusal": refusal, "form_url": _form_url(request), "nonce": nonce(request)}
         with override(dialect.language) if dialect.language else nullcontext():
-            page = render_to_string(dialect._refusal_template, {"refusal": refusal}, request)
-        return FinalResponse(page, status=refusal.status)
+            page = render_to_string(dialect._refusal_template, context, request)
+        # By this header, form.js knows a page that htmx should show.
+        headers = {"Idempotency-Refusal": refusal.code}
+        return FinalResponse(page, status=refusal.status, headers=headers)
     content = json.dumps(body(refusal, dialect), cls=DjangoJSONEncoder)
     return FinalResponse(content, status=refusal.status, content_type=dialect.refusal_content_type)
+
+
+def _form_url(request: HttpRequest) -> str:
+    """A form may be on another page than the one that it posts to."""
+    referrer = request.headers.get("Referer", "")
+    if url_has_allowed_host_and_scheme(referrer, request.get_host()):
+        return referrer
+    return escape_leading_slashes(request.get_full_path())
 
 
 def headers(refusal: Refusal, dialect: Dialect) -> dict[str, str]:

@@ -1,132 +1,207 @@
-"""The example project's form, in a real browser."""
+"""Forms in Chromium and Firefox, with and without the back/forward cache."""
 
 import threading
+from importlib.resources import files
 
 import pytest
 from django.contrib.auth.models import User
+from django.http import HttpResponse
+from django.template import engines
 from model_bakery import baker
-from playwright.sync_api import expect, sync_playwright
 
-from django_idempotency.models import Record
-from example_project.ledger import money
+from django_idempotency import idempotent, presets
 from example_project.ledger.models import Account, Transfer
-from tests.support.concurrency import PATIENCE, in_thread
+from tests.app.models import Entry
+from tests.support import browsers
+from tests.support.concurrency import PATIENCE
 from tests.support.live import live_server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.any_database]
 
-KEY_FIELD = "[name=idempotency_key]"
+SEND = "document.querySelector('button').click()"
+BACK = "history.back()"
+FOLLOW_LINK = "document.querySelector('main a').click()"
+# Firefox cancels a page's requests when a navigation begins.
+ONCE_HELD = "(function ask() { return fetch('/held').catch(ask) })()"
+PROGRAMS = {"chromium": ("chromium", "chromium-browser"), "firefox": ("firefox-esr", "firefox")}
+with_and_without_cache = pytest.mark.parametrize(
+    "tab", ["chromium", "chromium cached", "firefox", "firefox cached"], indirect=True
+)
+in_each_browser = pytest.mark.parametrize("tab", ["chromium", "firefox"], indirect=True)
 
 
-def fill_in(page, amount):
-    page.select_option("#id_source", label="Current")
-    page.select_option("#id_target", label="Savings")
-    page.fill("#id_amount", str(amount))
+@pytest.fixture(scope="module")
+def tab(request, program):
+    name, _, cached = request.param.partition(" ")
+    with getattr(browsers, name)(program(*PROGRAMS[name]), back_forward_cache=bool(cached)) as tab:
+        tab.is_cached, tab.name = bool(cached), name
+        yield tab
 
 
-def send(page):
-    with page.expect_navigation():
-        page.click("button")
+class Network:
+    """Stands between browser and site. A page learns from /held that an answer is being held."""
+
+    def __init__(self, *, is_cached):
+        self.is_cached, self.posts = is_cached, 0
+        self.hold_next = self.lose_next = None
+        self.is_holding, self.let_go = threading.Event(), threading.Event()
+
+    def __call__(self, application):
+        def relay(environ, start_response):
+            method, path, start = environ["REQUEST_METHOD"], environ["PATH_INFO"], []
+            if path in ("/held", "/favicon.ico"):
+                assert path != "/held" or self.is_holding.wait(PATIENCE)
+                start_response("204 No Content", [])
+                return []
+            body = application(environ, lambda *args: start.extend(args))
+            self.posts += method == "POST"
+            if method == self.hold_next:
+                self.hold_next = None
+                self.is_holding.set()
+                assert self.let_go.wait(PATIENCE)
+            if method == self.lose_next:
+                self.lose_next = None
+                start_response("504 Gateway Timeout", [("Content-Type", "text/html")])
+                return [b"<h1>Gateway timeout</h1>"]
+            # A page that may not be stored stays out of the back/forward cache.
+            hidden = "Cache-Control" if self.is_cached else ""
+            start_response(start[0], [each for each in start[1] if each[0] != hidden])
+            return body
+
+        return relay
 
 
 @pytest.fixture
-def browse(program):
-    """Run a function with the form on its page."""
-    chromium = program("chromium", "chromium-browser", "google-chrome")
+def network(tab):
+    """The tab is at the example's form, and logged in."""
     owner = User.objects.create_user("olga", password="pw")
     for name in ("Current", "Savings"):
         baker.make(Account, owner=owner, name=name, balance=100)
-
-    def drive(steps, address):
-        with sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=chromium).new_page(base_url=address)
-            page.goto("/send/")
-            page.fill("#id_username", "olga")
-            page.fill("#id_password", "pw")
-            send(page)
-            steps(page)
-
-    def run(steps, wrap=lambda application: application):
-        with live_server(wrap) as address:
-            # Playwright runs an event loop, and Django refuses SQL in a thread that has one.
-            in_thread(drive, steps, address).result(PATIENCE * 2)
-
-    return run
+    network = Network(is_cached=tab.is_cached)
+    with live_server(network) as address:
+        tab.leave(f"location = '{address}/send/'")
+        tab.leave(f"id_username.value = 'olga'; id_password.value = 'pw'; {SEND}")
+        network.posts = 0
+        yield network
+        network.let_go.set()
 
 
-def test_a_double_click_sends_the_money_once(browse, monkeypatch, events):
-    posts, transfer = [], money.transfer
-    first_arrived, second_arrived = threading.Event(), threading.Event()
-
-    def counting(application):
-        def count(environ, start_response):
-            if (environ["REQUEST_METHOD"], environ["PATH_INFO"]) == ("POST", "/send/"):
-                posts.append(environ)
-                if len(posts) == 2:
-                    second_arrived.set()
-            return application(environ, start_response)
-
-        return count
-
-    def slow_transfer(**details):
-        first_arrived.set()
-        assert second_arrived.wait(PATIENCE)
-        return transfer(**details)
-
-    def steps(page):
-        fill_in(page, 30)
-        button = page.locator("button").bounding_box()
-        page.mouse.move(button["x"] + 5, button["y"] + 5)
-        for count in (1, 2):
-            page.mouse.down(click_count=count)
-            page.mouse.up(click_count=count)
-            assert first_arrived.wait(PATIENCE)
-        expect(page.locator("h1")).to_have_text("Money sent", timeout=PATIENCE * 1000)
-
-    monkeypatch.setattr(money, "transfer", slow_transfer)
-    browse(steps, counting)
-    assert (len(posts), Transfer.objects.get().amount) == (2, 30)
-    assert Account.objects.get(name="Current").balance == 70
-    assert sorted(name for name, _ in events) == ["completed", "replayed"]
+def enter(amount):
+    return f"id_source.selectedIndex = 1; id_target.selectedIndex = 2; id_amount.value = {amount};"
 
 
-@pytest.mark.any_database
-def test_reloading_and_going_back(browse):
-    def restore(page, key, amount):
-        """As a browser does that keeps the page in its history, whatever the headers say."""
-        page.go_back()
-        assert page.input_value(KEY_FIELD) != key
-        page.locator(KEY_FIELD).evaluate("(field, key) => { field.value = key }", key)
-        fill_in(page, amount)
+def transfers():
+    return sorted(Transfer.objects.values_list("amount", flat=True))
 
-    def steps(page):
-        fill_in(page, 500)
-        send(page)
-        expect(page.locator(".errorlist")).to_contain_text("does not hold that much")
-        offered = page.input_value(KEY_FIELD)
-        page.reload()  # It posts again, and gets the same page.
-        assert page.input_value(KEY_FIELD) == offered
 
-        page.goto("/send/?again")
-        key = page.input_value(KEY_FIELD)
-        fill_in(page, 30)
-        send(page)
-        receipt = page.url
+def after_a_double_clicks_time(tab):
+    tab.evaluate("void (window.since = Date.now())")
+    tab.wait_for("Date.now() - since > 500")
 
-        restore(page, key, 30)
-        send(page)
-        assert page.url == receipt
 
-        restore(page, key, 40)
-        send(page)
-        expect(page.locator("h1")).to_have_text("This form was already sent")
+@with_and_without_cache
+def test_back_repeats_the_same_answers_and_saves_new_ones(tab, network):
+    tab.evaluate("void addEventListener('pageshow', event => window.wasCached = event.persisted)")
+    tab.leave(enter(30) + SEND)
+    receipt = tab.text()
+    assert "Current now holds 70 cents" in receipt
 
-        page.go_back()
-        page.reload()
-        fill_in(page, 40)
-        send(page)
-        expect(page.locator("h1")).to_have_text("Money sent")
+    after_a_double_clicks_time(tab)
+    tab.leave(BACK)
+    assert tab.evaluate("!!window.wasCached") == tab.is_cached
+    tab.leave(enter(30) + SEND)
+    assert (tab.text(), transfers()) == (receipt, [30])
 
-    browse(steps)
-    assert sorted(Transfer.objects.values_list("amount", flat=True)) == [30, 40]
-    assert Record.objects.count() == 3
+    tab.leave(BACK)
+    tab.leave(enter(10) + SEND)
+    assert transfers() == [10, 30]
+
+    tab.leave(FOLLOW_LINK)
+    tab.leave(enter(30) + SEND)
+    assert transfers() == [10, 30, 30]
+
+    tab.leave("history.go(-3)")
+    tab.leave(enter(10) + SEND)
+    assert transfers() == [10, 30, 30]
+
+
+@with_and_without_cache
+@pytest.mark.parametrize("slow", ["POST", "GET"], ids=["the answer", "where it redirects"])
+def test_a_reload_during_a_slow_answer_keeps_the_key(tab, network, slow):
+    network.hold_next = slow
+    tab.leave(f"{enter(30)} {SEND}; {ONCE_HELD}.then(() => location.reload())")
+    after_a_double_clicks_time(tab)
+    tab.leave(enter(30) + SEND)
+    assert ("Money sent" in tab.text(), network.posts, transfers()) == (True, 2, [30])
+
+
+@with_and_without_cache
+def test_a_change_before_any_answer_is_refused_with_a_link_that_works(tab, network):
+    tab.leave(enter(500) + SEND)
+    assert "does not hold that much" in tab.text()
+    network.lose_next = "POST"
+    tab.leave(enter(30) + SEND)
+    tab.leave("location = '/send/'")
+    tab.leave(enter(40) + SEND)
+    assert ("This form was already sent" in tab.text(), transfers()) == (True, [30])
+    tab.leave(FOLLOW_LINK)
+    tab.leave(enter(40) + SEND)
+    assert transfers() == [30, 40]
+
+
+@in_each_browser
+@pytest.mark.parametrize("script", ["with", "without"])
+def test_a_double_click_sends_the_money_once(tab, network, settings, script):
+    if script == "without":
+        settings.STATIC_URL = "/nowhere/"
+        tab.leave("location.reload()")
+    assert tab.evaluate("!!window.djangoIdempotency") == (script == "with")
+    network.hold_next = "POST"
+    tab.leave(f"{enter(30)} {SEND}; {ONCE_HELD}.then(() => {SEND})")
+    assert ("Money sent" in tab.text(), network.posts, transfers()) == (True, 2, [30])
+
+
+HTMX = {
+    "form": '<form hx-post="/x/" hx-target="#saved" hx-swap="beforeend">%s<button>Add</button>',
+    "button": '<form>%s<button hx-post="/x/" hx-target="#saved" hx-swap="beforeend">Add</button>',
+}
+
+
+@in_each_browser
+@pytest.mark.parametrize("sender", HTMX)
+def test_a_form_that_stays_on_its_page(tab, network, mount, sender):
+    htmx = files("django_htmx") / "static/django_htmx/htmx-2.min.js"
+    fields = "{% csrf_token %}{% idempotency_key %}<input name=amount id=id_amount>"
+    page = (
+        "{% load idempotency %}<script src=/htmx></script><p id=saved></p>" + HTMX[sender] % fields
+    )
+
+    @idempotent(presets.FORM)
+    def add(request):
+        if request.method == "POST":
+            return HttpResponse(f"{Entry.objects.create(amount=request.POST['amount']).amount};")
+        return HttpResponse(engines["django"].from_string(page).render(request=request))
+
+    def send(amount, then):
+        tab.evaluate(f"void (id_amount.value = {amount}, {SEND})")
+        tab.wait_for(f"!document.querySelector('.htmx-request') && {then}")
+
+    mount(add)
+    mount(lambda request: HttpResponse(htmx.read_bytes(), content_type="text/javascript"), "htmx")
+    tab.leave("location = '/x/'")
+    send(1, "saved.innerText == '1;'")
+    send(2, "saved.innerText == '1;2;'")
+    after_a_double_clicks_time(tab)
+    send(2, "saved.innerText == '1;2;2;'")
+
+    # The second click of this double click comes after the answer.
+    again = f"addEventListener('htmx:afterOnLoad', () => {SEND}, {{once: true}})"
+    tab.evaluate(f"void (Date.now = (now => () => now)(Date.now()), {again})")
+    send(3, "saved.innerText == '1;2;2;3;3;'")
+
+    network.lose_next = "POST"
+    send(4, "true")
+    send(5, "document.body.innerText.includes('This form was already sent')")
+    assert sorted(Entry.objects.values_list("amount", flat=True)) == [1, 2, 2, 3, 4]
+    tab.leave(FOLLOW_LINK)
+    send(5, "saved.innerText == '5;'")

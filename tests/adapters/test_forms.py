@@ -2,10 +2,15 @@
 
 import re
 from datetime import timedelta
-from uuid import UUID
+from secrets import token_urlsafe
+from uuid import UUID, uuid4
 
+import django
 import pytest
 from django import forms
+from django.contrib import admin
+from django.contrib.admin.models import LogEntry
+from django.contrib.auth.models import User
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import OperationalError
 from django.http import HttpResponse, StreamingHttpResponse
@@ -13,15 +18,19 @@ from django.middleware.csrf import rotate_token
 from django.shortcuts import redirect
 from django.template import engines
 from django.test import Client
+from django.utils.module_loading import import_string
 from django.views.decorators.csrf import csrf_exempt
 from django.views.generic import CreateView
 from rest_framework.views import APIView
 
 from django_idempotency import idempotent, presets, scopes
 from django_idempotency.models import Record
+from example_project.ledger.models import Account, Transfer
 from tests.app.models import Entry
+from tests.manual.test_docs import example
 from tests.support.api import KEY, Handler, failing_claims, replayed, write_then
 from tests.support.concurrency import at_once, held_in_handler
+from tests.support.manual import examples
 
 PAGE = "{% load idempotency %}<form>{% csrf_token %}{% idempotency_key %}{{ form }}</form>"
 URLENCODED = "application/x-www-form-urlencoded"
@@ -218,7 +227,86 @@ def test_each_other_refusal_has_its_own_page(serve):
     visitor, handler.act = Visitor(), lambda request: HttpResponse(status=502)
     first, unknown = visitor.post(), visitor.post()
     assert heading(unknown) == (503, "We cannot tell whether your form went through")
+    assert "href" not in unknown.text
     assert f"Reference: {first['X-Request-Id']}" in unknown.content.decode()
+
+
+@pytest.mark.parametrize(
+    ("referrer", "link"),
+    [
+        ("http://testserver/cart/?a=1", "http://testserver/cart/?a=1"),
+        ("", "/x/"),
+        ("http://elsewhere.example/", "/x/"),
+        ("javascript:alert(1)", "/x/"),
+    ],
+)
+def test_a_refusal_links_to_the_forms_page(serve, referrer, link):
+    serve()
+    visitor = Visitor()
+    visitor.post()
+    visitor.client.defaults["HTTP_REFERER"] = referrer
+    assert re.findall(r'href="(.*?)"', visitor.post(amount=99).text) == [link]
+
+
+@pytest.mark.parametrize(("status", "is_answer"), [(200, True), (422, True), (502, False)])
+def test_an_answer_deletes_the_scripts_cookie(serve, status, is_answer):
+    serve(lambda request: HttpResponse(status=status))
+    visitor = Visitor()
+    cookie = f"idempotency_{visitor.fields['idempotency_key']}"
+    assert cookie not in visitor.post().cookies
+    visitor.client.cookies[cookie] = "1"
+    visitor.post()
+    assert (visitor.client.cookies[cookie].value == "") == is_answer
+
+
+def policy_as_django_csp_sets_it(get_response):
+    def middleware(request):
+        request.csp_nonce = token_urlsafe()
+        response = get_response(request)
+        response["Content-Security-Policy"] = f"script-src 'nonce-{request.csp_nonce}'"
+        return response
+
+    return middleware
+
+
+@pytest.mark.parametrize("source", ["django", "django-csp"])
+def test_a_replayed_page_has_the_nonce_that_its_policy_allows(serve, settings, source):
+    middleware, nonce = f"{__name__}.policy_as_django_csp_sets_it", "request.csp_nonce"
+    if source == "django":
+        if django.VERSION < (6,):
+            pytest.skip("needs Django 6")
+        middleware, nonce = "django.middleware.csp.ContentSecurityPolicyMiddleware", "csp_nonce"
+        settings.SECURE_CSP = {"script-src": [import_string("django.utils.csp.CSP").NONCE]}
+        options = {"context_processors": ["django.template.context_processors.csp"]}
+        settings.TEMPLATES = [{**settings.TEMPLATES[0], "OPTIONS": options}]
+    settings.MIDDLEWARE = [middleware, *settings.MIDDLEWARE]
+    page = template(PAGE + '<script nonce="{{ ' + nonce + ' }}"></script>')
+    serve(lambda request: HttpResponse(page.render(request=request)))
+    visitor = Visitor()
+    responses = [visitor.post(), visitor.post()]
+    allowed = [re.search("nonce-(.*)'", each["Content-Security-Policy"])[1] for each in responses]
+    used = [re.findall(r'<script [^>]*nonce="(.*?)"', each.text) for each in responses]
+    assert (used, len(set(allowed))) == ([[nonce, nonce] for nonce in allowed], 2)
+    assert set(responses[1].headers) ^ set(responses[0].headers) == {"Idempotent-Replay"}
+
+
+@pytest.mark.any_database
+def test_the_examples_form(client):
+    olga, sam = (User.objects.create(username=name) for name in ("olga", "sam"))
+    own, other = (Account.objects.create(owner=x, name="Main", balance=90) for x in (olga, sam))
+    client.force_login(olga)
+
+    def send(target):
+        fields = {"source": own.pk, "target": target.pk, "amount": 10, "idempotency_key": uuid4()}
+        return client.post("/send/", fields, follow=True).text
+
+    page = client.get("/send/").text
+    assert f"Main (no. {own.pk}): 90 cents" in page
+    assert f"sam: Main (no. {other.pk})<" in page
+    assert "Enviar dinheiro" in client.get("/send/", headers={"Accept-Language": "pt-BR"}).text
+    assert "Choose another account" in send(own)
+    client.post("/logout/")
+    assert ("nothing was sent" in send(other), Transfer.objects.count()) == (True, 0)
 
 
 def test_a_project_replaces_the_page(serve, settings, tmp_path):
@@ -242,3 +330,27 @@ def test_a_drf_view_takes_a_form_too(mount, alice):
     responses = [alice.post(f"idempotency_key={KEY}&a={a}", content_type=URLENCODED) for a in "112"]
     assert [replayed(each) for each in responses] == [False, True, False]
     assert heading(responses[-1]) == (409, "This form was already sent")
+
+
+@pytest.mark.any_database
+def test_the_manuals_recipe_for_the_admins_save_button(atomic_requests, mount, settings, tmp_path):
+    (tmp_path / "admin").mkdir()
+    (tmp_path / "admin/keyed_form.html").write_text(examples("docs/forms.md", "html")[1])
+    settings.TEMPLATES = [{**settings.TEMPLATES[0], "DIRS": [tmp_path]}]
+    site = admin.AdminSite(name="shop")
+    site.register(
+        Entry, example("docs/forms.md", "SaveOnceAdmin")["SaveOnceAdmin"], fields=["amount"]
+    )
+    mount(site.urls, "shop/")
+    client = Client(enforce_csrf_checks=True)
+    client.force_login(User.objects.create_superuser("olga"))
+
+    def save_twice(address, amount):
+        fields = {**hidden_fields(client.get(address)), "amount": amount, "_save": "Save"}
+        responses = at_once(*[lambda: client.post(address, fields)] * 2)
+        assert [each["Location"] for each in responses] == ["/shop/app/entry/"] * 2
+        assert Entry.objects.get().amount == amount
+
+    save_twice("/shop/app/entry/add/", 10)
+    save_twice(f"/shop/app/entry/{Entry.objects.get().pk}/change/", 20)
+    assert LogEntry.objects.count() == 2

@@ -37,7 +37,7 @@ def test_the_class(mount, browser, alice):
 
 
 def test_the_form(mount, alice):
-    (page,) = examples("docs/forms.md", "html")
+    page = examples("docs/forms.md", "html")[0]
     view = example("docs/forms.md", "OpenAccount")["OpenAccount"]
     view.get_template_names = lambda self: engines["django"].from_string(page)
     mount(view)
