@@ -65,6 +65,25 @@ WHERE key_digest = %s AND coalesce(lease, command_id) = %s
     AND completed_at IS NULL AND state <> 'indeterminate'
     AND coalesce(pg_current_xact_id()::text = %s, true)
 """
+_HELD = "key_digest = %s AND lease = %s AND state = 'running'"
+_IS_HELD_FOR = f"SELECT FROM {_TABLE} WHERE {_HELD} AND abandon_at > {_LATER}"
+_RENEW = f"""
+UPDATE {_TABLE}
+SET abandon_at = {_LATER}, step_names = coalesce(%s, step_names), stalls = coalesce(%s, stalls),
+    object_hidden = coalesce(%s, object_hidden)
+WHERE {_HELD}
+"""
+_CREATE_STEP = f"""
+INSERT INTO {_TABLE} (
+    key_digest, {", ".join(_PLAIN)}, fingerprint, keyed_fingerprint, operation_id, step_name,
+    mode, state, notes, response_headers, response_body, abandon_after, abandon_at, created_at,
+    completed_at, resume_until, failure, object_hidden
+) VALUES (
+    {"%s, " * (len(_PLAIN) + 11)} {_LATER}, statement_timestamp(),
+    CASE WHEN %s THEN statement_timestamp() END,
+    (SELECT resume_until FROM {_TABLE} WHERE key_digest = %s), '', false
+)
+"""
 _SET_LOCK_TIMEOUT = """
 SELECT current_setting('lock_timeout') AS django_idempotency, set_config('lock_timeout', %s, true)
 """
@@ -112,6 +131,30 @@ class PostgresStore(Store):
     def savepoint(self) -> None:
         return None
 
+    def is_held_for(self, length: timedelta) -> bool:
+        attempt = self.attempt
+        return self._execute(_IS_HELD_FOR, attempt.digest, attempt.lease, _interval(length))
+
+    def renew(self, length: timedelta, progress: dict[str, Any]) -> bool:
+        names = ("step_names", "stalls", "object_hidden")
+        texts = [json.dumps(progress[name]) if name in progress else None for name in names]
+        attempt = self.attempt
+        return self._execute(_RENEW, _interval(length), *texts, attempt.digest, attempt.lease)
+
+    def create_step(self, operation: Attempt, result: Result | None = None) -> None:
+        step, abandon_after = self.attempt, _interval(self.attempt.rules.abandon_after)
+        # One that is running is never a receipt: it is what a half-committed one becomes.
+        mode = "receipt" if result else "resumable" if step.lease else "reservation"
+        _, headers, body = result or Result(None, "", None)
+        self._execute(
+            _CREATE_STEP,
+            *_plain_values(step),
+            *(self._stored_fingerprint(), step.fingerprint.keyed(step.digest)),
+            *(operation.command_id, step.step_name, mode, "completed" if result else "running"),
+            *(json.dumps(step.notes), headers, _bytea(body), abandon_after, abandon_after),
+            *(str(bool(result)), operation.digest if step.lease else None),
+        )
+
     def _insert(self, no_records: Sequence[str] = (), no_entries: Sequence[str] = ()) -> bool:
         attempt, rules = self.attempt, self.attempt.rules
         is_receipt, abandon_after = rules.mode == "receipt", _interval(rules.abandon_after)
@@ -142,8 +185,7 @@ class PostgresStore(Store):
         retention = _interval(self._retention())
         return self._execute(
             _COMPLETE,
-            *(attempt.rules.mode, str(status) if status else None, headers),
-            None if body is None else f"\\x{body.hex()}",
+            *(attempt.rules.mode, str(status) if status else None, headers, _bytea(body)),
             *(json.dumps(attempt.notes), str(hidden), retention, retention),
             *(attempt.digest, attempt.lease or attempt.command_id, self._transaction),
         )
@@ -153,7 +195,7 @@ class PostgresStore(Store):
 
     def _execute(self, sql: str, *texts: str | None, fetch: bool = False) -> Any:
         """The driver sets up an adapter for each type in each statement, so it gets only text."""
-        with self.connection.cursor() as cursor:
+        with connections[self.alias].cursor() as cursor:  # A step may run on another thread.
             cursor.execute(sql, texts)
             return cursor.fetchone() if fetch else cursor.rowcount == 1
 
@@ -161,6 +203,10 @@ class PostgresStore(Store):
 def _interval(length: timedelta | None) -> str | None:
     # In seconds, because an interval in days stretches with daylight saving time.
     return None if length is None else f"{length.total_seconds():f} seconds"
+
+
+def _bytea(body: bytes | None) -> str | None:
+    return None if body is None else f"\\x{body.hex()}"
 
 
 class MySQLStore(Store):

@@ -17,6 +17,7 @@ from ..exceptions import Indeterminate, InProgress, Refused, Unavailable
 from ..models import UNRESOLVED, Kind, Mode, Record, State, UtcNow
 from . import values
 from .attempt import Attempt, Completed, Result, Row, running_step
+from .backends import store_for
 from .fingerprints import of_step_arguments
 from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
 from .store import UNCOMMITTED, Store, as_rows, expire_if_orphaned
@@ -42,19 +43,15 @@ class Lease:
 
     def confirm(self, length: timedelta) -> bool:
         """Whether it still holds. Renewing costs a commit, so a fresh lease is left as it is."""
-        nearly_whole = UtcNow() + self._lengthened(length) * 0.9
-        return self.store.running().filter(abandon_at__gt=nearly_whole).exists() or self.renew(
-            length
-        )
+        return self.store.is_held_for(self._lengthened(length) * 0.9) or self.renew(length)
 
-    def renew(self, length: timedelta, beginning: str | None = None, **columns: Any) -> bool:
+    def renew(self, length: timedelta, beginning: str | None = None, **progress: Any) -> bool:
         """It locks the operation's record, so no takeover can pass the rest of the transaction."""
         if beginning:
             names = self.step_names
             names += [] if beginning in names else [beginning]
-            columns["step_names"] = [*names[:-1][: _MAX_LISTED - 1], names[-1]]
-        deadline = UtcNow() + self._lengthened(length)
-        self.is_lost = not self.store.running().update(abandon_at=deadline, **columns)
+            progress["step_names"] = [*names[:-1][: _MAX_LISTED - 1], names[-1]]
+        self.is_lost = not self.store.renew(self._lengthened(length), progress)
         return not self.is_lost
 
     def steps(self) -> Any:
@@ -70,7 +67,7 @@ class StepStore(Store):
 
     def __init__(self, step: Attempt, name: str, lease: Lease) -> None:
         super().__init__(step)
-        self.operation = lease.store.attempt
+        self.operation, self._backend = lease.store.attempt, store_for(step)
         self._name, self._lease, self._may_exist = name, lease, name in lease.step_names
         # A reservation has a deadline of its own. Any other step is covered by the operation's.
         own = timedelta(0) if step.rules.mode == "reservation" else step.rules.abandon_after
@@ -84,7 +81,7 @@ class StepStore(Store):
             if not self._lease.renew(self.lease_length, beginning=self._name):
                 return UNCOMMITTED
             if not (row := self.find() if self._may_exist else None):
-                self._create()
+                self._backend.create_step(self.operation)
             elif self.attempt.lease and self.take_over(row):
                 self.attempt.notes = self.running().values_list("notes", flat=True).get()
                 return None
@@ -92,7 +89,7 @@ class StepStore(Store):
 
     def find_half_committed(self, command_id: object) -> bool:
         if found := self.lost_transaction and self._lease.renew(self.lease_length, self._name):
-            self._create()
+            self._backend.create_step(self.operation)
         return found
 
     def _complete(self, result: Result, *, hidden: bool) -> bool:
@@ -102,25 +99,19 @@ class StepStore(Store):
         progress |= {"stalls": 0} if lease.store.took_over else {}
         if mode == "receipt":
             if holds := lease.renew(self.lease_length, self._name, **progress):
-                self._create(**self._completion(result, hidden=False))
+                self._backend.create_step(operation, result)
             return holds
         if mode == "reservation":
             if progress:
                 lease.store.running().update(**progress)
-            return super()._complete(result, hidden=False)
+            return self._backend._complete(result, hidden=False)
         with transaction.atomic(self.alias):
             holds = lease.renew(self.lease_length, **progress)
-            return holds and super()._complete(result, hidden=False)
+            return holds and self._backend._complete(result, hidden=False)
 
     def _open_to_takeover(self) -> Any:
         # The lease is the operation's: its holder need not wait for a stale attempt's step.
         return self.with_key().filter(state=State.RUNNING, resume_until__gt=UtcNow())
-
-    def _create(self, **columns: Any) -> None:
-        if self.attempt.lease:
-            deadline = self._lease.store.running().values_list("resume_until", flat=True).get()
-            columns |= {"resume_within": None, "resume_until": deadline}
-        super()._create(operation_id=self.operation.command_id, step_name=self._name, **columns)
 
 
 class Steps:
@@ -336,7 +327,7 @@ class Steps:
         """Each when it is reached, so that a resume holds one stored result at a time."""
         try:
             with step.unavailable_if_transient():
-                return Store(step).find()
+                return store_for(step).find()
         except CannotDecrypt as error:
             step.log(f"could not open the record {step.digest}. {error}")
             raise self._refuse(Unavailable) from error

@@ -215,7 +215,23 @@ class Store:
         columns = completion(result, self._retention(), hidden=hidden)
         return {**columns, "mode": rules.mode, "notes": self.attempt.notes, "failure": ""}
 
-    # The four statements of an ordinary request, which a database's own store may replace.
+    # The statements of an ordinary request or step, which a database's own store may replace.
+
+    def is_held_for(self, length: timedelta) -> bool:
+        return self.running().filter(abandon_at__gt=UtcNow() + length).exists()
+
+    def renew(self, length: timedelta, progress: dict[str, Any]) -> bool:
+        """`progress` may have `step_names`, `stalls` and `object_hidden`."""
+        return bool(self.running().update(abandon_at=UtcNow() + length, **progress))
+
+    def create_step(self, operation: Attempt, result: Result | None = None) -> None:
+        """A receipt step's is created with its result."""
+        columns = self._completion(result, hidden=False) if result else {}
+        if self.attempt.lease:
+            record = Record.objects.using(self.alias).filter(digest=operation.digest)
+            deadline = record.values_list("resume_until", flat=True).get()
+            columns |= {"resume_within": None, "resume_until": deadline}
+        self._create(operation_id=operation.command_id, step_name=self.attempt.step_name, **columns)
 
     def _insert(self) -> bool:
         try:
