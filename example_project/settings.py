@@ -1,7 +1,6 @@
 """Settings for a demonstration on your own machine. They are not fit for a deployment."""
 
 import os
-from datetime import timedelta
 from pathlib import Path
 
 import dj_database_url
@@ -71,8 +70,6 @@ SPECTACULAR_SETTINGS = {"TITLE": "Example ledger", "VERSION": "1"}
 
 IDEMPOTENCY_RECONCILER = "example_project.ledger.reconciler.reconcile"
 
-# How long a killed checkout keeps its retries waiting. The demo shortens it.
-CHECKOUT_ABANDON_AFTER = timedelta(seconds=float(os.environ.get("EXAMPLE_ABANDON_AFTER", "60")))
 PROVIDER_STORE = DATA_DIR / "provider.sqlite3"
 WEBHOOK_SECRET = "only-for-the-example"
 

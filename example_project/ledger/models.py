@@ -69,19 +69,60 @@ class Deposit(Movement):
     account = models.ForeignKey(Account, models.PROTECT)
 
 
+class PayoutBatch(models.Model):
+    """Its total leaves the account when it is created."""
+
+    account = models.ForeignKey(Account, models.PROTECT)
+
+    def __str__(self) -> str:
+        return f"payout batch {self.pk}"
+
+
+class BatchPayout(models.Model):
+    class Status(models.TextChoices):
+        PENDING = "pending"
+        PAID = "paid"
+        REFUSED = "refused"
+
+    batch = models.ForeignKey(PayoutBatch, models.PROTECT, related_name="payouts")
+    amount = models.PositiveIntegerField()
+    destination = models.CharField(max_length=100)
+    status = models.CharField(max_length=7, choices=Status, default=Status.PENDING.value)
+    provider_reference = models.CharField(max_length=100, blank=True)
+
+    def __str__(self) -> str:
+        return f"{self.amount} to {self.destination}"
+
+
+class Product(models.Model):
+    name = models.CharField(max_length=100)
+    price = models.PositiveIntegerField()
+    stock = models.PositiveIntegerField()
+    # The seller's account at the provider.
+    seller = models.CharField(max_length=100)
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class Order(Movement):
-    """Paid by card, so it touches no account."""
+    """Paid by card, so it touches no account. While it is pending, its stock is held."""
 
     class Status(models.TextChoices):
-        PLACED = "placed"
+        PENDING = "pending"
         PAID = "paid"
         DECLINED = "declined"
+        CANCELLED = "cancelled"
+        REFUNDED = "refunded"
 
     owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT)
+    product = models.ForeignKey(Product, models.PROTECT)
+    quantity = models.PositiveIntegerField()
     email = models.EmailField()
     # The provider's token for the card, never its number.
     card = models.CharField(max_length=100)
-    status = models.CharField(max_length=8, choices=Status, default=Status.PLACED.value)
+    status = models.CharField(max_length=9, choices=Status, default=Status.PENDING.value)
+    confirm_at = models.CharField(max_length=200, blank=True)
     charge = models.CharField(max_length=100, blank=True)
 
 

@@ -6,7 +6,7 @@ from django.db import transaction
 from django.db.models import F
 from rest_framework.exceptions import ValidationError
 
-from .models import Account, Deposit, Payout, Transfer
+from .models import Account, BatchPayout, Deposit, Payout, PayoutBatch, Transfer
 
 
 @transaction.atomic
@@ -43,6 +43,26 @@ def cancel_payout(provider_key: str) -> None:
 def confirm_payout(payout: Payout, provider_reference: str) -> None:
     payout.provider_reference = provider_reference
     payout.save(update_fields=["provider_reference"])
+
+
+@transaction.atomic
+def hold_batch(*, account: Account, payouts: list[dict[str, Any]]) -> PayoutBatch:
+    _debit(account.pk, sum(payout["amount"] for payout in payouts))
+    batch = PayoutBatch.objects.create(account=account)
+    BatchPayout.objects.bulk_create(BatchPayout(batch=batch, **payout) for payout in payouts)
+    return batch
+
+
+@transaction.atomic
+def close_batch_payout(payout_id: int, provider_reference: str | None) -> None:
+    """Without a reference it was refused, and its amount goes back."""
+    payout = BatchPayout.objects.get(pk=payout_id)
+    if provider_reference:
+        payout.status, payout.provider_reference = BatchPayout.Status.PAID, provider_reference
+    else:
+        payout.status = BatchPayout.Status.REFUSED
+        _credit(payout.batch.account_id, payout.amount)
+    payout.save()
 
 
 def _debit(account_id: int, amount: int) -> None:

@@ -16,7 +16,9 @@ _SCHEMA = """
 PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS payment (key, amount, destination);
 CREATE INDEX IF NOT EXISTS payment_key ON payment (key);
-CREATE TABLE IF NOT EXISTS charge (key UNIQUE, amount, card);
+CREATE TABLE IF NOT EXISTS transfer (key UNIQUE, amount, destination);
+CREATE TABLE IF NOT EXISTS charge (key UNIQUE, order_id, amount, card, status);
+CREATE TABLE IF NOT EXISTS refund (key UNIQUE, charge);
 CREATE TABLE IF NOT EXISTS mail (recipient, subject);
 """
 
@@ -42,17 +44,62 @@ def references(key: str) -> list[str]:
     return [f"pay_{row[0]}" for row in _run("SELECT rowid FROM payment WHERE key = ?", key)]
 
 
-def charge(*, key: str, amount: int, card: str) -> str:
-    """The charge's reference. A repeated key gives the first charge's, and charges nothing."""
-    if card == "expired":
-        raise Declined("The card has expired.")
-    _run("INSERT OR IGNORE INTO charge VALUES (?, ?, ?)", key, amount, card)
-    [(number,)] = _run("SELECT rowid FROM charge WHERE key = ?", key)
-    return f"ch_{number}"
+def transfer(*, key: str, amount: int, destination: str) -> str:
+    """Like `pay`, but a repeated key gives the first reference, and pays nothing."""
+    if destination == "closed":
+        raise Declined("The destination account is closed.")
+    _run("INSERT OR IGNORE INTO transfer VALUES (?, ?, ?)", key, amount, destination)
+    [(number,)] = _run("SELECT rowid FROM transfer WHERE key = ?", key)
+    return f"tr_{number}"
+
+
+def transfers() -> list[tuple[str, int]]:
+    """Each one's destination and amount."""
+    return _run("SELECT destination, amount FROM transfer")
+
+
+def charge(*, key: str, order: int, amount: int, card: str) -> dict[str, str]:
+    """A repeated key gives the first charge. Only the status "needs_confirmation" ever changes.
+
+    A card whose token begins with "expired" is declined, and one with "3ds" needs 3-D Secure.
+    """
+    status = {"expired": "declined", "3ds": "needs_confirmation"}.get(card.split("-")[0], "paid")
+    _run("INSERT OR IGNORE INTO charge VALUES (?, ?, ?, ?, ?)", key, order, amount, card, status)
+    [(number, status)] = _run("SELECT rowid, status FROM charge WHERE key = ?", key)
+    return {"id": f"ch_{number}", "status": status, "url": f"https://bank.example/3ds/{number}"}
+
+
+def confirm(charge: str) -> str:
+    """What the customer does at the bank. Gives the final status, as `cancel` does."""
+    return _end(charge, "paid")
+
+
+def cancel(charge: str) -> str:
+    """The charge's final status, which is "cancelled" unless it had one already."""
+    return _end(charge, "cancelled")
+
+
+def _end(charge: str, status: str) -> str:
+    number = int(charge.removeprefix("ch_"))
+    sql = "UPDATE charge SET status = ? WHERE rowid = ? AND status = 'needs_confirmation'"
+    _run(sql, status, number)
+    return _run("SELECT status FROM charge WHERE rowid = ?", number)[0][0]
 
 
 def charges(card: str) -> list[str]:
-    return [f"ch_{row[0]}" for row in _run("SELECT rowid FROM charge WHERE card = ?", card)]
+    """Those that took money from this card."""
+    rows = _run("SELECT rowid FROM charge WHERE card = ? AND status = 'paid'", card)
+    return [f"ch_{number}" for (number,) in rows]
+
+
+def refund(*, key: str, charge: str) -> None:
+    """A repeated key refunds nothing."""
+    _run("INSERT OR IGNORE INTO refund VALUES (?, ?)", key, charge)
+
+
+def refunds() -> list[str]:
+    """Each one's charge."""
+    return [charge for (charge,) in _run("SELECT charge FROM refund")]
 
 
 class MailBackend(BaseEmailBackend):

@@ -6,7 +6,7 @@ from django.utils import timezone
 from django_idempotency import reconciliation
 from django_idempotency.models import Reservation
 
-from . import checkout, money, provider
+from . import money, provider
 from .models import Payout
 from .serializers import PayoutSerializer
 
@@ -15,14 +15,9 @@ LONGEST_REQUEST = timedelta(hours=1)
 
 
 def reconcile(reservation: Reservation, *, worker_stopped: bool = False) -> None:
-    """Anything else is left to a person, such as a checkout's mail that may have gone out."""
-    if reservation.view_name == "payout-list":
-        _settle_payout(reservation, worker_stopped)
-    elif reservation.view_name == "checkout":
-        _finish_checkout(reservation)
-
-
-def _settle_payout(reservation: Reservation, worker_stopped: bool) -> None:
+    """Settles a payout by asking the provider. Anything else is left to a person."""
+    if reservation.view_name != "payout-list":
+        return
     # Decided before asking: a worker that is still alive can pay just after the provider's "no".
     too_old_to_run = timezone.now() - reservation.created_at > LONGEST_REQUEST
     has_ended = worker_stopped or too_old_to_run or bool(reservation.failure)
@@ -42,18 +37,3 @@ def _settle_payout(reservation: Reservation, worker_stopped: bool) -> None:
                 reservation, note="The provider has no such payout.", worker_stopped=True
             )
             money.cancel_payout(key)
-
-
-def _finish_checkout(reservation: Reservation) -> None:
-    """Its client has not come back."""
-    if reservation.steps.exists():
-        reconciliation.resume(
-            reservation,
-            lambda results: checkout.fulfil(results["order"]),
-            reached=["order"],
-            status=201,
-            note="Finished without its client.",
-        )
-    elif timezone.now() - reservation.created_at > LONGEST_REQUEST:
-        body = {"detail": "No order was placed. Check out again, with a new key."}
-        reconciliation.complete(reservation, status=410, body=body, note="Nothing was done.")

@@ -1,8 +1,18 @@
+from collections import Counter
 from typing import Any
 
 from rest_framework import serializers
 
-from .models import Account, CreditBatch, Customer, Order, Payout, Transfer
+from .models import (
+    Account,
+    BatchPayout,
+    CreditBatch,
+    Customer,
+    Order,
+    Payout,
+    PayoutBatch,
+    Transfer,
+)
 
 _MAX_CENTS = 2_000_000_000
 
@@ -38,13 +48,41 @@ class PayoutSerializer(serializers.ModelSerializer):
         read_only_fields = ["provider_reference"]
 
 
-class OrderSerializer(serializers.ModelSerializer):
+class BatchPayoutSerializer(serializers.Serializer):
     amount = serializers.IntegerField(min_value=1, max_value=_MAX_CENTS)
+    destination = serializers.CharField(max_length=100)
+
+
+class PayoutBatchSerializer(serializers.ModelSerializer):
+    account = OwnAccountField()
+    payouts = serializers.ListField(
+        child=BatchPayoutSerializer(), min_length=1, max_length=500, write_only=True
+    )
+    progress = serializers.SerializerMethodField()
+
+    class Meta:
+        model = PayoutBatch
+        fields = ["id", "account", "payouts", "progress"]
+
+    def get_progress(self, batch: PayoutBatch) -> dict[str, int]:
+        counts = Counter(batch.payouts.values_list("status", flat=True))
+        return {status: counts[status] for status in BatchPayout.Status.values}
+
+
+class OrderSerializer(serializers.ModelSerializer):
+    quantity = serializers.IntegerField(min_value=1, max_value=100)
 
     class Meta:
         model = Order
-        fields = ["id", "amount", "card", "email", "reference", "status", "charge"]
-        read_only_fields = ["status", "charge"]
+        read_only_fields = ["amount", "status", "confirm_at", "charge"]
+        fields = ["id", "product", "quantity", "card", "email", "reference", *read_only_fields]
+
+
+class ChargeEventSerializer(serializers.Serializer):
+    id = serializers.CharField(max_length=100)
+    order = serializers.PrimaryKeyRelatedField(queryset=Order.objects.all())
+    charge = serializers.CharField(max_length=100)
+    status = serializers.ChoiceField(["needs_confirmation", "paid", "declined", "cancelled"])
 
 
 class CustomerSerializer(serializers.ModelSerializer):
