@@ -1,4 +1,7 @@
-"""Breaks a request when its X-Demo-Fault header asks for it. Only the demo's server does this."""
+"""Breaks a request when its X-Demo-Fault header asks for it. Only the demo's server does this.
+
+Run as a program, it is a worker that is killed as it charges a card.
+"""
 
 import os
 from collections.abc import Callable
@@ -6,6 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
+from django.core.management import execute_from_command_line
 from django.db import connection
 
 from example_project.ledger import provider
@@ -22,9 +26,9 @@ def with_faults(application: _WsgiApp) -> _WsgiApp:
         with ExitStack() as stack:
             if fault == "die-mid-transfer":
                 stack.enter_context(connection.execute_wrapper(_die_after_debit))
-            elif fault == "die-after-charge":
-                charge = _dying_after(provider.charge)
-                stack.enter_context(mock.patch.object(provider, "charge", charge))
+            elif fault == "die-after-commit":
+                commit = _dying_after(connection.commit)
+                stack.enter_context(mock.patch.object(connection, "commit", commit))
             elif fault in ("provider-pays-then-times-out", "provider-times-out"):
                 pay = _timing_out(provider.pay, pays=fault != "provider-times-out")
                 stack.enter_context(mock.patch.object(provider, "pay", pay))
@@ -40,9 +44,9 @@ def _die_after_debit(execute: Any, sql: str, *args: Any) -> Any:
     return result
 
 
-def _dying_after(charge: Callable[..., str]) -> Callable[..., None]:
+def _dying_after(function: Callable[..., object]) -> Callable[..., None]:
     def die(**details: Any) -> None:
-        charge(**details)
+        function(**details)
         os.kill(os.getpid(), 9)
 
     return die
@@ -55,3 +59,8 @@ def _timing_out(pay: Callable[..., str], *, pays: bool) -> Callable[..., str]:
         raise TimeoutError("The provider did not answer.")
 
     return time_out
+
+
+if __name__ == "__main__":
+    with mock.patch.object(provider, "charge", _dying_after(provider.charge)):
+        execute_from_command_line(["manage.py", "idempotency_worker", "--once"])

@@ -10,6 +10,8 @@ from typing import Self
 from django.contrib.staticfiles.handlers import StaticFilesHandler
 from django.core.servers.basehttp import ThreadedWSGIServer, WSGIRequestHandler
 
+ROOT = Path(__file__).parents[2]
+
 
 class Server:
     def __init__(self) -> None:
@@ -22,8 +24,7 @@ class Server:
     def start(self) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(self.port)],
-            cwd=Path(__file__).parents[2],
-            env={**os.environ, "EXAMPLE_ABANDON_AFTER": "1"},
+            cwd=ROOT,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )

@@ -1,10 +1,11 @@
-"""Seven things that go wrong between a client and a ledger, each shown and checked."""
+"""Eight things that go wrong between a client and a ledger, each shown and checked."""
 
-import time
+import subprocess
+import sys
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from datetime import date
+from datetime import date, timedelta
 from io import StringIO
 from threading import Barrier
 from typing import Any
@@ -15,11 +16,13 @@ from django.core.management import CommandError, call_command
 from rest_framework.authtoken.models import Token
 
 from django_idempotency.models import Reservation
+from django_idempotency.testing import advance
 from example_project.ledger import provider, tasks
-from example_project.ledger.models import Account, Company, Membership, Order
+from example_project.ledger.models import Account, Company, Membership, Order, Product
 
+from . import faults
 from .client import Answer, Client
-from .server import Server
+from .server import ROOT, Server
 
 _DUPLICATES = 20
 
@@ -29,10 +32,11 @@ class Story:
         self.server = server
         self.write = write
         # A new user each time, so that the demo can be run again and deletes nothing.
-        user = User.objects.create(username=f"alice-{uuid4().hex[:6]}")
+        user = self.user = User.objects.create(username=f"alice-{uuid4().hex[:6]}")
         Membership.objects.create(user=user, company=Company.objects.create(name="Demo Ltd"))
         self.checking = Account.objects.create(owner=user, name="checking", balance=1000)
         self.savings = Account.objects.create(owner=user, name="savings")
+        self.book = Product.objects.create(name="Book", price=30, stock=10, seller="bank-0007")
         self.client = Client(server.port, Token.objects.create(user=user).key)
 
     def tell(self) -> None:
@@ -43,7 +47,8 @@ class Story:
         self._reused_key(key)
         self._killed_server()
         self._indeterminate_payout()
-        self._killed_checkout()
+        self._forsaken_checkout()
+        self._killed_worker()
         self._redelivered_task()
         self.write("\nEvery operation happened exactly once.")
 
@@ -105,29 +110,33 @@ class Story:
         self._show("payments at the provider", len(payments), "1")
         self._balances(625, 350)
 
-    def _killed_checkout(self) -> None:
-        self.write("\n6. The server is killed halfway through a checkout, as the card is charged")
+    def _forsaken_checkout(self) -> None:
+        self.write("\n6. The server is killed just after an order commits, and nobody retries")
         key = str(uuid4())
-        card, email = f"card-{key}", f"{key}@example.com"
-
-        def check_out(fault: str = "") -> Answer | None:
-            body = {"amount": 30, "card": card, "email": email}
-            return self.client.send("POST", "/checkout/", body, key=key, fault=fault)
-
-        def effects() -> str:
-            orders = Order.objects.filter(card=card).values_list("status", flat=True)
-            charges, mails = len(provider.charges(card)), len(provider.mails(email))
-            return f"{len(orders)} order ({', '.join(orders)}), {charges} charge, {mails} mail"
-
-        self._show("check out 30", check_out("die-after-charge"), "no answer")
+        self._show("order a book", self._order(key, "die-after-commit"), "no answer")
         self.server.restart()
-        self._show("after a restart", effects(), "1 order (placed), 1 charge, 0 mail")
-        self._show("retry, same key", _once_free(check_out), "201")
-        self._show("retry again", check_out(), "201 replayed")
-        self._show("in the end", effects(), "1 order (paid), 1 charge, 1 mail")
+        self._show("after a restart", _effects(key), "1 order (pending), 0 charge, 0 mail")
+        call_command("idempotency_worker", once=True)
+        self._show("after the worker has run", _effects(key), "1 order (paid), 1 charge, 1 mail")
+
+    def _killed_worker(self) -> None:
+        self.write("\n7. The worker is killed halfway through a checkout, as the card is charged")
+        key = str(uuid4())
+        self._show("order a book", self._order(key), "201")
+        subprocess.run([sys.executable, "-m", faults.__name__], cwd=ROOT, check=False)
+        self._show("after the kill", _effects(key), "1 order (pending), 1 charge, 0 mail")
+        self.write("   the clock is put forward, past the dead worker's five minutes")
+        advance(timedelta(minutes=6))
+        call_command("idempotency_worker", once=True)
+        self._show("after another has run", _effects(key), "1 order (paid), 1 charge, 1 mail")
+        self._show("retry, same key", self._order(key), "201 replayed")
+
+    def _order(self, key: str, fault: str = "") -> Answer | None:
+        body = {"product": self.book.pk, "quantity": 1, "card": key, "email": f"{key}@example.com"}
+        return self.client.send("POST", "/orders/", body, key=key, fault=fault)
 
     def _redelivered_task(self) -> None:
-        self.write("\n7. A task that pays interest is delivered twice")
+        self.write("\n8. A task that pays interest is delivered twice")
         month = date.today().replace(day=1)
         for delivery in ("first", "second"):
             self._show(
@@ -148,10 +157,7 @@ class Story:
             raise CommandError(f"That is wrong: expected {expected}.")
 
 
-def _once_free(send: Callable[[], Answer | None]) -> Answer | None:
-    """A killed attempt counts as running until its `abandon_after` has passed."""
-    for _ in range(100):
-        if str(answer := send()) != "503 idempotency_in_progress":
-            break
-        time.sleep(0.1)
-    return answer
+def _effects(card: str) -> str:
+    orders = Order.objects.filter(card=card).values_list("status", flat=True)
+    charges, mails = len(provider.charges(card)), len(provider.mails(f"{card}@example.com"))
+    return f"{len(orders)} order ({', '.join(orders)}), {charges} charge, {mails} mail"

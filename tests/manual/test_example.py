@@ -3,12 +3,15 @@
 import hmac
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from datetime import date
 from io import StringIO
 from unittest import mock
+from urllib.parse import urlencode
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 import pytest
 from django.core import mail
@@ -25,15 +28,13 @@ from example_project.ledger.models import (
     Customer,
     Deposit,
     Membership,
-    Order,
     Payout,
     Transfer,
 )
-from tests.support.api import OTHER_KEY, Caller, let_time_pass, refusal, replayed
+from tests.support.api import OTHER_KEY, Caller, refusal, replayed
 from tests.support.servers import ROOT
 
 CUSTOMER = {"name": "Ana", "email": "ana@example.com"}
-ORDER = {"amount": 30, "card": "visa-1", "email": "ana@example.com"}
 
 
 @pytest.fixture
@@ -57,9 +58,6 @@ def ledger(alice, bob):
         def payout(self, destination="bank", **options):
             body = {"account": self.source.pk, "amount": 10, "destination": destination}
             return alice.post(body, path="/payouts/", **options)
-
-        def check_out(self, **changes):
-            return alice.post(ORDER | changes, path="/checkout/")
 
         def deposit(self, event="evt_1", secret=b"only-for-the-example", **metadata):
             body = json.dumps({"id": event, "account": self.source.pk, "amount": 10, **metadata})
@@ -123,68 +121,6 @@ def test_the_reconciler_settles_a_payout_both_ways(ledger, paid):
     assert ledger.balances() == [990, 0]
 
 
-def checkouts():
-    """The orders' statuses, and the numbers of charges and of mails."""
-    statuses = list(Order.objects.values_list("status", flat=True))
-    return statuses, len(provider.charges(ORDER["card"])), len(mail.outbox)
-
-
-def reconcile(**later):
-    let_time_pass(**later)
-    call_command("reconcile_reservations", stdout=StringIO())
-
-
-def test_a_checkout_happens_once(ledger):
-    first, second = ledger.check_out(), ledger.check_out()
-    assert (first.status_code, first.content) == (201, second.content)
-    assert first.json()["charge"] == Order.objects.get().charge == "ch_1"
-    assert checkouts() == (["paid"], 1, 1)
-
-
-def test_a_declined_card_is_a_checkouts_result(ledger):
-    assert ledger.check_out(card="expired").json()["status"] == "declined"
-    assert replayed(ledger.check_out(card="expired"))
-    assert checkouts() == (["declined"], 0, 0)
-
-
-def test_an_invalid_order_is_not_placed(ledger):
-    assert ledger.check_out(amount=0).status_code == 400
-    assert checkouts() == ([], 0, 0)
-
-
-@pytest.mark.parametrize("client_returns", [True, False])
-def test_an_interrupted_checkout_is_finished(ledger, client_returns):
-    def time_out(charge=provider.charge, **details):
-        charge(**details)
-        raise TimeoutError
-
-    with mock.patch.object(provider, "charge", time_out):
-        assert ledger.check_out().status_code == 500
-    assert checkouts() == (["placed"], 1, 0)
-    if not client_returns:
-        reconcile(minutes=2)
-    retry = ledger.check_out()
-    assert (retry.status_code, replayed(retry)) == (201, not client_returns)
-    assert (retry.json()["charge"], checkouts()) == ("ch_1", (["paid"], 1, 1))
-
-
-def test_a_mail_that_may_have_gone_out_is_left_to_a_person(ledger):
-    with mock.patch("example_project.ledger.checkout.send_mail", side_effect=TimeoutError):
-        ledger.check_out()
-    reconcile(hours=2)
-    assert refusal(ledger.check_out()) == (503, "indeterminate")
-    assert Reservation.objects.indeterminate().get().view_name == "checkout/mail"
-
-
-def test_a_forsaken_checkout_that_did_nothing_is_closed_after_an_hour(ledger):
-    with mock.patch.object(Order, "save", side_effect=TimeoutError):
-        ledger.check_out()
-    reconcile(minutes=2)
-    assert Reservation.objects.interrupted().exists()
-    reconcile(hours=1)
-    assert (ledger.check_out().status_code, checkouts()) == (410, ([], 0, 0))
-
-
 def test_interest_is_paid_once_a_month(ledger):
     months = [date(2030, month, 1) for month in (1, 1, 2)]
     assert [tasks.pay_interest(ledger.source.pk, month) for month in months] == [10, 10, 10]
@@ -243,6 +179,16 @@ def test_the_views_survive_a_crash_anywhere(ledger, alice, view):
     assert effects() > 2
 
 
+def page_after_login(url, **login):
+    browser = build_opener(ProxyHandler({}), HTTPCookieProcessor())
+    with browser.open(url) as page:
+        token = re.search(r'name="csrfmiddlewaretoken" value="(\w+)"', page.read().decode())[1]
+    with browser.open(
+        page.url, urlencode({"csrfmiddlewaretoken": token, **login}).encode()
+    ) as page:
+        return page.read().decode()
+
+
 @pytest.mark.any_database
 @pytest.mark.slow
 def test_the_demo_runs_twice_and_serves(tmp_path, program):
@@ -251,11 +197,14 @@ def test_the_demo_runs_twice_and_serves(tmp_path, program):
     demo = {"cwd": ROOT, "env": environment, "text": True}
     command = [sys.executable, "manage.py", "demo"]
     story = subprocess.check_output(command, **demo)
-    assert "1 order (paid), 1 charge, 1 mail" in story
+    assert story.count("1 order (paid), 1 charge, 1 mail") == 2
     assert story.endswith("happened exactly once.\n")
     with subprocess.Popen([*command, "--serve"], stdout=subprocess.PIPE, **demo) as serving:
         try:
             curl = next(line for line in serving.stdout if "curl" in line)
+            form = next(line for line in serving.stdout if "/send/" in line).split()[-1]
+            _, username, _, password = next(serving.stdout).split()
+            assert "savings" in page_after_login(form, username=username, password=password)
             program("curl")
             assert b"idempotency_indeterminate" in subprocess.check_output(curl, shell=True)
         finally:

@@ -30,22 +30,30 @@ class Command(BaseCommand):
                     server.process.wait()
 
     def _invite(self, story: Story) -> None:
-        key, password = str(uuid4()), secrets.token_urlsafe(9)
+        key = str(uuid4())
         story.payout(key, 40, "provider-times-out")
         operator, _ = User.objects.get_or_create(username="demo-operator", is_staff=True)
-        operator.set_password(password)
-        operator.save()
         permissions = Permission.objects.filter(content_type__app_label="django_idempotency")
         operator.user_permissions.set(permissions)
         url = story.server.url
         self.stdout.write(
             "\nA payout of 40 timed out before the provider paid, and waits for you.\n"
             f"   admin   {url}/admin/django_idempotency/reservation/\n"
-            f"   login   {operator.username} / {password}\n"
+            f"   login   {_new_login(operator)}\n"
             "Retry it before and after you release it:\n"
             f"   curl -i {url}/payouts/ -H 'Authorization: Token {story.client.token}' "
             f"-H 'Idempotency-Key: {key}' -H 'Content-Type: application/json' "
             f"-d '{json.dumps(story.payout_body(40))}'\n"
+            "Or send money from a form, and click its button twice:\n"
+            f"   form    {url}/send/\n"
+            f"   login   {_new_login(story.user)}\n"
             "Ctrl-C stops the server."
         )
         self.stdout.flush()
+
+
+def _new_login(user: User) -> str:
+    password = secrets.token_urlsafe(9)
+    user.set_password(password)
+    user.save()
+    return f"{user.username} / {password}"
