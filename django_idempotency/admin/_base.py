@@ -84,7 +84,7 @@ class ConsoleAdmin(admin.ModelAdmin):
         return _lists.CappedList
 
     def get_queryset(self, request: HttpRequest) -> Any:
-        return self.model.objects.using(_lists.DatabaseFilter.chosen(request))
+        return _lists.visible(self.model, _lists.DatabaseFilter.chosen(request))
 
     def for_list(self, rows: Any) -> Any:
         return rows
@@ -118,7 +118,7 @@ class ConsoleAdmin(admin.ModelAdmin):
         is_id = self._named(here, term).exists()
         for other in self.visible_admins(request):
             for alias in _settings.databases():
-                rows = other.model.objects.using(alias)
+                rows = _lists.visible(other.model, alias)
                 if (other, alias) == (self, here.db):
                     continue
                 parts = [other._named(rows, term)] if is_id else other.search(rows, term)[0]
@@ -132,7 +132,7 @@ class ConsoleAdmin(admin.ModelAdmin):
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
         with suppress(ValidationError, ValueError):
             for alias in _settings.databases():
-                rows = self.for_list(self.model.objects.using(alias)).defer(None)
+                rows = self.for_list(_lists.visible(self.model, alias)).defer(None)
                 for row in rows.filter(**{self.id_field: object_id}):
                     return row
         return None

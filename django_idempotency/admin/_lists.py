@@ -16,7 +16,17 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import pgettext_lazy
 
 from .. import _settings
-from ..models import FINISHED, UNRESOLVED, CommandReceipt, Kind, Mode, Record, State, UtcNow
+from ..models import (
+    FINISHED,
+    UNRESOLVED,
+    CommandReceipt,
+    Kind,
+    Mode,
+    Record,
+    State,
+    UtcNow,
+    seen_from_here,
+)
 from ._display import LABELS, OVERDUE, RECEIPT_LABELS
 
 MAX_LISTED = 1000
@@ -27,6 +37,11 @@ _MARGIN = timedelta(milliseconds=1)
 _FIRST_DAY, _LAST_DAY = "created_at__date__gte", "created_at__date__lte"
 TIMES = ("created_at__gte", "created_at__lt", _FIRST_DAY, _LAST_DAY)
 _NOT_FILTERS = {SEARCH_VAR, "database"}
+
+
+def visible(model: Any, alias: str) -> Any:
+    """Every page starts here, so that a tenant's operator sees no other tenant's rows."""
+    return model.objects.using(alias).filter(seen_from_here(alias))
 
 
 def in_index_order(rows: Any) -> list[Any]:

@@ -80,7 +80,7 @@ class KeyAdmin(ConsoleAdmin):
 
     def detail_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
         """The record that has the row's key now, whichever attempt it belongs to."""
-        record = self.for_list(Record.objects.using(row._state.db)).filter(pk=row.digest).first()
+        record = self.for_list(_lists.visible(Record, row._state.db)).filter(pk=row.digest).first()
         return {
             "record": record,
             "record_url": self.link_to(request, record),
@@ -239,7 +239,7 @@ def who_settled(
     """The latest of these decisions about an operation, if there is one."""
     with suppress(ValueError):
         for alias in _settings.databases():
-            entries = Reconciliation.objects.using(alias).filter(command_id=UUID(str(command_id)))
+            entries = _lists.visible(Reconciliation, alias).filter(command_id=UUID(str(command_id)))
             if entry := entries.filter(action__in=actions).order_by("created_at").last():
                 if entry.action == Action.ERASED:
                     message = _("%(who)s already erased the response of %(key)s, at %(time)s.")
@@ -262,7 +262,7 @@ def gone(object_id: str) -> str:
 def _trail_of(record: Any) -> Any:
     """The audit entries of its key and of its steps."""
     digests = [record.digest, *_ids.step_digests(record.command_id, record.step_names or ())]
-    return Reconciliation.objects.using(record._state.db).filter(digest__in=digests)
+    return _lists.visible(Reconciliation, record._state.db).filter(digest__in=digests)
 
 
 def _lists_with(row: Any) -> list[Any]:

@@ -47,7 +47,7 @@ def _provider_keys(record: Any, asked_for: str) -> list[tuple[str, str]] | None:
 
 def _example(record: Any) -> Any:
     """The newest success of the same code, which shows what a completion has to look like."""
-    recent, _back_to = _lists.recent(Reservation.objects.using(record._state.db))
+    recent, _back_to = _lists.recent(_lists.visible(Reservation, record._state.db))
     alike = {name: getattr(record, name) for name in ("mode", "kind", "view_name", "method")}
     found = recent.filter(**alike).exclude(response_body=None).exclude(response_status__gte=300)
     other = found.order_by("-created_at").first()
