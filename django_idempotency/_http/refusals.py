@@ -191,6 +191,8 @@ def body(refusal: Refusal, dialect: Dialect) -> Mapping[str, Any]:
 def response(refusal: Refusal, dialect: Dialect, request: HttpRequest) -> HttpResponse:
     if dialect._refusal_template and not dialect.refusal_body:
         context = {"refusal": refusal, "form_url": _form_url(request), "nonce": nonce(request)}
+        # The console finds the first post by this. A refused request's own id is not stored.
+        context["key"] = request.idempotency.key  # type: ignore[attr-defined]
         with override(dialect.language) if dialect.language else nullcontext():
             page = render_to_string(dialect._refusal_template, context, request)
         # By this header, form.js knows a page that htmx should show.

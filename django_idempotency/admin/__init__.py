@@ -11,13 +11,15 @@ from django.db.models.signals import post_migrate
 from django.utils import translation
 from django.utils.translation import gettext_noop
 
-from ..models import CommandReceipt, Reconciliation, Reservation
+from ..models import CommandReceipt, QueuedCall, Reconciliation, Reservation
+from ._calls import QueuedCallAdmin
 from ._records import CommandReceiptAdmin, ReconciliationAdmin
 from ._settling import ReservationAdmin
 
 _NAMES = (
     gettext_noop("Can view reservation"),
     gettext_noop("Can view receipt"),
+    gettext_noop("Can view queued call"),
     gettext_noop("Can view audit entry"),
     gettext_noop("Can release or complete an indeterminate reservation"),
     gettext_noop("Can view stored responses"),
@@ -43,9 +45,10 @@ def translate_names(app_config: AppConfig, using: str, **kwargs: Any) -> None:
             ours.filter(name=name).update(name=translated)
 
 
-__all__ = ["CommandReceiptAdmin", "ReconciliationAdmin", "ReservationAdmin"]
+__all__ = ["CommandReceiptAdmin", "QueuedCallAdmin", "ReconciliationAdmin", "ReservationAdmin"]
 
 admin.site.register(Reservation, ReservationAdmin)
 admin.site.register(CommandReceipt, CommandReceiptAdmin)
+admin.site.register(QueuedCall, QueuedCallAdmin)
 admin.site.register(Reconciliation, ReconciliationAdmin)
 post_migrate.connect(translate_names)

@@ -1,40 +1,46 @@
 """What every admin of the console shares, whatever its model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import wraps
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
+from django import forms
 from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.views.main import SEARCH_VAR
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
-from django.utils.translation import gettext as _
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
+from django.utils.text import Truncator
+from django.utils.timesince import timesince
+from django.utils.translation import gettext_lazy as _
 
 from .. import _settings
-from . import _lists
+from ..models import CommandReceipt, Kind, Mode, Record, Reservation
+from . import _display, _lists
 
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
 
 class ConsoleAdmin(admin.ModelAdmin):
-    """Lists and shows the rows of every database, and never adds, edits or deletes one.
-
-    The model needs an index on `created_at`.
-    """
+    """Lists and shows the rows of every database, and never adds, edits or deletes one."""
 
     # A subclass has these methods: what a search finds by an index, what it finds among recent
-    # rows, and the page of one row.
+    # rows, the page of one row, and the value of its check box, which goes stale with the row.
     is_named: Callable[..., Q]
     is_described_by: Callable[..., Q]
     detail_view: Callable[..., HttpResponse]
+    as_seen: Callable[..., str]
 
     id_field = "pk"
+    large_fields: tuple[str, ...] = ("response_body", "response_headers", "notes")
     # Each is served by the method NAME_view.
     routes: dict[str, str] = {}
     # Django allows any column in the query string, which would let a viewer probe bodies.
@@ -60,6 +66,9 @@ class ConsoleAdmin(admin.ModelAdmin):
     def may(self, request: Any, codename: str) -> bool:
         permitted = request.user.has_perm(f"django_idempotency.{codename}")
         return permitted and self.has_view_permission(request)
+
+    def has_reconcile_permission(self, request: HttpRequest) -> bool:
+        return self.may(request, "reconcile")
 
     def require(self, request: HttpRequest, codename: str) -> None:
         if not self.may(request, codename):
@@ -87,7 +96,21 @@ class ConsoleAdmin(admin.ModelAdmin):
         return _lists.visible(self.model, _lists.DatabaseFilter.chosen(request))
 
     def for_list(self, rows: Any) -> Any:
-        return rows
+        return _display.annotated(rows).defer(*self.large_fields)
+
+    @admin.display(description=_("key"))
+    def key_and_endpoint(self, row: Any) -> str:
+        key = Truncator(_display.key(row)).chars(40)
+        endpoint = Truncator(_display.endpoint(row)).chars(70)
+        return format_html("<code>{}</code> <small>{}</small>", key, endpoint)
+
+    @admin.display(description=_("state"))
+    def state_badge(self, row: Any) -> str:
+        return _display.badge(row)
+
+    @admin.display(description=_("age"))
+    def age(self, row: Any) -> str:
+        return timesince(row.created_at, row.now, depth=1)
 
     def get_search_results(self, request: Any, queryset: Any, search_term: str) -> Any:
         return queryset, False  # The list calls search().
@@ -127,6 +150,18 @@ class ConsoleAdmin(admin.ModelAdmin):
                     name += f" ({alias})" if database(alias) else ""
                     yield name, other.list_url(None, alias, q=term)
 
+    def action_checkbox(self, obj: Any) -> SafeString:
+        label = _("Select %(key)s") % {"key": obj.key}
+        box = forms.CheckboxInput({"class": "action-select", "aria-label": label}, lambda _: False)
+        return box.render(ACTION_CHECKBOX_NAME, self.as_seen(obj))
+
+    def response_action(self, request: Any, queryset: Any, *args: Any, **kwargs: Any) -> Any:
+        """Our actions get the ticks. The queryset is the list as it is now, which nobody saw."""
+        ticks, action = request.POST.getlist(ACTION_CHECKBOX_NAME), request.POST.get("action")
+        if ticks and action in self.get_actions(request):
+            return getattr(self, action)(request, ticks)
+        return super().response_action(request, queryset, *args, **kwargs)
+
     # One row
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
@@ -150,6 +185,23 @@ class ConsoleAdmin(admin.ModelAdmin):
         frame = {"opts": self.opts, "media": self.media, "list_url": self.list_url(request, alias)}
         context = self.admin_site.each_context(request) | frame | context
         return TemplateResponse(request, f"django_idempotency/{template}.html", context)
+
+    def confirmation(
+        self, request: HttpRequest, template: str, rows: Sequence[Any], **context: Any
+    ) -> HttpResponse:
+        context.setdefault("subjects", [_display.describe(each) for each in rows])
+        if len(rows) == 1:
+            context |= {"row": rows[0], "back_url": self.url_of(request, rows[0])}
+        return self.page(request, template, rows[0]._state.db, **context)
+
+    def history(self, request: HttpRequest, entries: Any) -> list[tuple[Any, str]]:
+        entries = entries.order_by("created_at").defer("response_body")
+        may_see = self.may(request, "view_reconciliation")
+        return [(entry, self.link_to(request, entry)) for entry in entries] if may_see else []
+
+    def unchanged(self, request: HttpRequest, object_id: str, reason: str) -> HttpResponse:
+        messages.warning(request, _("Nothing was changed: %(reason)s") % {"reason": reason})
+        return self.back_to(request, object_id)
 
     def back_to(self, request: HttpRequest, object_id: str) -> HttpResponse:
         """To the row's page, or to the list if the row is gone."""
@@ -193,10 +245,25 @@ class ConsoleAdmin(admin.ModelAdmin):
     def url_of(self, request: HttpRequest | None, row: Any, name: str = "change") -> str:
         return self.url(request, name, getattr(row, self.id_field))
 
+    def link_to(self, request: HttpRequest, row: Any) -> str:
+        """The page of a row of any model, or nothing if this operator may not see it."""
+        for other in self.visible_admins(request) if row else ():
+            if other.model in _lists_with(row):
+                return other.url_of(None, row)
+        return ""
+
     def list_url(self, request: HttpRequest | None, alias: str = "", **query: str) -> str:
         if database(alias):
             query["database"] = alias
         return self.url(request, "changelist", **query)
+
+
+def _lists_with(row: Any) -> list[Any]:
+    if not isinstance(row, Record):
+        return [type(row)]
+    if row.mode != Mode.RECEIPT:
+        return [Reservation]
+    return [CommandReceipt] if row.kind == Kind.REQUEST else [Reservation, CommandReceipt]
 
 
 def database(alias: str) -> str:

@@ -1,4 +1,4 @@
-"""Records, audit entries and stored responses, in words."""
+"""Records, calls, audit entries and stored responses, in words."""
 
 import json
 import re
@@ -18,7 +18,16 @@ from django.utils.translation import pgettext_lazy
 from .._encryption import CannotDecrypt, Seal
 from .._engine.attempt import Result
 from .._text import is_json, storable
-from ..models import INTERRUPTED, UNRESOLVED, Mode, Record, State, UtcNow
+from ..models import (
+    INTERRUPTED,
+    UNRESOLVED,
+    Mode,
+    QueuedCall,
+    Reconciliation,
+    Record,
+    State,
+    UtcNow,
+)
 
 WAITING = ("indeterminate", "abandoned")
 # An interrupted operation of this age needs attention: its retries fail, or do not come.
@@ -38,6 +47,12 @@ RECEIPT_LABELS = {
     "completed": pgettext_lazy("receipt", "Completed"),
     "expired": pgettext_lazy("receipt", "Expired"),
 }
+CALL_LABELS = {
+    "given_up": _("Given up"),
+    "failing": _("Failing"),
+    "due": _("Due"),
+    "waiting": _("Waiting"),
+}
 MODES = {"receipt": _("receipt"), "reservation": _("reservation"), "resumable": _("resumable")}
 _PRIVATE_CLASS = re.compile(r"django_idempotency\._[\w.]+")
 _MAX_SHOWN = 8000
@@ -56,6 +71,8 @@ def annotated(rows: Any) -> Any:
 
 def condition(record: Any) -> str:
     """The stored state, as time and the record's steps have left it."""
+    if isinstance(record, QueuedCall):
+        return _calls_condition(record)
     if record.state == State.RUNNING and record.abandon_at and record.abandon_at <= record.now:
         if record.resume_until is None:
             return "abandoned"
@@ -65,6 +82,14 @@ def condition(record: Any) -> str:
     if record.state == State.COMPLETED and record.expires_at and record.expires_at <= record.now:
         return "expired"
     return record.state
+
+
+def _calls_condition(call: Any) -> str:
+    if call.due_at is None:
+        return "given_up"
+    if call.failing_since and (call.failure or call.attempts != 1):
+        return "failing"
+    return "due" if call.due_at <= call.now else "waiting"
 
 
 def can_be_settled(record: Any) -> bool:
@@ -80,38 +105,43 @@ def step_in_the_way(operation: Any) -> Any:
     return unresolved.exclude(resume_until__gt=UtcNow()).first()
 
 
-def badge(record: Any) -> str:
-    is_receipt = record.mode == Mode.RECEIPT and not record.operation_id
-    labels = LABELS | RECEIPT_LABELS if is_receipt else RECEIPT_LABELS | LABELS
-    name = condition(record)
+def badge(row: Any) -> str:
+    if isinstance(row, Reconciliation):
+        return row.get_action_display()
+    is_receipt = isinstance(row, Record) and row.mode == Mode.RECEIPT and not row.operation_id
+    labels = LABELS | RECEIPT_LABELS if is_receipt else RECEIPT_LABELS | LABELS | CALL_LABELS
+    name = condition(row)
     return format_html('<span class="idempotency-badge is-{}">{}</span>', name, labels[name])
 
 
 def describe(row: Any) -> dict[str, Any]:
-    """A record or an audit entry, as every page names it."""
+    """A record, a call or an audit entry, as every page names it."""
     return {
         "row": row,
-        "badge": badge(row) if isinstance(row, Record) else row.get_action_display(),
+        "badge": badge(row),
         "key": key(row),
         "caller": caller(row),
         "failure": _PRIVATE_CLASS.sub(str(_("an error inside the idempotency layer")), row.failure),
         "endpoint": endpoint(row),
         "notes": [
             (name, fact if isinstance(fact, str) else json.dumps(fact, ensure_ascii=False))
-            for name, fact in row.notes.items()
+            for name, fact in getattr(row, "notes", {}).items()
         ],
     }
 
 
 def key(row: Any) -> str:
-    return row.key or str(_("(erased with its caller)") if row.view_name else "")
+    return row.key or str(_("(erased with its caller)") if endpoint(row) else "")
 
 
 def caller(row: Any) -> str:
-    return str(_("anonymous")) if row.actor == "anonymous" else row.actor
+    actor = getattr(row, "actor", "")
+    return str(_("anonymous")) if actor == "anonymous" else actor
 
 
 def endpoint(row: Any) -> str:
+    if isinstance(row, QueuedCall):
+        return row.name
     return f"{row.method} {row.path}" if row.method else row.view_name
 
 
@@ -120,8 +150,10 @@ def time(row: Any) -> str:
 
 
 def read(row: Any) -> tuple[Result | None, Any]:
-    """What a record or an audit entry stores, if it has a body, and why it does not open."""
+    """What a record or an entry stores, or a call's arguments, and why it does not open."""
     try:
+        if isinstance(row, QueuedCall):
+            return _arguments(row), ""
         seal = Seal.of(row)
         seal.open_fingerprint(getattr(row, "fingerprint", ""))
         headers, body = seal.open_response(row.response_headers, row.response_body)
@@ -134,6 +166,12 @@ def read(row: Any) -> tuple[Result | None, Any]:
             why = _("Its encryption key, %(id)s, is not in IDEMPOTENCY_ENCRYPTION_KEYS.")
         return None, why % {"id": error.key_id}
     return None if body is None else Result(row.response_status, headers, bytes(body)), ""
+
+
+def _arguments(call: QueuedCall) -> Result:
+    stored = json.loads(Seal(call.digest, call.pk).open_arguments(call.arguments))
+    _fingerprint, (args, kwargs) = stored
+    return Result(None, "", json.dumps({"args": args, "kwargs": kwargs}).encode())
 
 
 def shown(result: Result | None) -> dict[str, Any] | None:

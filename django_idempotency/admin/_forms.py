@@ -81,7 +81,11 @@ class ResumeForm(NoteForm):
     def __init__(self, data: Any, operation: Any) -> None:
         super().__init__(data)
         waived = operation.waived_steps or ()
-        choices = [(name, name) for name in operation.step_names or () if name not in waived]
+        names = [
+            *(operation.step_names or ()),
+            *operation.steps.values_list("step_name", flat=True),
+        ]
+        choices = [(name, name) for name in dict.fromkeys(names) if name not in waived]
         self.fields["reached"].choices = choices  # type: ignore[attr-defined]
         if not choices:
             del self.fields["reached"]

@@ -27,7 +27,7 @@ from ..models import (
     UtcNow,
     seen_from_here,
 )
-from ._display import LABELS, OVERDUE, RECEIPT_LABELS
+from ._display import CALL_LABELS, LABELS, OVERDUE, RECEIPT_LABELS
 
 MAX_LISTED = 1000
 # How many rows of each mode and kind a search reads where no index helps.
@@ -159,14 +159,17 @@ class ReservationStateFilter(OneOfFilter):
         by_expiry = "created_at" if any(map(request.GET.get, TIMES)) else "expires_at"
         unexpired = Q(expires_at=None) | Q(expires_at__gt=UtcNow())
         overdue = Q(created_at__lt=UtcNow() - OVERDUE)
+        running = queryset.running().filter(operation_id=None)
+        # One that fails on every retry stays in the list while a retry is under way.
+        interrupted = queryset.interrupted() | running.exclude(stalls=None)
         # A blocked operation is listed by its step.
-        waiting = queryset.indeterminate() | queryset.interrupted().filter(overdue)
+        waiting = queryset.indeterminate() | interrupted.filter(overdue)
         return {
             "attention": waiting.filter(state__in=UNRESOLVED).order_by("created_at"),
             "indeterminate": queryset.failed().order_by("created_at"),
             "abandoned": queryset.abandoned().order_by("created_at"),
-            "interrupted": queryset.interrupted().order_by("created_at"),
-            "running": queryset.running().filter(operation_id=None).order_by("created_at"),
+            "interrupted": interrupted.filter(state=State.RUNNING).order_by("created_at"),
+            "running": running.filter(stalls=None).order_by("created_at"),
             "completed": queryset.filter(unexpired, state__in=FINISHED),
             "expired": queryset.expired().filter(state=State.COMPLETED).order_by(by_expiry),
             "hook_failed": queryset.filter(state=State.HOOK_FAILED),
@@ -176,6 +179,31 @@ class ReservationStateFilter(OneOfFilter):
 
 class ReceiptStateFilter(ReservationStateFilter):
     states = {"all": pgettext_lazy("receipts", "All"), **RECEIPT_LABELS}
+
+
+class CallStateFilter(ReservationStateFilter):
+    states = {"all": pgettext_lazy("calls", "All"), **CALL_LABELS}
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        has_not_failed = Q(failing_since=None) | Q(attempts=1, failure="")
+        return {
+            "all": queryset.order_by("-id"),  # An id begins with its time.
+            "given_up": queryset.given_up().order_by("due_at"),
+            "failing": queryset.failing().order_by("failing_since"),
+            "due": queryset.due().order_by("due_at"),
+            "waiting": queryset.filter(has_not_failed, due_at__gt=UtcNow()).order_by("due_at"),
+        }[self.value()]
+
+
+class AttentionFilter(admin.SimpleListFilter):
+    title = _("state")
+    parameter_name = "state"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [("attention", _("Needs attention"))]
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        return queryset.filter(needs_attention=True) if self.value() else queryset
 
 
 class OperatorFilter(admin.AllValuesFieldListFilter):

@@ -11,18 +11,18 @@ from django.db.models import Q
 from django.http import Http404, HttpRequest, HttpResponse
 from django.utils.html import format_html
 from django.utils.text import Truncator
-from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
 
 from .. import _ids, _settings, reconciliation
 from .._text import storable
-from ..models import FINISHED, CommandReceipt, Kind, Mode, Reconciliation, Record, Reservation
+from ..models import FINISHED, UNRESOLVED, QueuedCall, Reconciliation, Record
 from . import _display, _lists
 from ._base import ConsoleAdmin, bare, database
 from ._forms import NoteForm, posted
 
 Action = Reconciliation.Action
 _NO_EFFECT = "mark_no_effect()"
+_MAX_SHOWN = 100
 
 
 class KeyAdmin(ConsoleAdmin):
@@ -31,9 +31,6 @@ class KeyAdmin(ConsoleAdmin):
     detail_template: str
     routes = {"erase": "<object_id>/erase/", "body": "<object_id>/body/"}
     search_help_text = _("A whole key, command id, request id, caller, name or path. Case matters.")
-
-    def for_list(self, rows: Any) -> Any:
-        return _display.annotated(rows).defer("response_body", "response_headers", "notes")
 
     def is_named(self, text: str) -> Q:
         named = Q(key__in={text, _ids.normalised(text)}) | Q(request_id=text)
@@ -47,19 +44,6 @@ class KeyAdmin(ConsoleAdmin):
         is_by = Q(actor=caller) | Q(actor__startswith=f"{caller},")
         method, _space, path = text.partition(" ")
         return is_by | Q(view_name=text) | Q(path=text) | Q(method=method, path=path)
-
-    @admin.display(description=_("key"))
-    def key_and_endpoint(self, row: Any) -> str:
-        key = Truncator(_display.key(row)).chars(40)
-        endpoint = Truncator(_display.endpoint(row)).chars(70)
-        return format_html("<code>{}</code> <small>{}</small>", key, endpoint)
-
-    def link_to(self, request: HttpRequest, row: Any) -> str:
-        """The page of any record or audit entry, or nothing if this operator may not see it."""
-        for other in self.visible_admins(request) if row else ():
-            if other.model in _lists_with(row):
-                return other.url_of(None, row)
-        return ""
 
     def detail_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         if (row := self.get_object(request, object_id)) is None:
@@ -86,43 +70,6 @@ class KeyAdmin(ConsoleAdmin):
             "record_url": self.link_to(request, record),
             "condition": record and _display.condition(record),
         }
-
-    def steps(self, request: HttpRequest, operation: Any) -> list[dict[str, Any]]:
-        """In the order in which they began. One that was released has left only its name."""
-        if not getattr(operation, "step_names", None):
-            return []
-        digests = _ids.step_digests(operation.command_id, operation.step_names)
-        late = _trail_of(operation).filter(action=Action.LATE_RESULT)
-        late = {str(each) for (each,) in late.exclude(failure=_NO_EFFECT).values_list("digest")}
-        steps = {
-            name: {"name": name, "is_late": digest in late}
-            for name, digest in zip(operation.step_names, digests, strict=True)
-        }
-        # Whoever finishes an operation by hand needs what its steps gave.
-        with_results = operation.state not in FINISHED and self.may(request, "view_response")
-        records = _display.annotated(operation.steps)
-        for record in records if with_results else records.defer("response_body"):
-            steps.setdefault(record.step_name, {"name": record.step_name}).update(
-                _display.describe(record),
-                url=self.link_to(request, record),
-                mode=_display.MODES[record.mode],
-                stored=with_results and _display.shown(_display.read(record)[0]),
-                needs_a_person=_display.condition(record) in _display.WAITING,
-            )
-        return list(steps.values())
-
-    def confirmation(
-        self, request: HttpRequest, template: str, rows: Sequence[Any], **context: Any
-    ) -> HttpResponse:
-        context["subjects"] = [_display.describe(each) for each in rows]
-        if len(rows) == 1:
-            context |= {"row": rows[0], "back_url": self.url_of(request, rows[0])}
-            context["steps"] = self.steps(request, rows[0])
-        return self.page(request, template, rows[0]._state.db, **context)
-
-    def unchanged(self, request: HttpRequest, object_id: str, reason: str) -> HttpResponse:
-        messages.warning(request, _("Nothing was changed: %(reason)s") % {"reason": reason})
-        return self.back_to(request, object_id)
 
     def body_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         self.require(request, "view_response")
@@ -164,35 +111,78 @@ class RecordAdmin(KeyAdmin):
     list_display = ("key_and_endpoint", "state_badge", "age", "caller")
     filter_parameters = ("state",)
 
-    @admin.display(description=_("state"))
-    def state_badge(self, record: Any) -> str:
-        return _display.badge(record)
-
-    @admin.display(description=_("age"))
-    def age(self, record: Any) -> str:
-        return timesince(record.created_at, record.now, depth=1)
+    def is_named(self, text: str) -> Q:
+        with suppress(ValueError):
+            return super().is_named(text) | Q(parent_id=UUID(text))
+        return super().is_named(text)
 
     @admin.display(description=_("caller"))
     def caller(self, record: Any) -> str:
         return Truncator(_display.caller(record)).chars(60)
 
     def detail_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
-        trail = _trail_of(row)
-        trail = trail if self.may(request, "view_reconciliation") else trail.none()
+        trail, calls = _trail_of(row), _lists.visible(QueuedCall, row._state.db)
+        own_call = calls.filter(key=row.key, digest=row.digest).defer("arguments").first()
         context = {
             "condition": _display.condition(row),
             "is_overdue": row.now - row.created_at > _display.OVERDUE,
-            "history": [
+            "history": self.history(request, trail),
+            "unnoted": [
                 (entry, self.link_to(request, entry))
-                for entry in trail.order_by("created_at").defer("response_body")
+                for entry in trail.filter(needs_attention=True).defer("response_body")
             ],
             "steps": self.steps(request, row),
-            "owner": (owner := row.operation),
+            "caused": self.caused_by(request, row.command_id),
+            "owner": (owner := row.operation or row.parent),
             "owner_url": self.link_to(request, owner),
+            "call_url": self.link_to(request, own_call),
         }
         if row.operation_id or row.resume_within:
             context["title"] = _("Step") if row.operation_id else _("Resumable operation")
         return context
+
+    def steps(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
+        """In the order in which they began. One that was released has left only its name."""
+        if not (names := operation.step_names):
+            return {}
+        records = _display.annotated(operation.steps)
+        # Whoever finishes an operation by hand needs what its steps gave.
+        with_results = operation.state not in FINISHED and self.may(request, "view_response")
+        records = records if with_results else records.defer("response_body")
+        telling = records.filter(Q(step_name__in=names) | Q(state__in=UNRESOLVED))
+        found = {each.step_name: each for each in (*records[:_MAX_SHOWN], *telling)}
+        # The names are those of the first steps and of the latest.
+        names = [name for name in dict.fromkeys([*names[:-1], *found]) if name != names[-1]]
+        names.append(operation.step_names[-1])
+        late = _trail_of(operation).filter(action=Action.LATE_RESULT).exclude(failure=_NO_EFFECT)
+        late = {str(digest) for digest in late.values_list("digest", flat=True)}
+        steps = []
+        for name, digest in zip(names, _ids.step_digests(operation.command_id, names), strict=True):
+            steps.append({"name": name, "is_late": digest in late})
+            if record := found.get(name):
+                steps[-1].update(
+                    _display.describe(record),
+                    url=self.link_to(request, record),
+                    mode=_display.MODES[record.mode],
+                    stored=with_results and _display.shown(_display.read(record)[0]),
+                    needs_a_person=_display.condition(record) in _display.WAITING,
+                )
+        return {"shown": steps, "left_out": records.count() - len(found)}
+
+    def caused_by(self, request: HttpRequest, command_id: object) -> dict[str, Any]:
+        """The calls that an operation queued, and the records of the functions that it ran."""
+        found = []
+        for alias in _settings.databases():
+            calls = _lists.visible(QueuedCall, alias).defer("arguments")
+            for rows in (calls, _lists.visible(Record, alias).defer("response_body")):
+                found += _display.annotated(rows).filter(parent_id=command_id)[: _MAX_SHOWN + 1]
+        return {
+            "is_cut": len(found) > _MAX_SHOWN,
+            "shown": [
+                _display.describe(row) | {"url": self.link_to(request, row)}
+                for row in sorted(found[:_MAX_SHOWN], key=lambda row: row.created_at)
+            ],
+        }
 
 
 class CommandReceiptAdmin(RecordAdmin):
@@ -203,8 +193,15 @@ class ReconciliationAdmin(KeyAdmin):
     detail_template = "audit_entry"
     change_list_template = "django_idempotency/audit_list.html"
     list_display = ("time", "action_and_operator", "key_and_endpoint", "short_note")
-    list_filter = (_lists.DatabaseFilter, "action", _lists.OPERATORS, _lists.DAYS)
-    filter_parameters = ("action__exact", "operator")
+    list_filter = (
+        _lists.DatabaseFilter,
+        _lists.AttentionFilter,
+        "action",
+        _lists.OPERATORS,
+        _lists.DAYS,
+    )
+    filter_parameters = ("state", "action__exact", "operator")
+    routes = {"note": "<object_id>/note/", **KeyAdmin.routes}
     search_help_text = _(
         "A whole key, command id, request id, caller, name or path, in which case matters, or "
         "part of a note."
@@ -219,6 +216,28 @@ class ReconciliationAdmin(KeyAdmin):
         recent, back_to = _lists.recent(rows)
         of_steps = recent.filter(key__startswith=f"{_ids.normalised(bare(term))}/", method="")
         return [*super().search(rows, term)[0], of_steps], back_to
+
+    def detail_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+        can_note = row.needs_attention and self.has_reconcile_permission(request)
+        others = _lists.visible(Reconciliation, row._state.db).filter(digest=row.digest)
+        return super().detail_context(request, row) | {
+            "note_url": can_note and self.url_of(request, row, "note"),
+            "history": self.history(request, others.exclude(pk=row.pk)),
+        }
+
+    def note_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        self.require(request, "reconcile")
+        entry, form = self.get_object(request, object_id), NoteForm(posted(request))
+        if entry and entry.needs_attention:
+            if not form.is_valid():
+                title = _("Note the late result")
+                return self.confirmation(request, "note", [entry], title=title, form=form)
+            with suppress(reconciliation.StateChanged):
+                reconciliation.acknowledge(entry, by=request.user, **form.cleaned_data)
+                messages.success(request, _("The late result is noted."))
+                return self.back_to(request, object_id)
+        reason = entry and who_settled(entry.command_id, [Action.NOTED])
+        return self.unchanged(request, object_id, reason or _("this entry needs no attention."))
 
     @admin.display(description=_("time"))
     def time(self, entry: Any) -> str:
@@ -262,15 +281,8 @@ def gone(object_id: str) -> str:
 def _trail_of(record: Any) -> Any:
     """The audit entries of its key and of its steps."""
     digests = [record.digest, *_ids.step_digests(record.command_id, record.step_names or ())]
+    digests += record.steps.values_list("digest", flat=True) if record.step_names else ()
     return _lists.visible(Reconciliation, record._state.db).filter(digest__in=digests)
-
-
-def _lists_with(row: Any) -> list[Any]:
-    if not isinstance(row, Record):
-        return [Reconciliation]
-    if row.mode != Mode.RECEIPT:
-        return [Reservation]
-    return [CommandReceipt] if row.kind == Kind.REQUEST else [Reservation, CommandReceipt]
 
 
 def _is_erasable(row: Any) -> bool:

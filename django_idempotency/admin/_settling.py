@@ -1,23 +1,19 @@
 """The two decisions about a reservation: it did not happen, or it happened."""
 
+import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from django import forms
 from django.contrib import admin, messages
-from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.core.exceptions import ImproperlyConfigured
-from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
 
-from .. import _settings, reconciliation
+from .. import reconciliation
 from .._encryption import CannotDecrypt
-from ..maintenance import _backlog
 from ..models import FINISHED, Reservation, State
 from . import _display, _forms, _lists
-from ._base import database
 from ._records import RecordAdmin, gone, who_settled
 
 _MAX_RELEASED = 100
@@ -29,7 +25,8 @@ def _attempt_of(record: Any) -> str:
     A freed key gets a new command id. A resumable record keeps its own, so it adds its lease. A
     worker that has reported back or begun a step since was alive while the operator looked.
     """
-    lease = f".{record.lease}.{len(record.step_names or ())}" if record.lease else ""
+    steps = zlib.crc32(ascii(record.step_names).encode())
+    lease = f".{record.lease}.{steps}" if record.lease else ""
     return f"{record.command_id}{lease}" + (".running" if record.state == State.RUNNING else "")
 
 
@@ -58,27 +55,12 @@ class ReservationAdmin(RecordAdmin):
     list_filter = (_lists.DatabaseFilter, _lists.ReservationStateFilter, _lists.DAYS)
     actions = ("release_selected",)
     routes = {"release": "release/", "complete": "<attempt>/complete/", **RecordAdmin.routes}
+    as_seen = staticmethod(_attempt_of)
 
     def __init__(self, model: Any, admin_site: admin.AdminSite) -> None:
         super().__init__(model, admin_site)
         # It extends the usual front page, so a project's own "admin/index.html" still applies.
         admin_site.index_template = admin_site.index_template or "django_idempotency/index.html"
-
-    def has_reconcile_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, "reconcile")
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        context = {"backlogs": self.backlogs()} if self.has_view_permission(request) else {}
-        return super().changelist_view(request, context | (extra_context or {}))
-
-    def backlogs(self) -> list[dict[str, Any]]:
-        found: list[dict[str, Any]] = []
-        for alias in _settings.databases():
-            found.append({"database": database(alias), "url": self.list_url(None, alias, state="")})
-            # One shard that is down must not take the admin's front page with it.
-            with suppress(DatabaseError):
-                found[-1]["counts"] = _backlog([alias])
-        return found
 
     def detail_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
         context = super().detail_context(request, row)
@@ -92,21 +74,15 @@ class ReservationAdmin(RecordAdmin):
                 context["provider_keys"] = _provider_keys(row, request.GET.get("name", "").strip())
         return context
 
-    def action_checkbox(self, obj: Any) -> SafeString:
-        # Django's holds the primary key, which every attempt at a key shares.
-        label = _("Select %(key)s") % {"key": obj.key}
-        box = forms.CheckboxInput({"class": "action-select", "aria-label": label}, lambda _: False)
-        return box.render(ACTION_CHECKBOX_NAME, _attempt_of(obj))
-
-    def response_action(self, request: Any, queryset: Any, *args: Any, **kwargs: Any) -> Any:
-        if request.POST.get("action") == "release_selected":
-            return self.release_selected(request, queryset.none())
-        return super().response_action(request, queryset, *args, **kwargs)
+    def confirmation(
+        self, request: HttpRequest, template: str, rows: Sequence[Any], **context: Any
+    ) -> HttpResponse:
+        context["steps"] = self.steps(request, rows[0]) if len(rows) == 1 else {}
+        return super().confirmation(request, template, rows, **context)
 
     @admin.action(description=_("Release: these did not happen"), permissions=["reconcile"])
-    def release_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
-        """Goes by the ticks. The queryset is the list as it is now, which nobody has seen."""
-        return self._release(request, request.POST.getlist(ACTION_CHECKBOX_NAME), None)
+    def release_selected(self, request: HttpRequest, ticks: Any) -> HttpResponse:
+        return self._release(request, ticks, None)
 
     def release_view(self, request: HttpRequest) -> HttpResponse:
         data = _forms.posted(request)
@@ -154,6 +130,11 @@ class ReservationAdmin(RecordAdmin):
             "freed": len(records) - resumed - of_steps,
             "of_steps": of_steps,
             "resumed": resumed,
+            "subjects": [
+                _display.describe(each)
+                | {"caused": self.caused_by(request, each.operation_id or each.command_id)}
+                for each in records
+            ],
         }
         return self.confirmation(request, "release", records, form=form, ids=attempts, **context)
 

@@ -217,6 +217,7 @@ def test_each_other_refusal_has_its_own_page(serve):
     conflict = visitor.post(amount=99)
     assert heading(conflict) == (409, "This form was already sent")
     assert b"were not saved" in conflict.content
+    assert f"Reference: {Record.objects.get().key}" in conflict.text
     with failing_claims(OperationalError()):
         assert heading(Visitor().post()) == (503, "Something went wrong on our side")
 

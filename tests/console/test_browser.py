@@ -82,7 +82,7 @@ def test_a_stuck_payout_is_settled_each_way_on_a_phone(browse, alice):
         expect(page.get_by_text("bank-7")).to_be_visible()
 
     def steps(page):
-        expect(page.get_by_role("link", name="2 Indeterminate")).to_be_visible()
+        expect(page.get_by_role("link", name="Indeterminate 2")).to_be_visible()
         find(page, "req-unpaid")
         assert page.get_by_role("link", name="It happened").bounding_box()["height"] >= 44
         page.get_by_role("link", name="It did not happen").click()

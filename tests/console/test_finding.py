@@ -9,8 +9,9 @@ from django.db import OperationalError
 from model_bakery import baker
 
 from django_idempotency import once, reconciliation
-from django_idempotency.admin import _lists, _settling
+from django_idempotency.admin import _lists
 from django_idempotency.models import Reconciliation, Record
+from django_idempotency.templatetags import idempotency_admin
 from tests.support.api import KEY, let_time_pass
 from tests.support.console import (
     AUDIT,
@@ -28,8 +29,6 @@ from tests.support.console import (
 def test_reservations_open_on_what_needs_attention(one_of_each, operator):
     assert listed(operator) == ["abandoned", "indeterminate"]
     page = text(operator.get(RESERVATIONS))
-    for expected in ("<b>1</b> Indeterminate", "<b>1</b> Abandoned", "<b>1</b> Running"):
-        assert expected in page
     for expected in ('is-abandoned">Abandoned', "1\xa0hour", "alice", "POST /x/"):
         assert expected in page
 
@@ -155,9 +154,9 @@ def test_the_front_page_shows_how_many_wait(make_stuck, operator, page, monkeypa
         raise OperationalError
 
     make_stuck()
-    assert "<b>1</b> Indeterminate" in text(operator.get(page))
+    assert "Indeterminate <b>1</b>" in text(operator.get(page))
     assert "Indeterminate" not in text(staff("lim", "view_commandreceipt").get(page))
-    monkeypatch.setattr(_settling, "_backlog", down)
+    monkeypatch.setattr(idempotency_admin, "_backlog", down)
     assert "could not be counted" in text(operator.get(page))
 
 

@@ -1,10 +1,12 @@
 """Functions, resumable operations and their steps."""
 
+import re
 from decimal import Decimal
 
 import pytest
 
 from django_idempotency import current, exceptions, once, presets, reconciliation
+from django_idempotency.admin import _records
 from django_idempotency.models import Reconciliation, Reservation
 from tests.support.api import let_time_pass
 from tests.support.checkout import fail, operation, resumable, stalled, step, write
@@ -147,7 +149,7 @@ def test_a_released_step_whose_worker_went_on_is_in_its_operations_history(opera
         reconciliation.release(step("mail"), note="not in the log", worker_stopped=True)
     for browser in (staff("lim", "view_reservation"), operator):
         page = text(browser.get(url(operation())))
-        assert ("went on with the step “mail”" in page, "Not done" in page) == (
+        assert ("mail” after it was released" in page, "Not done" in page) == (
             True,
             False,
         )
@@ -158,7 +160,7 @@ def test_a_released_step_whose_worker_went_on_is_in_its_operations_history(opera
 def test_an_interrupted_operation_needs_attention_after_some_minutes(operator):
     interrupted()
     assert (listed(operator), listed(operator, state="interrupted")) == ([], ["k"])
-    assert "<b>1</b> Interrupted" in text(operator.get("/admin/"))
+    assert "Interrupted <b>1</b>" in text(operator.get("/admin/"))
     assert "still unfinished" not in text(operator.get(url(operation())))
     let_time_pass(minutes=6)
     assert listed(operator) == ["k"]
@@ -166,6 +168,48 @@ def test_an_interrupted_operation_needs_attention_after_some_minutes(operator):
     let_time_pass(hours=13)
     assert (listed(operator), listed(operator, state="interrupted")) == (["k"], [])
     assert "Providers forget keys" in text(operator.get(url(operation())))
+
+
+def test_a_late_success_needs_attention_until_it_is_noted(operator):
+    with stalled(lambda stall: resumable(checkout(stall))()):
+        let_time_pass(hours=1)
+        reconciliation.release(step("mail"), note="not in the log", worker_stopped=True)
+    late = operator.get(link(operator.get("/admin/"), "Late results <b>1"))
+    assert [each.action for each in late.context["cl"].result_list] == ["late_result"]
+    entry = choose(operator, operation(), "Open the late result")
+    address, viewer = link(operator.get(entry), "Note the late result"), staff("vic", *VIEW)
+    assert address not in text(viewer.get(entry))
+    assert viewer.post(address, {"note": "x"}).status_code == 403
+    assert "required" in text(operator.post(address))
+    first, again = (text(operator.post(address, {"note": "sent once"}, follow=True)) for _ in "12")
+    assert ("is noted" in first, "sent once" in first, "fails the" in first) == (True, True, False)
+    assert "Nothing was changed: olga already" in again
+    assert listed(operator, AUDIT, state="attention") == []
+    assert "after it was released" not in text(operator.get(url(operation())))
+
+
+def test_an_operation_stays_listed_while_one_more_retry_runs(operator):
+    attempt = interrupted()
+    let_time_pass(minutes=6)
+    with stalled(lambda stall: attempt(lambda op: [stall(), fail()])):
+        assert listed(operator) == listed(operator, state="interrupted") == ["k"]
+        assert listed(operator, state="running") == []
+
+
+def test_a_long_operation_shows_its_start_and_its_end(operator, monkeypatch):
+    monkeypatch.setattr(_records, "_MAX_SHOWN", 51)
+
+    def paying(count):
+        return lambda op: [[op.step(f"p{n}", int, mode="receipt") for n in range(count)], fail()]
+
+    stopped(paying(54))
+    page = text(operator.get(url(operation())))
+    assert re.findall(r">p(\d+)</a>", page) == [*map(str, range(51)), "53"]
+    assert "2 finished steps are not shown" in page
+    address = choose(operator, operation(), "Let it resume")
+    assert 'name="reached" value="p52"' in text(operator.get(address))
+    Reservation.objects.update(step_names=[*operation().step_names[:-1], "p54"])
+    assert "has changed since" in release(operator, address)
 
 
 def test_a_release_waives_the_ticked_steps(operator):

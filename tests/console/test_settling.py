@@ -31,7 +31,7 @@ def test_releasing_needs_a_note(make_stuck, operator, alice):
     done = operator.post(RELEASE, {"id": stuck.command_id, "note": "not paid"}, follow=True)
     assert f"Released {KEY}. The next retry will run the work again." in text(done)
     assert alice.post().status_code == 201
-    assert "an earlier attempt" in text(operator.get(url(Reservation.objects.get())))
+    assert "another attempt" in text(operator.get(url(Reservation.objects.get())))
     User.objects.get(username="olga").delete()
     assert "olga" in text(staff("auditor", *VIEW).get(AUDIT))
 

@@ -9,9 +9,10 @@ from model_bakery import baker
 
 RESERVATIONS = "/admin/django_idempotency/reservation/"
 RECEIPTS = "/admin/django_idempotency/commandreceipt/"
+CALLS = "/admin/django_idempotency/queuedcall/"
 AUDIT = "/admin/django_idempotency/reconciliation/"
 RELEASE = f"{RESERVATIONS}release/"
-VIEW = ("view_reservation", "view_commandreceipt", "view_reconciliation")
+VIEW = ("view_reservation", "view_commandreceipt", "view_queuedcall", "view_reconciliation")
 EVERYTHING = (*VIEW, "reconcile", "erase_response", "view_response")
 
 

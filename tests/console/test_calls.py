@@ -1,0 +1,188 @@
+"""Queued calls, and the links between an operation and the functions that it caused."""
+
+import json
+import re
+from datetime import timedelta
+from io import StringIO
+
+import pytest
+from django.core.management import call_command
+from django.db import connection
+
+from django_idempotency import exceptions, reconciliation
+from django_idempotency.maintenance import run_due
+from django_idempotency.models import QueuedCall, Reconciliation, Record
+from tests.later import functions
+from tests.later.functions import body, raising, receipt, write
+from tests.support.api import KEY, create
+from tests.support.checkout import fail
+from tests.support.console import (
+    AUDIT,
+    CALLS,
+    EVERYTHING,
+    RELEASE,
+    RESERVATIONS,
+    VIEW,
+    link,
+    listed,
+    staff,
+    text,
+    url,
+)
+
+RETRY, DISCARD = f"{CALLS}retry/", f"{CALLS}discard/"
+
+
+@pytest.fixture(autouse=True)
+def fresh_body():
+    body.reset()
+
+
+def give_up(*keys, function=receipt):
+    body.act = raising(exceptions.GiveUp())
+    for key in keys:
+        function.later(key, card="argument-secret")
+    run_due()
+    body.act = write
+
+
+def page_of(key):
+    return f"{CALLS}{QueuedCall.objects.get(key=key).pk}/change/"
+
+
+def ticks(browser):
+    return re.findall(r'name="_selected_action" value="([^"]+)"', text(browser.get(CALLS)))
+
+
+def decide(browser, address, ids):
+    return text(browser.post(address, {"id": ids, "note": "checked"}, follow=True))
+
+
+@pytest.fixture
+def each_call():
+    give_up("given_up")
+    body.act = fail
+    receipt.later("failing")
+    run_due()
+    receipt.after(timedelta(hours=1), "waiting")
+    receipt.later("due")
+
+
+def test_each_state_has_its_list(each_call, operator):
+    for state in ("given_up", "failing", "waiting", "due"):
+        assert listed(operator, CALLS, state=state) == listed(operator, CALLS, q=state) == [state]
+        assert f'summary is-{state}"' in text(operator.get(page_of(state)))
+    assert len(listed(operator, CALLS)) == len(listed(operator, CALLS, q="receipt")) == 4
+    assert f'href="{CALLS}?q=due"' in text(operator.get(RESERVATIONS, {"q": "due"}))
+
+
+def test_the_front_page_has_the_alerts_counts_and_each_leads_to_its_rows(
+    one_of_each, each_call, operator
+):
+    call_command("idempotency_status", "--json", stdout=(output := StringIO()))
+    *counts, _age = json.loads(output.getvalue()).values()
+    tiles = re.findall(r'<a href="([^"]+)"[^>]*>[^<]+<b>(\d+)', text(operator.get("/admin/")))
+    assert sorted(int(count) for _, count in tiles) == sorted(counts) == [0, 0, *[1] * 6]
+    for address, count in tiles:
+        assert operator.get(address).context["cl"].result_count == int(count)
+    assert "Calls due" not in text(staff("lim", "view_reservation").get("/admin/"))
+
+
+def test_arguments_and_decisions_need_their_permissions(operator):
+    give_up("a")
+    assert '"card": "argument-secret"' in text(operator.get(page_of("a")))
+    viewer, reconciler = staff("vic", *VIEW), staff("rex", *VIEW, "reconcile")
+    for address in (CALLS, page_of("a"), f"{RETRY}?id={ticks(operator)[0]}"):
+        assert "argument-secret" not in text(reconciler.get(address))
+    assert viewer.get(CALLS, {"arguments__contains": "secret"}).status_code == 400
+    assert "/retry/" not in text(viewer.get(page_of("a")))
+    stranger = staff("sam", *set(EVERYTHING) - {"view_queuedcall"})
+    assert stranger.get(CALLS).status_code == stranger.get(page_of("a")).status_code == 403
+    for browser in (viewer, stranger):
+        for address in (RETRY, DISCARD):
+            assert browser.post(address, {"id": ticks(operator), "note": "x"}).status_code == 403
+    assert QueuedCall.objects.given_up().count() == 1
+
+
+def test_calls_are_retried_in_bulk(each_call, operator):
+    form = {"action": "retry_selected", "index": 0, "_selected_action": ticks(operator)}
+    page = operator.post(CALLS, form)
+    assert "Left out: waiting is not failing." in text(page)
+    assert "required" in text(operator.post(RETRY, {"id": page.context["ids"]}))
+    assert "2 calls are due now." in decide(operator, RETRY, page.context["ids"])
+    assert "checked" in text(operator.get(page_of("given_up")))
+    address, body.act = page_of("given_up"), write
+    assert (run_due(), listed(operator, CALLS)) == (3, ["waiting"])
+    assert "no longer queued" in text(operator.get(address, follow=True))
+
+
+def test_a_call_is_discarded_once(operator):
+    give_up("a")
+    ids = operator.get(link(operator.get(page_of("a")), "Discard")).context["ids"]
+    assert "1 call was discarded." in decide(operator, DISCARD, ids)
+    assert "Nothing was changed: olga already settled a (call disc" in decide(operator, RETRY, ids)
+    page = text(operator.get(f"{AUDIT}{Reconciliation.objects.get().pk}/change/"))
+    assert ("checked" in page, "was released" in page, run_due()) == (True, False, 0)
+
+
+def test_an_old_tab_does_not_discard_a_call_that_was_tried_again(operator):
+    give_up("a")
+    seen = ticks(operator)
+    reconciliation.retry(QueuedCall.objects.get(), note="fixed")
+    give_up()
+    assert "a has changed since you saw it" in decide(operator, DISCARD, seen)
+    assert "no longer queued" in decide(operator, DISCARD, ["nonsense", "\0"])
+    assert QueuedCall.objects.given_up().count() == 1
+
+
+def test_a_call_that_has_begun_leads_to_its_record_and_is_not_discarded(operator):
+    give_up("a", function=functions.resumable)
+    page = operator.get(page_of("a"))
+    assert "/discard/" not in text(page)
+    assert link(operator.get(link(page, "Open the record")), "A queued call") == page_of("a")
+    assert "a has begun" in decide(operator, DISCARD, ticks(operator))
+
+
+def test_a_call_that_waits_for_a_person_says_so(operator):
+    body.act = fail
+    functions.reservation.later("a")
+    run_due()
+    functions.run_after(minutes=1)
+    assert "needs a decision" in text(operator.get(page_of("a")))
+
+
+def test_parents_and_children_are_linked_and_shown_before_a_release(operator, serve, alice):
+    serve(lambda request: [functions.inner("called"), receipt.later("queued"), fail()])
+    alice.post()
+    parent, child = (Record.objects.get(key=key) for key in (KEY, "called"))
+    for page in (operator.get(url(parent)), operator.get(RELEASE, {"id": parent.command_id})):
+        assert (link(page, "called"), link(page, "queued")) == (url(child), page_of("queued"))
+    for address in (url(child), page_of("queued")):
+        assert f'href="{url(parent)}"' in text(operator.get(address))
+    assert listed(operator, CALLS, q=parent.command_id) == ["queued"]
+    assert listed(operator, q=parent.command_id) == ["called", KEY]
+
+
+def test_a_tenants_operator_sees_no_other_tenants_rows(
+    make_stuck, operator, serve, alice, monkeypatch
+):
+    serve(create)
+    alice.post(key="done")
+    give_up("call")
+    reconciliation.release(make_stuck("released"), note="not paid")
+    own, other, tick = make_stuck("own"), make_stuck("other"), ticks(operator)
+    for model in (Record, Reconciliation, QueuedCall):
+        model.objects.exclude(key="own").update(schema_name="b")
+    monkeypatch.setattr(connection, "schema_name", "a", raising=False)
+
+    assert listed(operator, state="all") == ["own"]
+    assert listed(operator, CALLS) == listed(operator, AUDIT) == []
+    assert "Nothing matches" in text(operator.get(RESERVATIONS, {"q": "call"}))
+    assert "Indeterminate <b>1</b>" in text(operator.get("/admin/"))
+    assert "another call gave" not in text(operator.get(url(own, "complete")))
+    assert operator.get(url(other)).status_code == 302
+    assert "Nothing was changed" in decide(operator, RELEASE, [other.command_id])
+    assert "Nothing was changed" in decide(operator, DISCARD, tick)
+
+    monkeypatch.setattr(connection, "schema_name", "public")
+    assert (listed(operator), listed(operator, CALLS)) == (["own", "other"], ["call"])
