@@ -7,7 +7,7 @@ from io import StringIO
 
 import pytest
 from django.core.management import call_command
-from django.db import connection
+from django.db import connections
 
 from django_idempotency import exceptions, reconciliation
 from django_idempotency.maintenance import run_due
@@ -173,7 +173,7 @@ def test_a_tenants_operator_sees_no_other_tenants_rows(
     own, other, tick = make_stuck("own"), make_stuck("other"), ticks(operator)
     for model in (Record, Reconciliation, QueuedCall):
         model.objects.exclude(key="own").update(schema_name="b")
-    monkeypatch.setattr(connection, "schema_name", "a", raising=False)
+    monkeypatch.setattr(connections["default"], "schema_name", "a", raising=False)
 
     assert listed(operator, state="all") == ["own"]
     assert listed(operator, CALLS) == listed(operator, AUDIT) == []
@@ -184,5 +184,5 @@ def test_a_tenants_operator_sees_no_other_tenants_rows(
     assert "Nothing was changed" in decide(operator, RELEASE, [other.command_id])
     assert "Nothing was changed" in decide(operator, DISCARD, tick)
 
-    monkeypatch.setattr(connection, "schema_name", "public")
+    monkeypatch.setattr(connections["default"], "schema_name", "public")
     assert (listed(operator), listed(operator, CALLS)) == (["own", "other"], ["call"])

@@ -59,7 +59,7 @@ def test_permissions_are_named_in_the_projects_language(settings):
         emit_post_migrate_signal(0, False, "default")
         names = sorted(ours.values_list("name", flat=True))
         transaction.set_rollback(True)
-    assert [name.split()[0] for name in names] == ["Our", *["Pode"] * 5]
+    assert [name.split()[0] for name in names] == ["Our", *["Pode"] * 6]
 
 
 def test_the_compiled_catalogue_has_every_message(program, tmp_path):
