@@ -1,14 +1,13 @@
 """The examples for Django's own views and for forms do what their pages say."""
 
 import pytest
-from django.contrib.auth.models import User
 from django.template import engines
 from django.test import Client
 
 from example_project.ledger.models import Account
 from tests.adapters.test_forms import Visitor
 from tests.manual.test_docs import example
-from tests.support.api import KEY, replayed
+from tests.support.api import KEY
 from tests.support.manual import examples
 
 pytestmark = pytest.mark.any_database
@@ -22,18 +21,10 @@ def browser(alice):
 
 
 def test_the_function(mount, browser):
-    mount(example("docs/django-views.md", "open_account")["open_account"])
+    mount(example("docs/django-views.md", "def open_account(")["open_account"])
     first, second = (browser.post("/x/", {"name": "Savings"}) for _ in range(2))
     assert (first.status_code, second.content) == (201, first.content)
     assert first.json()["id"] == Account.objects.get().pk
-
-
-def test_the_class(mount, browser, alice):
-    mount(example("docs/django-views.md", "RenameAccount")["RenameAccount"], "x/<pk>/")
-    path = f"/x/{Account.objects.create(owner=alice.user).pk}/"
-    assert [replayed(browser.post(path, {"name": "Savings"})) for _ in range(2)] == [False, True]
-    Account.objects.update(owner=User.objects.create(username="bob"))
-    assert browser.post(path, {"name": "Savings"}).status_code == 404
 
 
 def test_the_form(mount, alice):

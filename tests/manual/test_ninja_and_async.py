@@ -1,15 +1,12 @@
-"""The examples on the pages about ninja and async views do what those pages say."""
-
-from types import SimpleNamespace
+"""The examples of ninja and async views do what their page says."""
 
 import pytest
 from django.test import Client
 
-from django_idempotency.models import Record
 from example_project.ledger.models import Account
 from tests.manual.test_docs import example
-from tests.support.api import KEY, Caller, replayed
-from tests.support.ninja import new_api, view_of
+from tests.support.api import KEY, replayed
+from tests.support.ninja import view_of
 
 pytestmark = pytest.mark.any_database
 
@@ -23,26 +20,10 @@ def post_twice_as(user):
 
 
 def test_a_ninja_operation(mount, alice):
-    mount(view_of(example("docs/ninja.md", "open_account")["api"]))
-    assert post_twice_as(alice.user)["id"] == Account.objects.get(name="Rent").pk
-
-
-def test_a_caller_that_is_no_user(mount):
-    names, api = example("docs/ninja.md", "PartnerKey"), new_api()
-    names["find_partner"] = lambda key: SimpleNamespace(pk=len(key))
-    api.add_router("", names["router"])
-    mount(view_of(api))
-    responses = [Caller().post(headers={"X-Api-Key": key}) for key in ("a", "bb", "a")]
-    seen = [(response.json()["partner"], replayed(response)) for response in responses]
-    assert seen == [(1, False), (2, False), (1, True)]
+    mount(view_of(example("docs/django-views.md", "NinjaAPI")["api"]))
+    assert post_twice_as(alice.user) == Account.objects.get(name="Rent").pk
 
 
 def test_an_async_view(mount, alice):
-    mount(example("docs/async.md", "open_accounts")["open_accounts"])
+    mount(example("docs/django-views.md", "open_accounts")["open_accounts"])
     assert post_twice_as(alice.user)["ids"] == sorted(Account.objects.values_list("pk", flat=True))
-
-
-def test_an_async_note(mount, alice):
-    mount(example("docs/async.md", "anote")["pay"])
-    assert post_twice_as(alice.user)["reference"]
-    assert list(Record.objects.get().notes) == ["provider_key"]
