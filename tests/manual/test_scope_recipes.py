@@ -1,23 +1,23 @@
 """The manual's recipes for scopes do what it says."""
 
+from itertools import permutations
+
 import pytest
-from django.contrib.auth.models import User
+from django.db import connection, models
 from django.test import Client
+from django.test.utils import isolate_apps
 from knox.auth import TokenAuthentication as KnoxAuthentication
 from knox.views import LoginView
-from rest_framework.authentication import BasicAuthentication, SessionAuthentication
+from rest_framework.authentication import BasicAuthentication
 from rest_framework.authtoken.views import ObtainAuthToken
 from rest_framework.permissions import IsAuthenticated
-from rest_framework.views import APIView
 from rest_framework_api_key.models import APIKey
 from rest_framework_api_key.permissions import HasAPIKey
 
-from django_idempotency import presets, scopes
+from django_idempotency import presets
 from django_idempotency._views.tables import table_of
-from django_idempotency.models import Record
-from tests.manual.test_docs import example, run
-from tests.support.api import KEY, OTHER_KEY, Caller, replayed
-from tests.support.manual import examples
+from tests.manual.test_docs import example
+from tests.support.api import KEY, Caller, replayed
 
 pytestmark = pytest.mark.any_database
 
@@ -62,27 +62,22 @@ def test_users_and_api_keys_on_one_view(mode, serve, alice, settings):
     assert list(map(replayed, responses)) == [False, True, False]
 
 
-def test_sign_up(mount, monkeypatch):
-    def sign_up(password):
-        body = {"username": "carol", "password": password}
-        return browser.post("/x/", body, "application/json", headers={"Idempotency-Key": KEY})
+def test_a_sign_up_replays_after_its_login(serve, alice):
+    handler = serve(policy=presets.RECEIPT, view=OPEN)
+    browser, headers = Client(), {"Idempotency-Key": KEY}
+    browser.post("/x/", {"password": "s3cret"}, headers=headers)
+    browser.force_login(alice.user)
+    assert replayed(browser.post("/x/", {"password": "s3cret"}, headers=headers))
+    assert handler.runs == 1
 
-    monkeypatch.setattr(APIView, "authentication_classes", [SessionAuthentication])
-    mount(example("docs/scopes.md", "class SignUp")["SignUp"])
-    browser = Client(enforce_csrf_checks=True)
-    first = sign_up("s3cret")
-    assert (first.status_code, set(first.json())) == (201, {"username", "meta"})
-    assert browser.login(username="carol", password="s3cret")
-    assert replayed(sign_up("s3cret"))
-    # No password gives another fingerprint, so the stored one cannot confirm a guess.
-    assert replayed(sign_up("a guess"))
-    assert User.objects.get().check_password("s3cret")
-    assert Record.objects.get().expires_at is not None
-    assert Caller().post([1], key=OTHER_KEY).status_code == 400
+
+def test_one_user_in_two_tenants(serve, alice):
+    serve(scope=example("docs/scopes.md", "by_header")["by_header"])
+    responses = [alice.post(headers={"X-Tenant": tenant}) for tenant in "aba"]
+    assert list(map(replayed, responses)) == [False, False, True]
 
 
 OPEN = {"authentication_classes": [], "permission_classes": []}
-WEBHOOK = presets.WEBHOOK.replace(key_from=lambda request: request.data["id"])
 
 
 def deliver(event, path="/x/", host="testserver"):
@@ -90,25 +85,47 @@ def deliver(event, path="/x/", host="testserver"):
 
 
 def test_a_named_senders_event_runs_once_at_any_url(serve):
-    view = example("docs/webhooks.md", "class DepositWebhook")["DepositWebhook"]
+    view = example("docs/scopes.md", "class DepositWebhook")["DepositWebhook"]
     handler = serve(policy=table_of(view.as_view()).policy("POST"), view=OPEN)
     responses = [deliver(1), deliver(1, "/x/again"), deliver(1, host="localhost"), deliver(1)]
     assert [response.status_code for response in responses] == [201, 409, 409, 201]
     assert handler.runs == 1
 
 
-def test_two_senders_at_one_url_are_apart(serve):
-    serve(policy=WEBHOOK, view=OPEN, scope=example("docs/webhooks.md", "def sender")["sender"])
-    responses = [deliver(1, f"/x/?account={account}") for account in "aba"]
-    assert list(map(replayed, responses)) == [False, False, True]
+@pytest.fixture
+def payments(mount):
+    """The model that the page's second webhook writes to, with that view at /x/."""
+    with isolate_apps("tests.app"):
+
+        class Payment(models.Model):  # noqa: DJ008
+            status = models.TextField()
+            version = models.IntegerField(default=0)
+
+            class Meta:
+                app_label = "app"
+
+    with connection.schema_editor() as editor:
+        editor.create_model(Payment)
+    names = example("docs/scopes.md", "class PaymentWebhook")
+    names["Payment"] = Payment
+    mount(names["PaymentWebhook"].as_view(**OPEN))
+    yield Payment.objects
+    with connection.schema_editor() as editor:
+        editor.delete_model(Payment)
 
 
-def test_an_endpoint_keeps_its_events_when_it_names_its_scope(serve, settings):
-    settings.ALLOWED_HOSTS = ["*"]
-    serve(policy=WEBHOOK, view=OPEN, scope=scopes.per_endpoint)
-    url = ("/x/deposits/", "API.example.com:8443")
-    deliver(1, *url)
-    (code,) = [code for code in examples("docs/webhooks.md") if "endpoint:" in code]
-    serve(policy=WEBHOOK, view=OPEN, scope=run(code.replace("/webhooks/", "/x/"))["bank"])
-    assert [replayed(deliver(event, *url)) for event in (1, 2)] == [True, False]
-    assert deliver(1, "/x/moved").status_code == 409
+def test_a_payments_events_in_any_order_and_twice(payments):
+    for order in permutations(enumerate(["pending", "authorised", "paid"], start=1)):
+        payment = payments.create()
+        events = [{"id": payment.pk, "version": n, "status": status} for n, status in order]
+        responses = [Caller().post(event, key=None) for event in events * 2]
+        assert [each.status_code for each in responses] == [204] * 6
+        assert list(map(replayed, responses)) == [False] * 3 + [True] * 3
+        assert payments.get(pk=payment.pk).status == "paid"
+
+
+def test_a_handshake_needs_no_id_and_an_event_does(payments):
+    answers = [Caller().post({"challenge": text}, key=None).json() for text in "ab"]
+    assert answers == [{"challenge": "a"}, {"challenge": "b"}]
+    for body in ({"id": 1, "status": "paid"}, ["challenge"]):
+        assert Caller().post(body, key=None).status_code == 400
