@@ -14,7 +14,6 @@ from django_idempotency.models import Record
 from tests.app.models import Entry
 from tests.support.api import KEY, OTHER_KEY, Caller, create, let_time_pass, write_then
 from tests.support.concurrency import held_in_handler
-from tests.support.manual import examples
 
 JSON, PROBLEM = "application/json", "application/problem+json"
 TEXT = type("AnyText", (), {"__eq__": lambda self, other: isinstance(other, str) and other})()
@@ -316,10 +315,8 @@ def test_stripe_echoes_the_key_as_it_was_sent(serve, client):
 
 
 @only("STRIPE")
-def test_the_manuals_scope_for_connected_accounts(serve, client):
-    (code,) = [code for code in examples("docs/contracts.md") if "STRIPE_CONNECT" in code]
-    exec(code, names := {})
-    serve(policy=names["STRIPE_CONNECT"])
+def test_connected_accounts_have_their_own_keys(serve, client):
+    serve()
     accounts = [{}, {"Stripe-Account": "acct_1"}, {"Stripe-Account": "acct_2"}] * 2
     replays = ["Idempotent-Replayed" in client.post(headers=account) for account in accounts]
     assert replays == [False] * 3 + [True] * 3
