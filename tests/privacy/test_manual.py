@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from bisect import bisect
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -59,10 +61,13 @@ def traffic(serve, alice, monkeypatch):
 
 
 def test_prometheus(traffic):
-    histogram = example("metrics", "prometheus")["SECONDS"]
+    names, stuck = example("runbook", "prometheus"), "idempotency_indeterminate_total"
+    before = REGISTRY.get_sample_value(stuck)
     traffic()
-    samples = histogram.collect()[0].samples
-    REGISTRY.unregister(histogram)
+    samples, after = names["SECONDS"].collect()[0].samples, REGISTRY.get_sample_value(stuck)
+    REGISTRY.unregister(names["SECONDS"])
+    REGISTRY.unregister(names["STUCK"])
+    assert (before, after) == (0, 1)  # increase() needs the zero.
     counts = [each for each in samples if each.name == "idempotency_seconds_count"]
     assert {tuple(map(each.labels.get, LABELS)): each.value for each in counts} == SERIES
     assert all(each.value > 0 for each in samples if each.name == "idempotency_seconds_sum")
@@ -71,12 +76,15 @@ def test_prometheus(traffic):
 def test_opentelemetry(traffic, monkeypatch):
     reader = InMemoryMetricReader()
     monkeypatch.setattr(metrics, "get_meter", MeterProvider(metric_readers=[reader]).get_meter)
-    example("metrics", "opentelemetry")
+    observe = example("runbook", "opentelemetry")["observe"]
+    for outcome in {labels[0] for labels in SERIES}:
+        getattr(signals, outcome).connect(partial(observe, outcome), weak=False)
     traffic()
     [metric] = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
     points = metric.data.data_points
     assert {tuple(map(each.attributes.get, LABELS)): each.count for each in points} == SERIES
     assert all(each.sum > 0 for each in points)
+    assert len({bisect(points[0].explicit_bounds, seconds) for seconds in (0.002, 0.2, 2)}) == 3
 
 
 def test_a_duration_includes_the_handler(serve, alice, mode, events, monkeypatch):
@@ -106,7 +114,7 @@ def test_making_and_setting_a_key(serve, alice, use_keys, monkeypatch):
 
 
 def test_not_storing(serve, alice):
-    serve(policy=example("security", "ISSUES_A_TOKEN")["ISSUES_A_TOKEN"])
+    serve(mode="receipt", store_response=False)
     alice.post()
     assert refusal(alice.post()) == (410, "response_gone")
 
@@ -121,7 +129,7 @@ def test_forgetting_a_user(make_stuck, alice):
 
 def test_the_status_view(serve, mount, alice):
     serve()
-    mount(example("status", "key_status")["key_status"], "keys/<key>/")
+    mount(example("clients", "key_status")["key_status"], "keys/<key>/")
     assert alice.send("GET", f"/keys/{KEY}/").json() == {"state": "unknown"}
     alice.post()
     expected = {"state": "completed", "status": 201, "id": str(Record.objects.get().command_id)}
