@@ -1,6 +1,6 @@
 """Users have these values in their databases. If one changes, old keys stop replaying.
 
-Each is pinned twice: as a literal, and as the hash of the text that docs/storage.md describes.
+Each is pinned twice: as a literal, and as the hash of the text that docs/contributing.md describes.
 """
 
 import hashlib
