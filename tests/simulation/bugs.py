@@ -6,12 +6,14 @@ from dataclasses import replace
 from django.db import Error
 
 
-def _renew_unfenced(lease, length, beginning=None):
+def _renew_unfenced(lease, length, beginning=None, **columns):
     from django_idempotency.models import UtcNow
 
     if beginning and beginning not in lease.step_names:
         lease.step_names.append(beginning)
-    lease.store.running().update(abandon_at=UtcNow() + length, step_names=lease.step_names)
+    lease.store.running().update(
+        abandon_at=UtcNow() + length, step_names=lease.step_names, **columns
+    )
     return True
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from django_idempotency import exceptions
 
@@ -34,6 +34,8 @@ class Key:
     was_troubled: bool = False
     # A call that was cut off may seem to be running until then.
     haunted_until: datetime | None = None
+    # How many calls never reported back, or did so late. Each may double the next one's lease.
+    silences: int = 0
 
 
 @dataclass(eq=False)
@@ -73,7 +75,11 @@ class Call:
             key.calls.remove(self)
             worker.call = None
             if self.is_disturbed or worker.is_killed:
-                key.was_troubled, key.haunted_until = True, self.world.now + ABANDON_AFTER
+                doublings = key.silences + len(key.calls) if key.mode == "resumable" else 0
+                lease = min(ABANDON_AFTER * 2 ** min(doublings, 12), timedelta(days=1))
+                key.was_troubled, key.haunted_until = True, self.world.now + lease
+            is_late = self.world.now >= self.began + ABANDON_AFTER
+            key.silences += self.is_disturbed or worker.is_killed or is_late
 
     @contextmanager
     def running(self):

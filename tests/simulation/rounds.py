@@ -87,7 +87,8 @@ class _Year:
 
     def _recover(self):
         """With no more faults, reconciling what is listed must let every key finish."""
-        self._world.now += ABANDON_AFTER
+        hauntings = [key.haunted_until for key in self._keys.values() if key.haunted_until]
+        self._world.now = max([self._world.now, *hauntings]) + ABANDON_AFTER
         for _ in range(3):  # A step, then its operation, then the retry.
             if unfinished := [key for key in self._keys.values() if not key.is_stored]:
                 reconciler.settle_indeterminate(self._world, self._keys)
