@@ -7,42 +7,43 @@ from django.db import Error, connection
 from django_idempotency import current, exceptions, once
 
 from .model import Failure
-from .world import ABANDON_AFTER, RESUME_WITHIN, RETENTION
+from .world import ABANDON_AFTER, GIVE_UP_AFTER, RESUME_WITHIN, RETENTION
 
 
 def _protected(mode):
     return once(
         mode,
         mode=mode,
-        key=lambda call: call.key.name,
-        fingerprint=lambda call: call.amount,
+        key=lambda name, amount, queued_by=None: name,
+        fingerprint=lambda name, amount, queued_by=None: amount,
         abandon_after=ABANDON_AFTER,
         resume_within=RESUME_WITHIN,
+        give_up_after=GIVE_UP_AFTER,
         retention=RETENTION,
     )
 
 
 @_protected("receipt")
-def transfer(call):
-    with call.running():
-        return {"transfer": _write(call, "transfer")}
+def transfer(name, amount, queued_by=None):
+    with connection.world.worker.call.running(queued_by) as call:
+        return call.returning({"transfer": _write(call, "transfer")})
 
 
 @_protected("reservation")
-def payout(call):
-    with call.running():
+def payout(name, amount, queued_by=None):
+    with connection.world.worker.call.running(queued_by) as call:
         if call.world.chance(0.1):
             with suppress(Error):
                 current().note(call=call.id)
-        return {"payout": _send(call, "payout")}
+        return call.returning({"payout": _send(call, "payout")})
 
 
 @_protected("resumable")
-def checkout(call):
-    with call.running():
+def checkout(name, amount, queued_by=None):
+    with connection.world.worker.call.running(queued_by) as call:
         is_renamed = call.key.has_order and call.world.chance(0.05)  # As by a careless deploy.
-        name = "renamed" if is_renamed else "order"
-        order = _step(call, name, "receipt", lambda: _write(call, "order"))
+        first = "renamed" if is_renamed else "order"
+        order = _step(call, first, "receipt", lambda: _write(call, "order"))
         call.key.has_order = True
         return fulfil(call, order)
 
@@ -54,7 +55,7 @@ def fulfil(call, order):
     charge = _step(call, "charge", "resumable", lambda: _charge(call))
     mail = _step(call, "mail", "reservation", lambda: _send(call, "mail"))
     _may_fail(call)
-    return {"order": order, "charge": charge, "mail": mail, "finished by": call.id}
+    return call.returning({"order": order, "charge": charge, "mail": mail, "finished by": call.id})
 
 
 def _step(call, name, mode, function):
@@ -77,8 +78,21 @@ def _step(call, name, mode, function):
 def _write(call, effect):
     with connection.cursor() as cursor:
         cursor.execute("INSERT INTO ledger VALUES (%s, %s, %s)", [call.key.name, effect, call.id])
+    if call.key.sequel:
+        _queue(call, call.key.sequel)
     _may_fail(call)
     return call.id
+
+
+def _queue(call, key):
+    """The call names its maker, so the audit can tell one that should have rolled back."""
+    function, world = FUNCTIONS[key.mode], call.world
+    for _ in range(2 if world.chance(0.1) else 1):
+        world.record("calls queued", key.name)
+        if world.chance(0.2):
+            function.after(ABANDON_AFTER, key.name, 10, call.id)
+        else:
+            function.later(key.name, 10, call.id)
 
 
 def _send(call, effect):
@@ -95,7 +109,7 @@ def _charge(call):
     """The provider knows a downstream key for `resume_within`, and not a moment longer."""
 
     def charge():
-        charges, key = call.world.charges, current().downstream_key("charge")
+        charges, key = call.world.charges, current().downstream_key()
         if key not in charges or call.began >= charges[key][1] + RESUME_WITHIN:
             charges[key] = call.id, call.world.now
             call.key.effects["charge"].append(call.id)

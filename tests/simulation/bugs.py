@@ -2,8 +2,9 @@
 
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from datetime import timedelta
 
-from django.db import Error
+from django.db import Error, transaction
 
 
 def _renew_unfenced(lease, length, beginning=None, **columns):
@@ -28,6 +29,14 @@ def _free_any(store):
     return bool(store.running().filter(step_names__isnull=True).delete()[0])
 
 
+def _take_off_the_queue(call, function):
+    return bool(type(call).objects.filter(pk=call.pk).delete()[0])
+
+
+def _queue_after_commit(function, *args, **kwargs):
+    transaction.on_commit(lambda: function.after(timedelta(0), *args, **kwargs), robust=True)
+
+
 class _QuietCommits(ExitStack):
     def __exit__(self, *error):
         with suppress(*[Error] * (error[0] is None)):
@@ -47,4 +56,6 @@ BUGS = {
     "lost-commit-as-success": ("_engine.modes.ExitStack", _QuietCommits),
     "abandoned-not-listed": ("models.RecordQuerySet.indeterminate", lambda found: found.failed()),
     "steps-not-purged": ("maintenance.finished_steps", lambda operations: ()),
+    "call-dropped-when-taken": ("_engine.worker._take", _take_off_the_queue),
+    "call-queued-after-commit": ("_engine.functions.Function.later", _queue_after_commit),
 }

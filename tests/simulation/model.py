@@ -27,6 +27,11 @@ class Key:
     # For each effect, the calls that had it. A result names the call, so it can be traced.
     effects: dict = field(default_factory=lambda: defaultdict(list))
     calls: list = field(default_factory=list)
+    # The key that this one's first write queues a call of.
+    sequel: "Key | None" = None
+    # The makers of the queued calls that ran for this key, and when one was first tried.
+    ran_for: set = field(default_factory=set)
+    first_tried: datetime | None = None
     result: dict | None = None
     is_stored: bool = False
     has_run: bool = False
@@ -43,6 +48,7 @@ class Call:
     world: World
     key: Key
     amount: int = 10
+    result: dict | None = None
     has_run: bool = False
     is_running: bool = False
     is_disturbed: bool = False
@@ -82,17 +88,23 @@ class Call:
             key.silences += self.is_disturbed or worker.is_killed or is_late
 
     @contextmanager
-    def running(self):
+    def running(self, queued_by=None):
         """Around the protected code."""
         self.require(not self.is_due_replay, "it ran, though a result was stored")
         self.require(self.amount == 10, "it ran with other arguments")
         if self.key.mode == "resumable":
             self._take_over()
         self.has_run = self.is_running = self.key.has_run = True
+        if queued_by is not None:
+            self.key.ran_for.add(queued_by)
         try:
-            yield
+            yield self
         finally:
             self.is_running = False
+
+    def returning(self, result):
+        self.result = result
+        return result
 
     def succeeded(self, result):
         key = self.key
@@ -140,3 +152,6 @@ def audit(world, key):
         happened, told = key.effects[name], (key.result or {}).get(name)
         world.require(len(happened) < 2, f"{key.name}: its {name} happened twice, in {happened}")
         world.require(happened == [told], f"{key.name}: its {name} {told} was reported, but lost")
+    if key.sequel:
+        committed = set(key.effects[EFFECTS[key.mode][0]])
+        world.require(key.sequel.ran_for <= committed, f"{key.name}: a call that rolled back ran")

@@ -1,12 +1,15 @@
 """An honest operator, who sees only what the package lists, and may stall or die like anyone."""
 
+from contextlib import suppress
+
 from django.db import OperationalError
 
 from django_idempotency import exceptions, reconciliation
-from django_idempotency.models import Reservation
+from django_idempotency.models import QueuedCall, Reservation
 
 from .application import fulfil
 from .model import Call, Failure
+from .world import GIVE_UP_AFTER
 
 _NOTE = "By the simulation."
 _SETBACKS = (
@@ -27,6 +30,16 @@ def resume_interrupted(world, keys):
     _each(world, keys, Reservation.objects.interrupted(), _resume)
 
 
+def retry_given_up(world, keys):
+    for queued in QueuedCall.objects.given_up().order_by("created_at"):
+        first_tried = keys[queued.key].first_tried
+        is_due = first_tried and world.now >= first_tried + GIVE_UP_AFTER
+        world.require(is_due, f"{queued.key} was given up before its time")
+        with suppress(reconciliation.StateChanged):
+            reconciliation.retry(queued, note=_NOTE)
+            world.record("reconciler: calls retried", queued.key)
+
+
 def _each(world, keys, records, reconcile):
     for record in records.order_by("-created_at")[: None if world.is_calm else 3]:
         call = Call(world, keys[record.key.partition("/")[0]])
@@ -39,6 +52,7 @@ def _each(world, keys, records, reconcile):
 
 
 def _settle(call, record):
+    call.require(call.key.mode != "receipt", "a receipt needs a person")
     if record.resume_within:
         reconciliation.release(record, note=_NOTE)
         return "operations released"
@@ -56,13 +70,10 @@ def _settle(call, record):
 
 
 def _resume(call, record):
-    results = []
-
     def finish(finished):
         with call.running():
-            results.append(fulfil(call, finished["order"]))
-            return results[0]
+            return fulfil(call, finished["order"])
 
     reconciliation.resume(record, finish, reached=(record.step_names or [])[:1], note=_NOTE)
-    call.succeeded(*results)
+    call.succeeded(call.result)
     return "resumed"

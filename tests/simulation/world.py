@@ -10,6 +10,7 @@ from django.db import connections
 
 ABANDON_AFTER = timedelta(minutes=5)
 RESUME_WITHIN = timedelta(hours=2)
+GIVE_UP_AFTER = timedelta(hours=3)
 RETENTION = timedelta(days=365)
 
 _WAITS = [ABANDON_AFTER / 2] * 2 + [ABANDON_AFTER] * 7 + [RESUME_WITHIN]
