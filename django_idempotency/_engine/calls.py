@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import time
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -78,7 +77,7 @@ def queue(function: Function, delay: timedelta, args: tuple, kwargs: dict[str, A
     QueuedCall.objects.using(alias).bulk_create([call])
     _count_as_effect(attempt, call_id)
     if is_handed_over:
-        when_committed(alias, partial(_hand_over_unless_resting, call_id))
+        when_committed(alias, partial(_hand_over_early, call_id))
 
 
 def place_mark(alias: str, schema: str) -> str:
@@ -90,7 +89,12 @@ def _require_runnable(function: Function, delay: timedelta) -> None:
     if not function.is_top_level:
         raise ImproperlyConfigured(
             f"{dotted_name(function.body)} cannot be queued, since a worker could not import it. "
-            "Define it at the top level of a module."
+            "Define it at the top level of a module that is not run as a script."
+        )
+    if namesake := function.hidden_by():
+        raise ImproperlyConfigured(
+            f"{dotted_name(function.body)} cannot be queued, since {namesake} has the same name, "
+            f"{function.name!r}, and a worker would run that. Give each its own."
         )
     if not isinstance(delay, timedelta):
         raise TypeError(f"after() takes a timedelta first, not a {type(delay).__name__}.")
@@ -140,29 +144,31 @@ class _Commit:
 
 # The project's queue. The table stays the truth, so a message may be lost, late or repeated.
 
-_resting_until: dict[Callable[[str], object] | None, float] = {}
+# For each queue, a time that runs ahead of the clock as this process's requests wait for it.
+_overdrawn_until: dict[object, float] = {}
+_CREDIT_SECONDS = 1
 
 
-def hand_over(call_id: str) -> None:
-    began, hand = time.monotonic(), _settings.queue()
+def hand_over(call_id: str) -> bool:
+    hand = _settings.queue()
     assert hand
     try:
         hand(call_id)
     except Exception as error:
-        _rest(began)
         signals._raise_if_time_limit(error)
         message = "the queue did not take the call %s (%s); the worker will hand it over again"
         signals._log(logging.WARNING, message, call_id, dotted_name(error))
-    else:
-        if time.monotonic() - began > 1:
-            _rest(began)
+        return False
+    return True
 
 
-def _rest(began: float) -> None:
-    """So that requests spend at most a tenth of their time on a queue that is in trouble."""
-    _resting_until[_settings.queue()] = began + 10 * (time.monotonic() - began)
-
-
-def _hand_over_unless_resting(call_id: str) -> None:
-    if time.monotonic() >= _resting_until.get(_settings.queue(), 0):
-        hand_over(call_id)
+def _hand_over_early(call_id: str) -> None:
+    """Requests spend at most half their time on a slow queue, and a tenth on one that fails."""
+    if aliases := aliases_in_transaction():  # A queue's failed INSERT would roll that back.
+        when_committed(aliases[0], partial(_hand_over_early, call_id))
+        return
+    began, hand = time.monotonic(), _settings.queue()
+    if _overdrawn_until.get(hand, 0) < began + _CREDIT_SECONDS:
+        weight = 2 if hand_over(call_id) else 10
+        cost = weight * (time.monotonic() - began)
+        _overdrawn_until[hand] = max(_overdrawn_until.get(hand, 0), began) + cost

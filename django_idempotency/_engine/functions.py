@@ -120,7 +120,13 @@ class Function:
     @property
     def is_top_level(self) -> bool:
         """If so, importing its module defines it, and it has no closure and no `self`."""
-        return "." not in getattr(self.body, "__qualname__", ".")
+        name = getattr(self.body, "__qualname__", ".")
+        return "." not in name and self.body.__module__ != "__main__"
+
+    def hidden_by(self) -> str | None:
+        """A later function of its module that has the same lasting name."""
+        found = registry.get(self.name, {}).get(self.body.__module__, self).body.__qualname__
+        return None if found == self.body.__qualname__ else found
 
     def require_fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.signature.bind(*args, **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 
 from django.apps import apps
 from django.db import connections
+from django.db.models import QuerySet
 
 from ..models import QueuedCall
 
@@ -34,15 +35,25 @@ def in_place(alias: str, schema: str) -> AbstractContextManager:
     return _django_tenants().schema_context(schema, database=alias) if schema else nullcontext()
 
 
+def is_shared(schema: str) -> bool:
+    return not schema or schema == _django_tenants().get_public_schema_name()
+
+
+class TenantGone(Exception):
+    """Its row or its schema is. PostgreSQL would go on in the public schema."""
+
+
 def as_tenant(schema: str) -> AbstractContextManager:
-    """Raises if the tenant is gone. PostgreSQL would go on in the public schema."""
     if not schema:
         return nullcontext()
     utils = _django_tenants()
-    if schema == utils.get_public_schema_name():  # It need not have a tenant's row.
+    if is_shared(schema):  # It need not have a tenant's row.
         return utils.schema_context(schema)
-    tenants = utils.get_tenant_model()._base_manager.using(utils.get_tenant_database_alias())
-    return utils.tenant_context(tenants.get(schema_name=schema))
+    tenants: Any = QuerySet(utils.get_tenant_model(), using=utils.get_tenant_database_alias())
+    tenant = tenants.filter(schema_name=schema).first()
+    if tenant is None or not utils.schema_exists(schema):
+        raise TenantGone
+    return utils.tenant_context(tenant)
 
 
 def _django_tenants() -> Any:

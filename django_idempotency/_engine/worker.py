@@ -9,17 +9,18 @@ due --an attempt is counted, and the next one set--> run --its record is complet
 import logging
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
 from typing import Any
+from uuid import UUID
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connections
-from django.db.models import Case, Exists, When
+from django.db.models import Case, Exists, Q, When
 from django.db.models.functions import Coalesce
 from django.utils.module_loading import autodiscover_modules
 
@@ -27,7 +28,7 @@ from .. import _ids, _settings, signals
 from .._encryption import Seal
 from .._text import dotted_name
 from ..exceptions import Conflict, GiveUp, ResultGone
-from ..models import UNRESOLVED, QueuedCall, Record, UtcNow
+from ..models import QueuedCall, Record, UtcNow
 from . import calls, functions, tenants, values
 from .attempt import Attempt
 from .fingerprints import Fingerprint
@@ -36,55 +37,70 @@ from .store import delete_rows
 from .transactions import aliases_in_transaction, reconnect_if_lost, with_retries
 
 _BATCH_SIZE = 20
+# A record that expires within this time may be gone before a call that counts on it has run.
+_EXPIRY_MARGIN = timedelta(minutes=1)
 
 
 def serve_all(is_stopping: Callable[[], bool] = bool) -> int:
     """Serve each due call once, and those that they queue in turn."""
     import_functions()
-    aliases, left, total = list(_settings.databases()), set[object](), 0
-    outage, is_busy = None, True
-    while is_busy:
-        is_busy = False
-        for alias in list(aliases):
-            try:
-                met = serve_round(alias, left, is_stopping)
-            except Error as error:  # The other databases' calls are served all the same.
-                outage, met = error, 0
-                aliases.remove(alias)
-            total, is_busy = total + met, is_busy or bool(met)
-    if outage:
-        raise outage
-    return total
+    shift = Shift(is_stopping)
+    while shift.serve_round():
+        pass
+    if shift.outages:
+        raise next(iter(shift.outages.values()))
+    return shift.served
 
 
-def serve_round(alias: str, left: set[object], is_stopping: Callable[[], bool] = bool) -> int:
-    """Serve the first due calls of each schema, so that no tenant's backlog holds up another's.
+class Shift:
+    """Serves a call once at most. A database or a schema that fails is left, and the rest go on."""
 
-    Those that remain are added to `left`, and skipped if they are there. Gives how many it met.
-    """
-    serve, time = (_relay, "hand_over_at") if _settings.queue() else (run, "due_at")
-    due = QueuedCall.objects.using(alias).filter(**{f"{time}__lte": UtcNow()}).order_by(time)
-    met = 0
-    for place in tenants.places([alias]):
-        with tenants.in_place(*place):
-            for call in due[:_BATCH_SIZE]:
-                if is_stopping():
-                    return met
-                if call.pk not in left:
-                    met += 1
-                    if not serve(call):
-                        left.add(call.pk)
-    return met
+    def __init__(self, is_stopping: Callable[[], bool]) -> None:
+        self.served = 0
+        self.outages: dict[tuple[str, str], Error] = {}
+        self._is_stopping, self._left = is_stopping, set[UUID]()
+
+    def serve_round(self) -> bool:
+        """A batch from each schema, so that no backlog holds up another. False if none was due."""
+        before, places = self.served, []
+        for alias in _settings.databases():
+            if (alias, "") not in self.outages:
+                with self._surviving(alias, ""):
+                    places += tenants.places([alias])
+        for alias, schema in places:
+            if (alias, schema) not in self.outages:
+                with self._surviving(alias, schema), tenants.in_place(alias, schema):
+                    self._serve_batch(alias)
+        return self.served > before
+
+    def _serve_batch(self, alias: str) -> None:
+        serve, time = (_relay, "hand_over_at") if _settings.queue() else (run, "due_at")
+        due = QueuedCall.objects.using(alias).filter(**{f"{time}__lte": UtcNow()})
+        for call in due.order_by(time)[:_BATCH_SIZE]:
+            if not (call.pk in self._left or self._is_stopping()):
+                if not serve(call):
+                    self._left.add(call.pk)
+                self.served += 1
+
+    @contextmanager
+    def _surviving(self, alias: str, schema: str) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self.outages[alias, schema] = error
 
 
 def run_by_id(call_id: str) -> None:
     import_functions()
     places = tenants.places(_settings.databases())
-    likely = [place for place in places if call_id.endswith(calls.place_mark(*place))]
-    for alias, schema in likely or places:
+    marked = [place for place in places if call_id.endswith(calls.place_mark(*place))]
+    # A call in a shared table bears its tenant's mark, which may be another place's by chance.
+    shared = [(alias, schema) for alias, schema in places if tenants.is_shared(schema)]
+    for alias, schema in dict.fromkeys(marked + shared) if marked else places:
         with tenants.in_place(alias, schema):
             for call in QueuedCall.objects.using(alias).due().filter(pk=call_id):
                 run(call)
+                return
 
 
 def _relay(call: QueuedCall) -> bool:
@@ -127,7 +143,8 @@ def _row(call: QueuedCall) -> Any:
 
 def _function_of(call: QueuedCall) -> Function | None:
     if call.module not in functions.registry.get(call.name, ()):
-        with suppress(Exception):  # It may have moved. If it is broken, the call is tried again.
+        # It may have moved. If it is broken, the call is tried again.
+        with suppress(Exception, SystemExit):
             import_module(call.module)
     found = functions.registry.get(call.name, {})
     return found.get(call.module) or next(iter(found.values()), None)
@@ -144,8 +161,9 @@ def _take(call: QueuedCall, function: Function | None) -> bool:
     as_read = _row(call).due().filter(attempts=call.attempts)
     failing = {"failing_since": Coalesce("failing_since", UtcNow())}
     if retention := function and function.rules.retention:
-        unresolved = Record.objects.filter(digest=call.digest, state__in=UNRESOLVED)
-        too_old = as_read.filter(~Exists(unresolved), waiting_since__lte=UtcNow() - retention)
+        own = Record.objects.using(as_read.db).filter(digest=call.digest)
+        remembered = own.exclude(expires_at__lte=UtcNow() + _EXPIRY_MARGIN)
+        too_old = as_read.filter(~Exists(remembered), waiting_since__lte=UtcNow() - retention)
         why = "it waited for longer than its retention, so an earlier run may be forgotten"
         if too_old.update(**calls.due(None), **failing, failure=why):
             _log(call, f"given up: {why}", logging.ERROR)
@@ -203,10 +221,10 @@ def _record_failure(
         failure = "mark_no_effect()"
     if final:
         row.update(**calls.due(None), failure=failure)
-    elif attempt.blocked_by:
+    elif blocked_by := attempt.blocked_by or _left_indeterminate(attempt):
         # Reconciling wakes it. It is still tried, in case that happened a moment ago.
         waiting = {**calls.afresh(), **calls.due(UtcNow() + calls.pause_after(call.attempts))}
-        row.update(**waiting | {"failure": failure, "waits_for": attempt.blocked_by})
+        row.update(**waiting | {"failure": failure, "waits_for": blocked_by})
     elif not row.exclude(due_at=None).update(**_due_again(call, function), failure=failure):
         row.update(failure=failure)
     is_given_up = row.given_up().exists()
@@ -214,6 +232,14 @@ def _record_failure(
     frames = "".join(traceback.format_tb(cause.__traceback__ if cause else None))
     what = f"{'given up' if is_given_up else 'failed'}: {failure}\n{frames}".rstrip()
     _log(call, what, logging.ERROR if is_given_up else logging.WARNING)
+
+
+def _left_indeterminate(attempt: Attempt) -> object:
+    """The digest to wait for. The next attempt would find it, but this one may be the last."""
+    own, records = attempt.command_id, Record.objects.using(attempt.alias).indeterminate()
+    if records.filter(Q(command_id=own) | Q(operation_id=own)).exists():
+        return attempt.digest
+    return records.filter(parent_id=own).values_list("digest", flat=True).first()
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

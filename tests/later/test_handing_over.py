@@ -1,11 +1,13 @@
 """A queue of the project's own. The real ones are in tests/workers."""
 
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from django.db import transaction
 
 from django_idempotency import presets, queues
+from django_idempotency._engine import calls
 from django_idempotency.maintenance import run_due
 from django_idempotency.models import QueuedCall
 from tests.app.models import Entry
@@ -74,3 +76,33 @@ def test_an_id_is_enough_to_find_a_shard(messages, shards):
     sharded.later(1, "other")
     queues.run(messages[0])
     assert sharded.record(1, "other").state == "completed"
+
+
+def test_a_call_is_found_even_if_its_id_looks_like_another_places(messages, shards):
+    sharded.later(1, "other")
+    misleading = messages[0][:-4] + calls.place_mark("default", "")
+    QueuedCall.objects.using("other").update(id=misleading)
+    queues.run(misleading)
+    assert sharded.record(1, "other").state == "completed"
+
+
+@pytest.mark.parametrize(("seconds", "handed"), [(0.001, 50), (0.4, 3), (5, 1)])
+def test_a_slow_queue_is_left_to_the_worker(settings, monkeypatch, seconds, handed):
+    sent = []
+    settings.IDEMPOTENCY_QUEUE = lambda call_id: sent.append(call_id)
+    monkeypatch.setattr(calls, "time", SimpleNamespace(monotonic=lambda: len(sent) * seconds))
+    with transaction.atomic():
+        for key in range(50):
+            receipt.later(key)
+    assert len(sent) == handed
+    run_after(seconds=6)
+    assert len(set(sent)) == 50
+
+
+def test_a_queue_in_a_database_cannot_roll_back_the_callers_writes(settings, shards, caplog):
+    settings.IDEMPOTENCY_QUEUE = lambda call_id: Entry.objects.create(owner=None)
+    with transaction.atomic(), transaction.atomic("other"):
+        write()
+        sharded.later(1, "other")
+    assert "IntegrityError" in caplog.text
+    assert Entry.objects.count() == 1

@@ -5,9 +5,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
-from django.db import Error, close_old_connections, connections
+from django.db import close_old_connections, connections
 
-from ... import _settings
 from ..._engine import worker
 from ..._text import dotted_name
 
@@ -30,21 +29,22 @@ class Command(BaseCommand):
                 return
             worker.import_functions()
             while not self._is_stopping:
-                if not sum(map(self._serve, _settings.databases())):
-                    close_old_connections()
+                if not self._serve_round():
                     time.sleep(_IDLE_SECONDS)
 
     def _stop(self, number: int, frame: object) -> None:
         """The call in hand is finished first."""
         self._is_stopping = True
 
-    def _serve(self, alias: str) -> int:
-        try:
-            return worker.serve_round(alias, set(), lambda: self._is_stopping)
-        except Error as error:  # It may be restarting, and the other databases must not wait.
-            self.stderr.write(f"The database {alias!r} raised {dotted_name(error)}. Trying again.")
-            connections[alias].close()
-            return 0
+    def _serve_round(self) -> bool:
+        close_old_connections()
+        shift = worker.Shift(lambda: self._is_stopping)
+        was_busy = shift.serve_round()
+        for (alias, schema), error in shift.outages.items():
+            place = f"{alias}.{schema}" if schema else alias
+            self.stderr.write(f"The database {place!r} raised {dotted_name(error)}. Trying again.")
+            connections[alias].close()  # After a failover it may still work, but only to read.
+        return was_busy
 
 
 def _is_main_thread() -> bool:

@@ -1,0 +1,103 @@
+"""Ways in which a call could run the wrong code, be given up wrongly, or hold up others."""
+
+from datetime import timedelta
+
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
+from django.db import connections
+
+from django_idempotency import current, once, reconciliation
+from django_idempotency._engine.functions import registry
+from django_idempotency.maintenance import run_due
+from django_idempotency.models import QueuedCall, Reservation
+from django_idempotency.testing import advance
+from tests.support.concurrency import PATIENCE, start_process
+
+from .functions import (
+    brief_receipt,
+    inner,
+    raising,
+    receipt,
+    reservation,
+    resumable,
+    run_after,
+    two,
+    write,
+)
+from .test_running import assert_finished
+
+
+@once("copied", key=str, mode="receipt")
+def refund(order_id):
+    return "refunded"
+
+
+@once("copied", key=str, mode="receipt")
+def charge(order_id):
+    return "charged"
+
+
+def test_a_function_whose_name_another_has_taken_is_refused():
+    with pytest.raises(ImproperlyConfigured, match="charge has the same name"):
+        refund.later(1)
+
+
+def test_a_function_of_a_script_is_refused(monkeypatch):
+    monkeypatch.setitem(registry, "script", {})
+    exec("def pay(key): pass", script := {"__name__": "__main__"})
+    with pytest.raises(ImproperlyConfigured, match="could not import it"):
+        once("script", key=str, mode="receipt")(script["pay"]).later(1)
+
+
+def test_a_module_that_exits_when_it_is_imported_holds_up_no_other_call(monkeypatch, tmp_path):
+    (tmp_path / "exits.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    receipt.later(1)
+    QueuedCall.objects.update(name="gone", module="exits")
+    two.later(1)
+    assert run_due() == 2
+    assert (QueuedCall.objects.get().attempts, two.record(1).state) == (1, "completed")
+
+
+@pytest.mark.parametrize("where", ["itself", "a step", "an inner call"])
+def test_a_last_attempt_that_ends_indeterminate_waits_for_a_person(body, where):
+    def act(fails):
+        work = raising(TimeoutError()) if fails else write
+        if where == "a step":
+            return current().step("pay", work, mode="reservation")
+        return work() if where == "itself" else inner(1, fails)
+
+    body.act = lambda: current().mark_no_effect()
+    (reservation if where == "itself" else resumable).later(1)
+    run_due()
+    body.act = lambda: act(fails=True)
+    run_after(days=4)
+    assert not QueuedCall.objects.given_up()
+    body.act = lambda: act(fails=False)
+    reconciliation.release(Reservation.objects.indeterminate().get(), note="Checked")
+    run_due()
+    assert_finished()
+
+
+@pytest.mark.parametrize(("remembered_for", "given_up"), [(3600, 0), (10, 1)])
+def test_an_old_call_is_done_if_its_record_is_sure_to_answer(body, remembered_for, given_up):
+    brief_receipt.later(1)
+    advance(timedelta(hours=2))
+    brief_receipt(1)
+    run_after(hours=2, seconds=-remembered_for)
+    assert len(body.runs) == 1
+    assert QueuedCall.objects.count() == QueuedCall.objects.given_up().count() == given_up
+
+
+def test_a_busy_worker_does_not_keep_a_connection_past_its_age(body):
+    def act():
+        other = connections["other"]
+        if len(body.runs) == 1:
+            return other.ensure_connection() or receipt.later(2)
+        raise SystemExit(int(other.connection is not None))
+
+    body.act = act
+    receipt.later(1)
+    (process := start_process(lambda: call_command("idempotency_worker"))).join(PATIENCE)
+    assert process.exitcode == 0
