@@ -70,6 +70,7 @@ class Server:
     user = "nobody" if _IS_ROOT else None
     environment = None
     cwd = None
+    process_group = None
 
     def __init__(self):
         self.port = free_port()
@@ -102,6 +103,7 @@ class Server:
                 user=self.user,
                 cwd=self.cwd or self.folder,
                 env=self.environment,
+                process_group=self.process_group,
                 stdout=log,
                 stderr=log,
             )
@@ -112,6 +114,23 @@ class Server:
         if self.process and self.process.poll() is None:
             self.process.send_signal(self.stop_signal)
             self.process.wait(60)
+
+    @contextmanager
+    def stopped(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextmanager
+    def frozen(self):
+        """Its port still takes connections, and nothing answers them."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="idempotency-server-"))
