@@ -27,5 +27,8 @@ class IdempotencyConfig(AppConfig):
         install_router()
         setting_changed.connect(install_router)
         request_started.connect(begin_watching)
-        if getattr(settings, "IDEMPOTENCY_QUEUE", None) == dotted_name(queues.celery):
+        if getattr(settings, "IDEMPOTENCY_QUEUE", None) in (
+            queues.celery,
+            dotted_name(queues.celery),
+        ):
             queues._celery_task()  # Celery's worker must know it before the first message.

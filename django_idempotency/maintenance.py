@@ -139,14 +139,13 @@ def _backlog(aliases: Sequence[str], *, every_schema: bool = False) -> _Backlog:
     total = _Backlog()
     for alias, schema in tenants.places(aliases) if every_schema else [(a, "") for a in aliases]:
         with tenants.in_place(alias, schema):
-            _count(total, alias)
+            _count(total, alias, Q() if every_schema else seen_from_here(alias))
     return total
 
 
-def _count(total: _Backlog, alias: str) -> None:
+def _count(total: _Backlog, alias: str, seen: Q) -> None:
     records, entries, calls = (
-        model.objects.using(alias).filter(seen_from_here(alias))
-        for model in (Record, Reconciliation, QueuedCall)
+        model.objects.using(alias).filter(seen) for model in (Record, Reconciliation, QueuedCall)
     )
     # A committed receipt is never unresolved, so the index on the state is all these need.
     unresolved = records.filter(state__in=UNRESOLVED)
