@@ -194,10 +194,15 @@ def test_a_form_that_stays_on_its_page(tab, network, mount, sender):
     after_a_double_clicks_time(tab)
     send(2, "saved.innerText == '1;2;2;'")
 
+    after_a_double_clicks_time(tab)
+    copy = "document.forms[0].replaceWith(document.forms[0].cloneNode(true))"
+    tab.evaluate(f"void ({copy}, htmx.process(document.body))")  # As its own history does.
+    send(2, "saved.innerText == '1;2;2;2;'")
+
     # The second click of this double click comes after the answer.
     again = f"addEventListener('htmx:afterOnLoad', () => {SEND}, {{once: true}})"
     tab.evaluate(f"void (Date.now = (now => () => now)(Date.now()), {again})")
-    send(3, "saved.innerText == '1;2;2;3;3;'")
+    send(3, "saved.innerText == '1;2;2;2;3;3;'")
 
     network.lose_next = "POST"
     send(4, "true")

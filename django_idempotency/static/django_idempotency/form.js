@@ -17,14 +17,20 @@
   };
 
   // A redirect may have come, but a visitor who reloads the form never saw where it led.
-  if (arrival.type === "reload" && sessionStorage[LEAVING]) awaitAnswer(sessionStorage[LEAVING]);
+  const isReload = arrival.type === "reload" && document.readyState === "loading";
+  if (isReload && sessionStorage[LEAVING]) awaitAnswer(sessionStorage[LEAVING]);
   delete sessionStorage[LEAVING];
 
-  let isRestored = arrival.type === "back_forward";
-  let sentSince = new Set();
+  // The key fields that Back has restored, and those that this page has sent.
+  let restored = new WeakSet();
+  const sent = new WeakSet();
+  let shownAt = Date.now();
+  const markRestored = () => (restored = new WeakSet(document.getElementsByName(FIELD)));
+  if (arrival.type === "back_forward") addEventListener("DOMContentLoaded", markRestored);
   addEventListener("pageshow", (event) => {
     if (!event.persisted) return;
-    [isRestored, sentSince] = [true, new Set()];
+    markRestored();
+    shownAt = Date.now();
     delete sessionStorage[LEAVING];
   });
 
@@ -55,9 +61,10 @@
     const sends = JSON.parse(sessionStorage[SENDS] ?? "[]"); // Newest first.
     const here = sends.filter((send) => send.place === place);
     const same = here.find((send) => send.answers === answers);
-    const isFromHistory = isRestored && !sentSince.has(place);
+    // htmx and Turbo go Back by putting in a copy of the form, with its used key.
+    const isFromHistory = restored.has(field) || (field.value === same?.key && !sent.has(field));
     // A quick answer can come between two clicks, and may redirect to this same form.
-    const isDoubleClick = Date.now() - same?.at < DOUBLE_CLICK_MS && (sentSince.has(place) || arrival.redirectCount);
+    const isDoubleClick = Date.now() - same?.at < DOUBLE_CLICK_MS && (same.at >= shownAt || arrival.redirectCount);
     if (here[0] && isUnanswered(here[0].key)) field.value = here[0].key;
     else if (same && (isFromHistory || isDoubleClick)) field.value = same.key;
     else if (sends.some((send) => send.key === field.value)) field.value = freshKey(field.value);
@@ -65,7 +72,8 @@
     const key = field.value;
     awaitAnswer(key);
     if (!isUnanswered(key)) return; // With no cookie, nothing would say when the key may change.
-    sentSince.add(place);
+    restored.delete(field);
+    sent.add(field);
     sessionStorage[SENDS] = JSON.stringify([{ place, answers, key, at: Date.now() }, ...sends.slice(0, 99)]);
   }
 
