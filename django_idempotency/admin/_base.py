@@ -199,7 +199,7 @@ class ConsoleAdmin(admin.ModelAdmin):
         may_see = self.may(request, "view_reconciliation")
         return [(entry, self.link_to(request, entry)) for entry in entries] if may_see else []
 
-    def unchanged(self, request: HttpRequest, object_id: str, reason: str) -> HttpResponse:
+    def unchanged(self, request: HttpRequest, object_id: str, reason: object) -> HttpResponse:
         messages.warning(request, _("Nothing was changed: %(reason)s") % {"reason": reason})
         return self.back_to(request, object_id)
 

@@ -9,13 +9,14 @@ from model_bakery import baker
 from playwright.sync_api import expect, sync_playwright
 
 from django_idempotency import reconciliation
-from django_idempotency.models import Reconciliation, Reservation
+from django_idempotency.models import QueuedCall, Reconciliation, Reservation
 from example_project.ledger import provider
 from example_project.ledger.models import Account
+from tests.console.test_calls import give_up, page_of
 from tests.support.api import KEY, OTHER_KEY, refusal, replayed
 from tests.support.checkout import fail, resumable
 from tests.support.concurrency import PATIENCE, in_thread
-from tests.support.console import AUDIT, RECEIPTS, RELEASE, RESERVATIONS, url
+from tests.support.console import AUDIT, CALLS, RECEIPTS, RELEASE, RESERVATIONS, url
 from tests.support.live import live_server
 
 pytestmark = pytest.mark.slow
@@ -180,6 +181,30 @@ def test_a_step_is_settled_from_its_operations_page(browse):
     assert attempt() == [7, "msg_9"]
 
 
+def test_given_up_calls_are_retried_in_bulk_and_discarded_singly(browse):
+    give_up("a", "b", "c")
+
+    def steps(page):
+        page.get_by_role("link", name="Calls given up 3").click()
+        page.get_by_label("Select a", exact=True).check()
+        page.get_by_label("Select b", exact=True).check()
+        page.select_option("select[name=action]", label="Try again")
+        page.click("button[name=index]")
+        page.get_by_label("Note").fill("The provider is back.")
+        page.get_by_role("button", name="Try again").click()
+        expect(page.get_by_text("2 calls are due now.")).to_be_visible()
+
+        page.locator("#result_list tbody a").click()
+        page.get_by_role("link", name="Discard").click()
+        page.get_by_label("Note").fill("The order was cancelled.")
+        page.get_by_role("button", name="Discard").click()
+        expect(page.get_by_text("1 call was discarded.")).to_be_visible()
+
+    browse(steps, viewport=PHONE)
+    assert sorted(call.key for call in QueuedCall.objects.due()) == ["a", "b"]
+    assert QueuedCall.objects.count() == 2
+
+
 @pytest.mark.any_database
 @pytest.mark.parametrize("language", ["en", "pt-BR"])
 def test_no_page_is_wider_than_the_screen(browse, one_of_each, make_stuck, language):
@@ -187,7 +212,9 @@ def test_no_page_is_wider_than_the_screen(browse, one_of_each, make_stuck, langu
     note = "n" * 200
     reconciliation.complete(done, status=201, body=[note], note=note, by="o" * 40 + "@example.com")
     stuck, entry = one_of_each["indeterminate"], Reconciliation.objects.get()
+    give_up("C" * 255)
     addresses = [
+        *(CALLS, page_of("C" * 255)),
         *("/admin/", f"{RESERVATIONS}?state=all", RECEIPTS, AUDIT, f"{AUDIT}{entry.pk}/change/"),
         *(
             url(done),

@@ -4,12 +4,15 @@ import json
 import re
 from datetime import timedelta
 from io import StringIO
+from secrets import token_urlsafe
 
 import pytest
 from django.core.management import call_command
 from django.db import connections
+from django.test.utils import CaptureQueriesContext
 
 from django_idempotency import exceptions, reconciliation
+from django_idempotency.admin import _lists
 from django_idempotency.maintenance import run_due
 from django_idempotency.models import QueuedCall, Reconciliation, Record
 from tests.later import functions
@@ -39,6 +42,7 @@ def fresh_body():
 
 
 def give_up(*keys, function=receipt):
+    body.reset()
     body.act = raising(exceptions.GiveUp())
     for key in keys:
         function.later(key, card="argument-secret")
@@ -102,6 +106,14 @@ def test_arguments_and_decisions_need_their_permissions(operator):
         for address in (RETRY, DISCARD):
             assert browser.post(address, {"id": ticks(operator), "note": "x"}).status_code == 403
     assert QueuedCall.objects.given_up().count() == 1
+
+
+def test_encrypted_arguments_are_shown_while_their_key_is_listed(operator, settings):
+    settings.IDEMPOTENCY_ENCRYPTION_KEYS = [token_urlsafe(32)]
+    give_up("a")
+    assert "argument-secret" in text(operator.get(page_of("a")))
+    settings.IDEMPOTENCY_ENCRYPTION_KEYS = [token_urlsafe(32)]
+    assert "is not in IDEMPOTENCY_ENCRYPTION_KEYS" in text(operator.get(page_of("a")))
 
 
 def test_calls_are_retried_in_bulk(each_call, operator):
@@ -186,3 +198,33 @@ def test_a_tenants_operator_sees_no_other_tenants_rows(
 
     monkeypatch.setattr(connections["default"], "schema_name", "public")
     assert (listed(operator), listed(operator, CALLS)) == (["own", "other"], ["call"])
+
+
+def rows_read(plan):
+    own = plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)
+    return max([own * plan["Actual Loops"], *map(rows_read, plan.get("Plans", ()))])
+
+
+@pytest.mark.slow
+def test_no_list_reads_more_calls_than_it_may_show(postgresql, operator, monkeypatch):
+    monkeypatch.setattr(_lists, "STRETCH", 1000)
+    monkeypatch.setattr(_lists, "MAX_LISTED", 25)  # As 1,000 are to over a million.
+    with connections["default"].cursor() as cursor:
+        cursor.execute("""
+            INSERT INTO django_idempotency_queuedcall (
+                id, name, key, digest, module, schema_name, arguments, created_at, waiting_since,
+                due_at, attempts, failure, failing_since, handovers
+            )
+            SELECT lpad(to_hex(n), 32, '0')::uuid, 'pay', n, gen_random_uuid(), '', '', '', now(),
+                now(), CASE WHEN n % 4 > 0 THEN now() + (n - 20000) * interval '1 s' END, 2, '',
+                CASE WHEN n % 4 < 2 THEN now() END, 0
+            FROM generate_series(1, 40000) n;
+            ANALYZE django_idempotency_queuedcall
+        """)
+        states = [{"state": each} for each in ("all", "given_up", "failing", "due", "waiting")]
+        for query in (*states, {"q": "7"}, {"q": "pay"}):
+            with CaptureQueriesContext(connections["default"]) as queries:
+                assert listed(operator, CALLS, **query)
+            for sql in [each["sql"] for each in queries if "_queuedcall" in each["sql"]]:
+                cursor.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}")
+                assert rows_read(cursor.fetchone()[0][0]["Plan"]) < 5000, sql
