@@ -7,8 +7,10 @@ For the same reason, the text that these functions give may never change.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
@@ -32,6 +34,7 @@ __all__ = ["combine", "per_credential", "per_endpoint", "per_header", "per_user"
 _ALLOW_ANY = "rest_framework.permissions.AllowAny"
 # Their tokens are logins: a user gets a new one, and is still the caller who sent the key.
 _LOGIN_TOKENS = {"rest_framework.authtoken.models", "knox.models"}
+_CREDENTIAL_HEADER = re.compile(r"authorization|[\w-]*(api-?key|(api|auth|access)-token)", re.I)
 _Scope = Callable[[Any], str]
 _NO_READING = Reading()
 
@@ -41,7 +44,7 @@ def per_credential(request: Request) -> str:
     credential: Any = getattr(request, "auth", None)
     if not isinstance(credential, Model) or reading.get(_NO_READING).auth_names_caller:
         return per_user(request)
-    user, modules = _user(request), {base.__module__ for base in type(credential).__mro__}
+    user, modules = _user(request), _modules(credential.__class__)
     if user and modules & _LOGIN_TOKENS and not reading.get(Reading()).is_before("2.0"):
         return user
     # An OAuth access token is replaced at each refresh; its application and user stay.
@@ -54,6 +57,11 @@ def per_credential(request: Request) -> str:
             )
         return f"oauth:{application or ''}:{user}"
     return f"credential:{_row(credential)}:{user}"
+
+
+@cache
+def _modules(cls: type) -> set[str]:
+    return {base.__module__ for base in cls.__mro__}
 
 
 def per_user(request: Request) -> str:
@@ -181,11 +189,12 @@ def _anonymous(request: Any) -> str:
             "their idempotency keys cannot be told apart. Use scopes.per_header(...) with the "
             "header that identifies them, or scopes.shared(...) if they are all one caller."
         )
-    if not view and keys.header(request, "Authorization"):
-        raise ImproperlyConfigured(
-            "This request has an Authorization header but no user, so its caller is no guest. "
-            "Set request.user above @idempotent, or give the policy scope= to name the caller."
-        )
+    for name, value in () if view else request.headers.items():
+        if value and _CREDENTIAL_HEADER.fullmatch(name):
+            raise ImproperlyConfigured(
+                f"This request has the header {name} but no user, so its caller is no guest. "
+                "Set request.user above @idempotent, or give the policy scope= to name the caller."
+            )
     guest = reading.get(Reading())
     if guest.key and not keys.fits(guest.key, keys.ANY_UUID):
         template = gettext_noop(

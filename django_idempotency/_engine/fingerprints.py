@@ -20,7 +20,10 @@ from django.utils.crypto import salted_hmac
 from .canonical import MAX_DEPTH, TooDeep, canonical, sha256
 
 _SECRET_WORDS = ("pass", "senha", "pin", "cvv", "cvc", "otp", "secret")
-_SECRET_WORD = re.compile(r"(.*pass(word|wd|phrase|code)|senha|pin(code)?|cvv|cvc|t?otp|secret)s?")
+_SECRET_WORD = re.compile(
+    r".*(pass(word|wd|phrase|code)|senha|cvv|cvc).*|.*secret(s|key)?"
+    r"|(new|old|card|user|sms)?(pin|t?otp)(code|number)?s?"
+)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # In canonical text, the rest of a member's name, and one token of a value.
 _REST_OF_NAME = r'(?:[^"\\]|\\u){0,200}+":'
@@ -65,8 +68,8 @@ class Fingerprint(NamedTuple):
 
 def _less_secrets(text: str, names: Collection[str]) -> str | None:
     """None if it has none."""
-    lowered, named = text.lower(), {canonical(name) for name in names}
-    hints = [each for each in (*_SECRET_WORDS, *map(str.lower, named)) if each in lowered]
+    lowered, named = text.lower(), set(map(canonical, names))
+    hints = list(filter(lowered.__contains__, (*_SECRET_WORDS, *map(str.lower, named))))
     if not hints:
         return None
     ends = (re.escape(hint) + (":" if hint.endswith('"') else _REST_OF_NAME) for hint in hints)
