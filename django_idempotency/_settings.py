@@ -18,6 +18,7 @@ def policy() -> Any:
     return _imported("IDEMPOTENCY_POLICY", "django_idempotency.presets.RESERVATION")
 
 
+@cache
 def scope() -> Callable[[Any], str]:
     return _imported("IDEMPOTENCY_SCOPE", "django_idempotency.scopes.per_credential")
 
@@ -38,6 +39,12 @@ def default_database() -> str:
     if not router.routers:
         return DEFAULT_DB_ALIAS
     return router.db_for_write(apps.get_model("django_idempotency", "Record"))
+
+
+@cache
+def only_database() -> str | None:
+    """Where every record goes that names no database, if no router has a say."""
+    return None if router.routers else database(None)
 
 
 def databases() -> Sequence[str]:
@@ -64,10 +71,12 @@ def chosen_databases(alias: str | None) -> Sequence[str]:
     return databases() if alias is None else [alias]
 
 
+@cache
 def request_id_header() -> str:
     return _read("IDEMPOTENCY_REQUEST_ID_HEADER", "X-Request-Id")
 
 
+@cache
 def max_response_bytes() -> int:
     return _read("IDEMPOTENCY_MAX_RESPONSE_BYTES", 10 * 1024 * 1024)
 
@@ -92,5 +101,5 @@ def _imported(name: str, default: str | None) -> Any:
 
 @receiver(setting_changed)
 def _forget(**kwargs: Any) -> None:
-    _read.cache_clear()
-    _imported.cache_clear()
+    for cached in (_read, _imported, scope, only_database, request_id_header, max_response_bytes):
+        cached.cache_clear()

@@ -1,3 +1,4 @@
+from functools import lru_cache
 from typing import Any
 
 
@@ -17,6 +18,7 @@ def dotted_name(thing: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}".removeprefix("builtins.")
 
 
+@lru_cache(maxsize=64)
 def is_json(media_type: str) -> bool:
     bare = media_type.partition(";")[0].strip().lower()
     return bare == "application/json" or bare.endswith("+json")

@@ -1,7 +1,6 @@
 from django.apps import AppConfig
 from django.conf import settings
 from django.core import checks
-from django.core.signals import request_started
 from django.utils.translation import gettext_lazy as _
 
 from ._text import dotted_name
@@ -19,14 +18,14 @@ class IdempotencyConfig(AppConfig):
 
         from . import queues
         from ._http.access import install_router
-        from ._http.atomic_requests import begin_watching
+        from ._http.atomic_requests import watch_requests
         from ._views.checks import check_settings, check_views
 
         checks.register(check_settings, self.label)
         checks.register(check_views, self.label, checks.Tags.urls)
         install_router()
         setting_changed.connect(install_router)
-        request_started.connect(begin_watching)
+        watch_requests()
         if getattr(settings, "IDEMPOTENCY_QUEUE", None) in (
             queues.celery,
             dotted_name(queues.celery),

@@ -6,6 +6,7 @@ from itertools import compress
 import pytest
 from django.conf import settings as django_settings
 from django.contrib.auth.models import User
+from django.core.signals import request_started
 from django.db import connection, connections, transaction
 from django.test.utils import setup_databases, teardown_databases
 from django.urls import clear_url_caches, path
@@ -14,6 +15,7 @@ from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
 
 from django_idempotency import Policy, idempotent, signals
+from django_idempotency._http.atomic_requests import _begin_watching, watch_requests
 from django_idempotency.models import Record, Reservation
 from tests import urls
 from tests.app.models import Entry
@@ -103,8 +105,10 @@ def mode(request):
 def set_atomic_requests(monkeypatch):
     def set_for(alias="default", *, on=True):
         monkeypatch.setitem(connections.settings[alias], "ATOMIC_REQUESTS", on)
+        watch_requests()
 
-    return set_for
+    yield set_for
+    request_started.disconnect(_begin_watching)
 
 
 @pytest.fixture(params=[False, True], ids=["autocommit", "atomic_requests"])

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -200,6 +200,7 @@ class PostgresStore(Store):
             return cursor.fetchone() if fetch else cursor.rowcount == 1
 
 
+@lru_cache(maxsize=64)
 def _interval(length: timedelta | None) -> str | None:
     # In seconds, because an interval in days stretches with daylight saving time.
     return None if length is None else f"{length.total_seconds():f} seconds"

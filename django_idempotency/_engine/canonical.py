@@ -53,7 +53,8 @@ def canonical(value: Any, depth: int = 0) -> str:
         if type(value) is _Members:
             return _object(value, depth)
         if isinstance(value, _ARRAYS):
-            return "[" + ",".join([canonical(item, depth + 1) for item in value]) + "]"
+            texts = [_quoted(v) if type(v) is str else canonical(v, depth + 1) for v in value]
+            return "[" + ",".join(texts) + "]"
         if isinstance(value, MultiValueDict):
             return _object(value.lists(), depth)
         return _object([(str(name), item) for name, item in value.items()], depth)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import request_started
 from django.db import connections, transaction
 
 
@@ -65,9 +66,10 @@ def aliases_for(view: Any) -> list[str]:
 
 # What a view's checks set up for its handler, and would lose with their transaction
 
-_HINTS = (" for ", "\nfor ", "local", "lock", "set_config", "set transaction")
+_HINTS = ("for", "local", "lock", "set_config", "transaction")
 _ENDS_WITH_TRANSACTION = re.compile(
-    r"\bfor\s+(no\s+key\s+|key\s+)?(update|share)\b|\block\s+(table|in\s+share)\b|advisory_xact_lock"
+    r"\bfor\s+(no\s+key\s+|key\s+)?(update|share)\b|advisory_xact_lock"
+    r"|(^|(?<=;))\s*lock\s|\block\s+(table|in\s+share)\b"
     r"|\bset\s+(local|transaction)\b|\bset_config\s*\((?![^()]*,\s*false\s*\))"
 )
 
@@ -82,7 +84,7 @@ class _Watcher:
         is_likely = any(map(text.__contains__, _HINTS)) and "django_idempotency" not in text
         if found := is_likely and _ENDS_WITH_TRANSACTION.search(text):
             where = "inside" if args[-1]["connection"].in_atomic_block else "outside"
-            setattr(self, where, found[0].upper().rstrip("( "))
+            setattr(self, where, found[0].upper().strip("( \n"))
         return execute(sql, *args)
 
 
@@ -94,7 +96,13 @@ def _watcher(alias: str) -> _Watcher:
     return found[0]
 
 
-def begin_watching(**kwargs: Any) -> None:
+def watch_requests() -> None:
+    """At start-up. A project without ATOMIC_REQUESTS pays nothing."""
+    if aliases_for(None):
+        request_started.connect(_begin_watching)
+
+
+def _begin_watching(**kwargs: Any) -> None:
     """At each request's start, since a decorator around a view runs before any code of ours."""
     for alias in aliases_for(None):
         vars(_watcher(alias)).clear()

@@ -13,7 +13,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -97,9 +97,11 @@ class Exchange:
 
     def serve(self, call: Callable[[], Any]) -> Any:
         with self._as_current(), ExitStack() as request:
-            if self.atomic_aliases:
-                self.begin_request()
-            request.push(self.transactions)
+            try:
+                if self.atomic_aliases:
+                    self.begin_request()
+            finally:
+                request.push(self.transactions)
             try:
                 with self._entered:
                     try:
@@ -163,9 +165,14 @@ class Exchange:
             self.status = response.status_code
             if self.mode == "receipt" and not self.commits(self.status):
                 self.roll_back_receipt(self.status)
-            elif self.holds_key:
-                self.kept = self.as_result(response := self.through_middleware(response))
+            elif self.holds_key and getattr(response, "is_rendered", True):
+                self._keep(response)
+            elif self.holds_key:  # Until it is rendered, the view may still change its data.
+                response.add_post_render_callback(self._keep)
         return response
+
+    def _keep(self, response: Any) -> None:
+        self.kept = self.as_result(response, response)
 
     def needs_thread(self) -> bool:
         if self.policy and (self.holder or not self.is_left_alone()):
@@ -246,7 +253,7 @@ class Exchange:
         self.reading = reading = keys.Reading(self.auth_names_caller)
         if self.entry and self.entry.by_route:
             reading.before_use = self.require_user
-        key_from = policy.key_from and cache(self.key_from)  # It may consume the body.
+        key_from = policy.key_from and self.key_from
         digest, *former = reading.digests(
             request, policy, partial(keys.read_key, request, policy, key_from)
         )
@@ -254,7 +261,8 @@ class Exchange:
         if not (digest or former or fault):
             return False
         if digest or former:
-            attempt.alias = _settings.database(policy.using, request)
+            only = policy.using is None and _settings.only_database()
+            attempt.alias = only or _settings.database(policy.using, request)
         if fault and not self._is_stored(former):
             raise fault
         fingerprinter, custom = self.fingerprinter(), policy.fingerprint
@@ -399,7 +407,7 @@ class Exchange:
             return response
         if self.holds_key or not self.holder:
             response = self.through_middleware(response)
-        if self.mode == "receipt" and not (self.holder or self.kept):
+        if self.mode == "receipt" and not self.holder:
             self.rendered(response)  # That can run the project's code too.
         if status < 400 and not attempt.no_effect:
             for alias, savepoint in self._savepoints.items():
@@ -424,13 +432,14 @@ class Exchange:
         return response
 
     def _store(self, response: Any, failure: str = "") -> None:
-        self.attempt.result = self.kept or self.as_result(response)
+        stored = self.rendered(response)  # That may set `kept`.
+        self.attempt.result = self.kept or self.as_result(response, stored)
         if self.attempt.may_resume:
             self.attempt.failure = failure
         self._leave()
 
-    def as_result(self, response: Any) -> Result:
-        policy, command_id, stored = self.policy, self.attempt.command_id, self.rendered(response)
+    def as_result(self, response: Any, stored: Any) -> Result:
+        policy, command_id = self.policy, self.attempt.command_id
         if self.mode == "receipt":
             responses.add_command_id(stored, command_id, in_body=policy.dialect.meta_command_id)
             response[responses.COMMAND_ID_HEADER] = command_id

@@ -116,15 +116,18 @@ class Reading:
         The first is empty if there is no key, or if `refusal` says why it cannot be used.
         """
         found: list[str] = []
-        key, token = None, reading.set(self)
+        key, is_settled, token = None, False, reading.set(self)
         try:
             for self.release in _RELEASES:
-                self.key, digest = None, ""
+                digest = ""
                 try:
-                    if (sent := read_key()) is not None:
-                        self.key = sent
+                    if not is_settled:
+                        self.key = None
+                        self.key = read_key()
+                        is_settled = not self.changed_in  # Also, `key_from` may consume the body.
+                    if self.key is not None:
                         self.before_use()
-                        digest = _ids.digest(self._scope(request, policy), sent)
+                        digest = _ids.digest(self._scope(request, policy), self.key)
                 except KeyInvalid as refusal:
                     self.before_use()
                     self.refusal = self.refusal if found else refusal

@@ -42,7 +42,7 @@ class Replay(FinalResponse):
 
 
 def template_middleware() -> list[Any]:
-    """The project's `process_template_response` methods, in the order in which Django calls them."""
+    """The project's `process_template_response` methods, in Django's order."""
     return _template_hooks(*settings.MIDDLEWARE)
 
 

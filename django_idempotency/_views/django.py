@@ -68,9 +68,8 @@ class Protection:
         call = partial(super().dispatch, request, *args, **kwargs)  # type: ignore[misc]
         if self._idempotency_is_async:
             return Exchange(self, request, None, table.callback).aserve(call)
-        return DjangoExchange(self, request, table.served(request.method), table.callback).serve(
-            call
-        )
+        entry = table.served.get(request.method)
+        return DjangoExchange(self, request, entry, table.callback).serve(call)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.islower() and self._idempotency_table.policy(name.upper()):

@@ -31,7 +31,7 @@ class Protection:
 
     def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         table = self._idempotency_table
-        entry = table.served(request.method)
+        entry = table.served.get(request.method)
         self._idempotency = exchange = DrfExchange(self, request, entry, table.callback)
         call = partial(super().dispatch, request, *args, **kwargs)  # type: ignore[misc]
         return exchange.aserve(call) if self._idempotency_is_async else exchange.serve(call)

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from types import FunctionType
 from typing import Any
 
@@ -80,10 +80,10 @@ class Table:
         entry = self.entries.get(method)
         return (entry.policy or entry.projects_policy()) if entry else None
 
-    def served(self, method: str) -> Entry | None:
-        """The entry, if it is the class's `dispatch` that applies it."""
-        entry = self.entries.get(method)
-        return None if entry is None or entry.is_lone else entry
+    @cached_property
+    def served(self) -> dict[str, Entry]:
+        """The entries that the class's `dispatch` applies."""
+        return {method: entry for method, entry in self.entries.items() if not entry.is_lone}
 
     def handler_names(self, method: str) -> tuple[str, ...]:
         """The methods of the class that a request passes through, outermost first."""

@@ -142,14 +142,15 @@ def test_an_expired_record_under_the_joined_text_does_not_stand(serve, alice):
     assert [replayed(alice.post(key=key)) for key in ("k,k", "k")] == [False, True]
 
 
-def test_only_a_repeated_header_costs_a_query_and_none_on_postgresql(serve, alice):
+def test_only_a_repeated_header_costs_queries_and_none_on_postgresql(serve, alice):
     def queries(key):
         with CaptureQueriesContext(connection) as captured:
             assert alice.post(key=key).status_code == 201
         return len(captured)
 
     serve(scope=scopes.per_user)
-    assert queries("a") == queries("b,c") == queries("d,d") - (connection.vendor != "postgresql")
+    look_ups = 0 if connection.vendor == "postgresql" else 2
+    assert queries("a") == queries("b,c") == queries("d,d") - look_ups
 
 
 def test_a_look_up_that_loses_its_connection_invites_a_retry(mode, serve, alice):

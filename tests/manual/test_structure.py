@@ -7,6 +7,7 @@ from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
+from django.db import connections
 
 from django_idempotency import presets
 from tests.support.api import OTHER_KEY, create
@@ -105,7 +106,10 @@ def test_no_module_imports_itself_through_others():
     assert order.index(PACKAGE / "models.py") < order.index(PACKAGE / "_engine/store.py")
 
 
-def test_a_first_request_stays_on_a_short_path(postgresql, serve, alice):
+def test_a_first_request_stays_on_a_short_path(postgresql, serve, alice, monkeypatch):
+    # Other tests leave theirs.
+    monkeypatch.setattr(connections["default"], "execute_wrappers", [])
+
     def is_ours(frame):
         return frame.f_code.co_filename.startswith(str(PACKAGE))
 
