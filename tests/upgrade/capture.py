@@ -46,7 +46,8 @@ def since_1_0():
         *each("reservation", "completed indeterminate", "repeated_key"),
         *each("ietf", requests="quoted_key"),
         *each("mucanda", requests="repeated_scope"),
-        *each("stripe", requests="stripe_account"),
+        *each("stripe", "completed indeterminate", "stripe_account"),
+        *each("reservation per-user", "indeterminate released", "secret"),
     ]
 
 

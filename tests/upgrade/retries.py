@@ -45,8 +45,9 @@ def assert_runs_anew(case):
     retry = send(case)
     steps = list(STEPS) if "resumable" in case.target else []
     assert (retry.outcome, retry.steps_run) == ("ran", steps), case
-    # A token's caller has another digest since 2.0, and a new record's keys follow from that.
-    if case.target.startswith(("once", "per-user", "mucanda")):
+    # Where a digest has changed, nothing of the old one is left after an expiry or a rollback.
+    is_traceable = case.state != "expired" and case.target != "receipt"
+    if is_traceable or case.target.startswith(("once", "mucanda")):
         assert retry.downstream_key == case.downstream_key, case
     assert_replays(case, retry.answer)
 
