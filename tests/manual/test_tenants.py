@@ -22,7 +22,7 @@ def empty_database(postgresql):
         cursor.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
-@pytest.mark.parametrize("key_table_in", ["TENANT_APPS", "SHARED_APPS"])
+@pytest.mark.parametrize("key_table_in", ["TENANT_APPS", "SHARED_APPS", "SHARED_APPS TENANT_APPS"])
 def test_two_tenants_send_one_key_at_once(empty_database, key_table_in):
     command = [sys.executable, "-m", "tests.tenants", empty_database, key_table_in]
     report = json.loads(subprocess.check_output(command, cwd=ROOT, timeout=120))
@@ -40,3 +40,19 @@ def test_two_tenants_send_one_key_at_once(empty_database, key_table_in):
         ]
         assert a["downstream"] != b["downstream"]
         assert retries == [{**a, "replay": True}, {**b, "replay": True}]
+
+    is_one_table = key_table_in == "SHARED_APPS"
+    a, b = report["one key"]
+    assert (a["status"], b["status"], b["replay"]) == (201, 409 if is_one_table else 201, False)
+    for a, b, again in report["functions"]:
+        assert (a[0], again) == ("a", a)
+        if is_one_table:
+            assert ("tenant in the key" in b[0], b[1]) == (True, None)
+        else:
+            assert (b[0], b[1] == a[1]) == ("b", False)
+    assert report["erasure"] == [410, 201]
+
+    schemas = {"SHARED_APPS": ["public"], "TENANT_APPS": ["a", "b"]}
+    indexes = report["indexes"]
+    assert set(indexes) == {name for apps in key_table_in.split() for name in schemas[apps]}
+    assert len(set(map(tuple, indexes.values()))) == 1

@@ -12,7 +12,7 @@ import django
 from django.conf import settings
 from django.core import checks
 from django.core.management import call_command
-from django.db import connection
+from django.db import connection, transaction
 from django.test import Client, override_settings
 from django.urls import path
 
@@ -26,7 +26,8 @@ def configure(database, key_table_in):
         "SHARED_APPS": ["django_tenants", "tests.tenants", "django.contrib.contenttypes"],
         "TENANT_APPS": ["django.contrib.auth", "django.contrib.contenttypes", "tests.app"],
     }
-    apps[key_table_in].append("django_idempotency")
+    for name in key_table_in.split():
+        apps[name].append("django_idempotency")
     engine = {"ENGINE": "django_tenants.postgresql_backend", "NAME": database}
     settings.configure(
         **apps,
@@ -57,7 +58,8 @@ def create_tenants():
     call_command("migrate_schemas", shared=True, verbosity=0)
     for name in "ab":
         tenant = Tenant(schema_name=name)
-        tenant.save(verbosity=0)
+        with transaction.atomic():  # As the admin does.
+            tenant.save(verbosity=0)
         Domain.objects.create(tenant=tenant, domain=f"{name}.example")
         with tenant_context(tenant), connection.schema_editor() as editor:
             editor.create_model(Entry)
@@ -75,7 +77,7 @@ def post(tenant, mode, key):
     }
 
 
-def route(mode, meanwhile):
+def route(name, mode, meanwhile):
     from rest_framework.decorators import api_view
     from rest_framework.response import Response
 
@@ -96,7 +98,7 @@ def route(mode, meanwhile):
             status=201,
         )
 
-    urlpatterns.append(path(f"{mode}/", view))
+    urlpatterns.append(path(f"{name}/", view))
 
 
 def overlap(mode, key, answers):
@@ -104,6 +106,49 @@ def overlap(mode, key, answers):
     answers.clear()
     first = post("a", mode, key)
     return [first, *answers, post("a", mode, key), post("b", mode, key)]
+
+
+def one_invoice_each():
+    """Both tenants call a function for their invoice 1, in each mode."""
+    from django_tenants.utils import schema_context
+
+    from django_idempotency import current, exceptions, once
+
+    def call(function, tenant):
+        with schema_context(tenant):
+            try:
+                return function(1)
+            except exceptions.Conflict as conflict:
+                return [str(conflict), function.record(1)]
+
+    def pay(invoice):
+        return [connection.schema_name, current().downstream_key("charge")]
+
+    modes = ("receipt", "reservation", "resumable")
+    functions = [once(mode, key=str, mode=mode)(pay) for mode in modes]
+    return [[call(function, tenant) for tenant in "aba"] for function in functions]
+
+
+def erase_alice_of_a():
+    """What each tenant's Alice then gets for her key."""
+    from django_tenants.utils import schema_context
+
+    from django_idempotency import reconciliation
+
+    for tenant in "ab":
+        post(tenant, "plain", f"of {tenant}")
+    with schema_context("a"):
+        reconciliation.erase_user(1, note="Asked.")
+    return [post(tenant, "plain", f"of {tenant}")["status"] for tenant in "ab"]
+
+
+def indexes_by_schema():
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT schemaname, array_agg(indexname::text ORDER BY indexname) FROM pg_indexes "
+            "WHERE tablename = 'django_idempotency_record' GROUP BY 1"
+        )
+        return dict(cursor.fetchall())
 
 
 def main():
@@ -118,7 +163,8 @@ def main():
                 with ThreadPoolExecutor() as pool:
                     answers.append(pool.submit(post, "b", mode, request.idempotency.key).result())
 
-        route(mode, send_as_b)
+        route(mode, mode, send_as_b)
+    route("plain", "reservation", bool)
 
     names = {"__name__": "manual"}
     exec(next(code for code in examples("docs/scopes.md") if "schema_name" in code), names)
@@ -136,6 +182,9 @@ def main():
                     for mode in ("receipt", "reservation")
                 },
             }
+    report["one key"] = [post(tenant, "plain", "k") for tenant in "ab"]
+    report["functions"], report["erasure"] = one_invoice_each(), erase_alice_of_a()
+    report["indexes"] = indexes_by_schema()
     print(json.dumps(report))
 
 
