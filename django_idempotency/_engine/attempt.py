@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -133,6 +133,8 @@ class Attempt:
     # What the mode offers while the handler runs.
     save_notes: Callable[[], None] | None = None
     steps: Any = None
+    # And afterwards, for a commit hook that is the first to take a downstream key.
+    keep_longer: Callable[[], None] | None = None
 
     # How it ended.
     refusal: Refused | None = None
@@ -213,6 +215,22 @@ running: ContextVar[IdempotencyContext] = ContextVar("idempotency")
 running_step: ContextVar[Attempt] = ContextVar("step")
 
 
+def call_with(variable: ContextVar[Any], value: object, call: Callable[[], _Result]) -> _Result:
+    """Only `call` sees the value.
+
+    A plain `set` would not do: when an await of `sync_to_async` times out, asgiref may copy the
+    context of the thread, which is still running, to the code that gave up on it.
+    """
+    context = copy_context()
+    context.run(variable.set, value)
+    try:
+        return context.run(call)
+    finally:
+        for each, left in context.items():
+            if each is not variable:
+                each.set(left)  # Such as the language that it activated.
+
+
 def current() -> IdempotencyContext:
     """The context of the innermost running operation."""
     if (context := running.get(None)) is None:
@@ -263,6 +281,9 @@ class IdempotencyContext:
         if (name := attempt.innermost.step_name if name is None else name) is None:
             raise TypeError('Outside a step, downstream_key() needs a name, such as "charge".')
         attempt.took_downstream_key = True
+        if keep_longer := attempt.keep_longer:
+            keep_longer()
+            attempt.keep_longer = None
         digest = attempt.former_digest or attempt.digest or attempt.command_id
         schema = "" if attempt.former_digest else attempt.schema_name
         return _ids.downstream_key(digest, attempt.fingerprint.public, name, schema)

@@ -16,7 +16,15 @@ from .. import _ids, _settings, signals
 from .._text import storable
 from ..exceptions import Indeterminate, Refused
 from . import values
-from .attempt import Attempt, Completed, IdempotencyContext, calling_attempt, parent_of, running
+from .attempt import (
+    Attempt,
+    Completed,
+    IdempotencyContext,
+    call_with,
+    calling_attempt,
+    parent_of,
+    running,
+)
 from .fingerprints import of_arguments
 from .rules import DURATION, NAME, REQUIREMENTS, ModeName, Rules, validate
 from .transactions import aliases_in_transaction
@@ -165,6 +173,10 @@ class Function:
 
 
 def run(attempt: Attempt, function: Callable[[], Any]) -> Any:
+    return call_with(running, IdempotencyContext(attempt), partial(_run, attempt, function))
+
+
+def _run(attempt: Attempt, function: Callable[[], Any]) -> Any:
     # These import the models, and a function may be defined before the apps are ready.
     from .backends import store_for
     from .modes import claim, replay
@@ -176,7 +188,6 @@ def run(attempt: Attempt, function: Callable[[], Any]) -> Any:
             f"transaction on {open_on[0]!r}, which could roll its writes back. Give it "
             f"using={open_on[0]!r}, or call it outside that transaction."
         )
-    token = running.set(IdempotencyContext(attempt))
     try:
         try:
             with claim(store_for(attempt)):
@@ -189,8 +200,6 @@ def run(attempt: Attempt, function: Callable[[], Any]) -> Any:
             for each in attempt.with_outer() if isinstance(refusal, Indeterminate) else ():
                 each.blocked_by = each.blocked_by or attempt.digest
         raise
-    finally:
-        running.reset(token)
 
 
 # A call's arguments as a key and a fingerprint. Both are stored, and may never change.

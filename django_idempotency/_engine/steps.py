@@ -16,7 +16,7 @@ from .._encryption import CannotDecrypt
 from ..exceptions import Indeterminate, InProgress, Refused, Unavailable
 from ..models import UNRESOLVED, Kind, Mode, Record, State, UtcNow
 from . import values
-from .attempt import Attempt, Completed, Result, Row, running_step
+from .attempt import Attempt, Completed, Result, Row, call_with, running_step
 from .backends import store_for
 from .fingerprints import of_step_arguments
 from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
@@ -353,6 +353,10 @@ class Steps:
         return values.decode(row.response_body)
 
     def _run_step(self, name: str, function: Callable[[], Any], step: Attempt) -> Any:
+        def run() -> Any:
+            with (self._receipt if is_receipt else self._reservation)(store):
+                return values.call(step, function)
+
         store = StepStore(step, name, self._lease)
         is_receipt = step.rules.mode == "receipt"
         if is_receipt:
@@ -360,13 +364,11 @@ class Steps:
                 reconnect_if_lost(store.alias)
                 if not self._lease.confirm(store.lease_length):
                     raise step.refuse(InProgress)
-        self.running, token = step, running_step.set(step)
+        self.running = step
         try:
-            with (self._receipt if is_receipt else self._reservation)(store):
-                value = values.call(step, function)
+            value = call_with(running_step, step, run)
         finally:
             self.running = None
-            running_step.reset(token)
         if step.is_stored:
             return value
         if step.is_late:

@@ -10,6 +10,7 @@ from django.db.models.functions import Coalesce
 from .._encryption import CannotDecrypt, Seal, keyring
 from ..models import FINISHED, INTERRUPTED, Mode, Reconciliation, Record, State, UtcNow
 from .attempt import Attempt, Result, Row
+from .rules import DefaultRetention
 
 # Whoever is in the way but cannot be seen has not committed yet.
 UNCOMMITTED = Row(State.RUNNING, Mode.RECEIPT)
@@ -109,6 +110,8 @@ class Store:
         if self.encrypts:
             result = sealed(self.attempt, result)
         attempt = self.attempt
+        if type(attempt.rules.retention) is DefaultRetention and not attempt.took_downstream_key:
+            attempt.keep_longer = self._keep_longer
         drops_steps = attempt.lease and not attempt.rules.store_response
         if not (drops_steps or attempt.after_completion):
             return self._complete(result, hidden=hidden)
@@ -181,6 +184,11 @@ class Store:
     def _retention(self) -> timedelta | None:
         took_key = self.took_over or self.attempt.took_downstream_key
         return self.attempt.retention(took_downstream_key=took_key)
+
+    def _keep_longer(self) -> None:
+        retention = self._retention()
+        finished = self._own().filter(state__in=FINISHED)
+        finished.update(retention=retention, expires_at=UtcNow() + retention)
 
     def _stored_fingerprint(self) -> str:
         plain = self.attempt.fingerprint.public

@@ -25,14 +25,20 @@ def charge(request):
     return create(request)
 
 
+def charge_after_the_commit(request):
+    transaction.on_commit(lambda: request.idempotency.downstream_key("charge"))
+    return create(request)
+
+
 @pytest.mark.parametrize(
     ("act", "fields", "days"),
     [
         (charge, {}, 45),
+        (charge_after_the_commit, {}, 45),
         (create, {}, 1),
         (charge, {"retention": timedelta(hours=24)}, 1),
     ],
-    ids=["downstream_key", "none", "chosen"],
+    ids=["downstream_key", "in_a_hook", "none", "chosen"],
 )
 def test_a_record_outlasts_its_downstream_key(mode, serve, alice, act, fields, days):
     serve(act, **fields)

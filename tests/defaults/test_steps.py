@@ -15,7 +15,7 @@ from django.views.generic import UpdateView
 from rest_framework.generics import GenericAPIView
 from rest_framework.response import Response
 
-from django_idempotency import current, exceptions, idempotent, presets
+from django_idempotency import current, exceptions, idempotent, once, presets
 from django_idempotency.models import Record, Reservation
 from tests.app.models import Entry
 from tests.contract.adapters import ADAPTERS
@@ -126,26 +126,39 @@ def test_so_does_a_step_in_another_mode(mode, serve, alice):
     assert (alice.post().status_code, replayed(alice.post())) == (500, False)
 
 
-def test_mark_no_effect_after_a_time_out_does_not_vouch_for_the_running_step():
-    entered, released, mails = Event(), Event(), []
+@pytest.mark.parametrize("what", ["step", "function"])
+def test_mark_no_effect_after_a_time_out_does_not_vouch_for_what_is_still_running(what):
+    entered, released, ended, mails = Event(), Event(), Event(), []
 
     def mail():
         entered.set()
         assert released.wait(PATIENCE)
         mails.append("sent")
 
+    def send():
+        try:
+            if what == "step":
+                return current().step("mail", mail, mode="reservation")
+            return once("mail", key=lambda: 1, mode="reservation")(mail)()
+        finally:
+            ended.set()
+
+    async def expire(limit):
+        await asyncio.to_thread(entered.wait, PATIENCE)
+        limit.reschedule(0)
+
     async def impatient(op):
-        running = in_thread(op.step, "mail", mail, mode="reservation")
-        assert entered.wait(PATIENCE)
         with suppress(TimeoutError):
-            async with asyncio.timeout(0):
-                await asyncio.shield(asyncio.wrap_future(running))
-        op.mark_no_effect()
+            async with asyncio.timeout(None) as limit:
+                clock = asyncio.create_task(expire(limit))
+                await sync_to_async(send)()
+        await clock
+        current().mark_no_effect()
         released.set()
-        await sync_to_async(running.result)(PATIENCE)
+        await asyncio.to_thread(ended.wait, PATIENCE)
         fail()
 
-    attempt = resumable(lambda op: op.step("mail", mail, mode="reservation"))
+    attempt = resumable(lambda op: send())
     with pytest.raises(TimeoutError):
         attempt(async_to_sync(impatient))
     attempt()
