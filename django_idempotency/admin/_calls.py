@@ -89,10 +89,12 @@ class QueuedCallAdmin(ConsoleAdmin):
             "owner": parent,
             "owner_url": self.link_to(request, parent),
             "history": self.history(request, entries),
+            "decisions": {
+                decision: self.url(request, decision, id=self.as_seen(call))
+                for decision in _TITLES
+                if self.has_reconcile_permission(request) and not _objection(call, decision)
+            },
         }
-        for decision in _TITLES:
-            if self.has_reconcile_permission(request) and not _objection(call, decision):
-                context[f"{decision}_url"] = self.url(request, decision, id=self.as_seen(call))
         return self.page(request, "call", call._state.db, **context, **_display.describe(call))
 
     @admin.action(description=_TITLES["retry"], permissions=["reconcile"])
