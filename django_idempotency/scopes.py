@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connection
 from django.db.models import Model
 from django.http.request import split_domain_port
 from django.middleware.csrf import CSRF_SESSION_KEY
@@ -108,7 +109,12 @@ class _Combined:
     parts: tuple[_Scope, ...]
 
     def __call__(self, request: Request) -> str:
-        return json.dumps([keys.evaluate(part, request) for part in self.parts])
+        texts = [keys.evaluate(part, request) for part in self.parts]
+        schema = getattr(connection, "schema_name", "")
+        if schema in texts and reading.get(Reading()).leaves_schema_out():
+            texts.remove(schema)
+            return texts[0] if len(texts) == 1 else json.dumps(texts)
+        return json.dumps(texts)
 
 
 def _unnamed_sender(request: Request) -> str:

@@ -104,11 +104,17 @@ class Reading:
     refusal: KeyInvalid | None = None
     # Called if the request has a key, or needs one.
     before_use: Callable[[], object] = bool
+    _names_schema = _is_without_schema = False
 
     def is_before(self, release: str) -> bool:
         """Asked by code that has read this request differently since that release."""
         self.changed_in.add(release)
         return self.release < release
+
+    def leaves_schema_out(self) -> bool:
+        """Asked by a scope that names the tenant's schema, which before 2.0 it did not have to."""
+        self._names_schema = True
+        return self.is_before("2.0") and self._is_without_schema
 
     def digests(self, request: Any, policy: Any, read_key: Callable[[], str | None]) -> list[str]:
         """Today's digest, and then any that an earlier release gave, since those keys must replay.
@@ -119,7 +125,7 @@ class Reading:
         key, is_settled, token = None, False, reading.set(self)
         try:
             for self.release in _RELEASES:
-                digest = ""
+                digests = []
                 try:
                     if not is_settled:
                         self.key = None
@@ -127,19 +133,28 @@ class Reading:
                         is_settled = not self.changed_in  # Also, `key_from` may consume the body.
                     if self.key is not None:
                         self.before_use()
-                        digest = _ids.digest(self._scope(request, policy), self.key)
+                        digests.append(_ids.digest(self._scope(request, policy), self.key))
+                        if found and self._names_schema:
+                            digests.append(self._without_schema(request, policy, self.key))
                 except KeyInvalid as refusal:
                     self.before_use()
                     self.refusal = self.refusal if found else refusal
-                if not found or (digest and digest not in found):
+                if digests or not found:
                     key = key or self.key
-                    found.append(digest)
+                    found += digests or [""]
                 if not self.changed_in or min(self.changed_in) > self.release:
                     break
         finally:
             self.key = key
             reading.reset(token)
-        return found
+        return list(dict.fromkeys(found))
+
+    def _without_schema(self, request: Any, policy: Any, key: str) -> str:
+        self._is_without_schema = True
+        try:
+            return _ids.digest(self._scope(request, policy), key)
+        finally:
+            self._is_without_schema = False
 
     def _scope(self, request: Any, policy: Any) -> str:
         scope, name = evaluate(policy.scope or _settings.scope(), request), policy.dialect._account

@@ -125,6 +125,15 @@ def test_scopes(scope, identity, expected):
     assert scope(caller(*identity)) == expected
 
 
+def test_a_key_is_also_sought_where_it_was_before_its_scope_named_the_schema(monkeypatch):
+    monkeypatch.setattr(scopes, "connection", SimpleNamespace(schema_name="a"))
+    policy = presets.RECEIPT.replace(scope=scopes.combine(lambda _: "a", scopes.per_credential))
+    digests = Reading().digests(caller(User(pk=7), Token(key="t")), policy, lambda: "k")
+    token = "credential:authtoken.token:t:user:7"
+    texts = ('["a", "user:7"]', f'["a", "{token}"]', token)
+    assert digests == [_ids.digest(text, "k") for text in texts]
+
+
 def test_a_login_tokens_key_is_also_sought_under_the_token():
     digests = Reading().digests(caller(User(pk=7), Token(key="t")), presets.RECEIPT, lambda: "k")
     texts = ("user:7", "credential:authtoken.token:t:user:7")

@@ -142,6 +142,19 @@ def erase_alice_of_a():
     return [post(tenant, "plain", f"of {tenant}")["status"] for tenant in "ab"]
 
 
+def after_adding_the_schema(scope):
+    """The retry of a request that an earlier release stored under the built-in scope."""
+    from django_tenants.utils import schema_context
+
+    from django_idempotency.models import Record
+
+    post("a", "plain", "old")
+    with schema_context("a"):
+        Record.objects.filter(key="old").update(schema_name=None)
+    with override_settings(IDEMPOTENCY_SCOPE=scope):
+        return post("a", "plain", "old")
+
+
 def indexes_by_schema():
     with connection.cursor() as cursor:
         cursor.execute(
@@ -184,6 +197,7 @@ def main():
             }
     report["one key"] = [post(tenant, "plain", "k") for tenant in "ab"]
     report["functions"], report["erasure"] = one_invoice_each(), erase_alice_of_a()
+    report["old key"] = after_adding_the_schema(names["per_tenant"])
     report["indexes"] = indexes_by_schema()
     print(json.dumps(report))
 
