@@ -1,7 +1,7 @@
 """The transactions of ATOMIC_REQUESTS, opened in Django's place so that a mode can end them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from contextlib import ExitStack
 from typing import Any
 
@@ -70,8 +70,10 @@ _HINTS = ("for", "local", "lock", "set_config", "transaction")
 _ENDS_WITH_TRANSACTION = re.compile(
     r"\bfor\s+(no\s+key\s+|key\s+)?(update|share)\b|advisory_xact_lock"
     r"|(^|(?<=;))\s*lock\s|\block\s+(table|in\s+share)\b"
-    r"|\bset\s+(local|transaction)\b|\bset_config\s*\((?![^()]*,\s*false\s*\))"
+    r"|\bset\s+(local|transaction)\b|\bset_config\s*\("
 )
+# Its last argument says whether the setting is local, and may be a parameter.
+_FOR_SESSION = re.compile(r"set_config\s*\((?:[^()]|\([^()]*\))*,\s*(false|'f'|%(\(\w+\))?s)\s*\)")
 
 
 class _Watcher:
@@ -82,10 +84,19 @@ class _Watcher:
     def __call__(self, execute: Callable[..., Any], sql: Any, *args: Any) -> Any:
         text = str(sql).lower()
         is_likely = any(map(text.__contains__, _HINTS)) and "django_idempotency" not in text
-        if found := is_likely and _ENDS_WITH_TRANSACTION.search(text):
+        if found := is_likely and _ENDS_WITH_TRANSACTION.search(_less_session(text, args[0])):
             where = "inside" if args[-1]["connection"].in_atomic_block else "outside"
             setattr(self, where, found[0].upper().strip("( \n"))
         return execute(sql, *args)
+
+
+def _less_session(sql: str, params: Any) -> str:
+    """Without the `set_config` calls that outlast a transaction."""
+    values = params.values() if isinstance(params, dict) else params
+    flags = {each for each in values if type(each) is bool} if isinstance(params, Sized) else None
+    return _FOR_SESSION.sub(
+        lambda call: "" if call[1][0] != "%" or flags == {False} else call[0], sql
+    )
 
 
 def _watcher(alias: str) -> _Watcher:

@@ -64,6 +64,8 @@ def test_what_the_checks_set_reaches_the_handler_or_nothing_runs(
         (["SELECT set_config('app.tenant', %s, %s)", "a", True], True),
         (["set local role none"], True),
         (["SELECT set_config('app.tenant', %s, false)", ""], False),
+        (["SELECT set_config(%s, lower(%s), %s)", "app.tenant", "", False], False),
+        (["SELECT set_config('app.a', '', false), set_config('app.b', '', true)"], True),
         (["SELECT %s", "a note for update"], False),
         (['SELECT 1 AS "lock", 2 AS "local"'], False),
     ],
