@@ -15,7 +15,7 @@ from django.core.exceptions import ImproperlyConfigured
 from .. import _ids, _settings, signals
 from .._encryption import Seal
 from .._text import dotted_name
-from ..models import QueuedCall, UtcNow
+from ..models import QueuedCall, Record, UtcNow
 from . import tenants, values
 from .attempt import Attempt
 from .rules import DURATION
@@ -70,7 +70,7 @@ def queue(function: Function, delay: timedelta, args: tuple, kwargs: dict[str, A
         schema_name=schema,
         arguments=Seal(attempt.digest, call_id).arguments(stored),
         created_at=UtcNow(),
-        waiting_since=UtcNow(),
+        waiting_since=_retention_began(attempt),
         **columns,
     )
     # Unlike save(), this is one statement, and hands nothing to the project's receivers.
@@ -78,6 +78,15 @@ def queue(function: Function, delay: timedelta, args: tuple, kwargs: dict[str, A
     _count_as_effect(attempt, call_id)
     if is_handed_over:
         when_committed(alias, partial(_hand_over_early, call_id))
+
+
+def _retention_began(call: Attempt) -> Any:
+    """A duplicate of a run that is remembered now must not outlast that run's record."""
+    if retention := call.rules.retention:
+        live = Record.objects.using(call.alias).filter(digest=call.digest, expires_at__gt=UtcNow())
+        if expiry := live.values_list("expires_at", flat=True).first():
+            return expiry - retention
+    return UtcNow()
 
 
 def place_mark(alias: str, schema: str) -> str:

@@ -9,7 +9,7 @@ from django.db import connections
 
 from django_idempotency import current, once, reconciliation
 from django_idempotency._engine.functions import registry
-from django_idempotency.maintenance import run_due
+from django_idempotency.maintenance import purge_expired, run_due
 from django_idempotency.models import QueuedCall, Reservation
 from django_idempotency.testing import advance
 from tests.support.concurrency import PATIENCE, start_process
@@ -88,6 +88,19 @@ def test_an_old_call_is_done_if_its_record_is_sure_to_answer(body, remembered_fo
     run_after(hours=2, seconds=-remembered_for)
     assert len(body.runs) == 1
     assert QueuedCall.objects.count() == QueuedCall.objects.given_up().count() == given_up
+
+
+@pytest.mark.parametrize(("queued_at", "runs", "given_up"), [(1, 1, 1), (3, 2, 0)])
+def test_a_duplicate_that_came_in_time_does_not_run_once_the_key_has_expired(
+    body, queued_at, runs, given_up
+):
+    brief_receipt(1)
+    advance(timedelta(hours=queued_at))
+    brief_receipt.later(1)
+    advance(timedelta(minutes=90))
+    purge_expired()
+    run_due()
+    assert (len(body.runs), QueuedCall.objects.given_up().count()) == (runs, given_up)
 
 
 def test_a_busy_worker_does_not_keep_a_connection_past_its_age(body):
