@@ -75,7 +75,7 @@ def test_the_call_of_a_tenant_that_is_gone_runs_nowhere(project, schemas, serve,
     with changed(project, rename.format("a", "gone"), rename.format("gone", "a")):
         project.web(serve)
         project.web(serve, days=4)
-    assert project.web("alarm_after") == {"given_up_calls": 1}
+        assert project.web("alarm_after") == {"given_up_calls": 1}
     assert payments(project) == own_payments(schemas, but="a")
 
 
