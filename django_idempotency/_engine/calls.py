@@ -98,7 +98,7 @@ def _require_runnable(function: Function, delay: timedelta) -> None:
     if not function.is_top_level:
         raise ImproperlyConfigured(
             f"{dotted_name(function.body)} cannot be queued, since a worker could not import it. "
-            "Define it at the top level of a module that is not run as a script."
+            "Define it at the top level of a module."
         )
     if namesake := function.hidden_by():
         raise ImproperlyConfigured(

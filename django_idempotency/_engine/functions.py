@@ -128,8 +128,7 @@ class Function:
     @property
     def is_top_level(self) -> bool:
         """If so, importing its module defines it, and it has no closure and no `self`."""
-        name = getattr(self.body, "__qualname__", ".")
-        return "." not in name and self.body.__module__ != "__main__"
+        return "." not in getattr(self.body, "__qualname__", ".")
 
     def hidden_by(self) -> str | None:
         """A later function of its module that has the same lasting name."""

@@ -43,11 +43,11 @@ def test_a_function_whose_name_another_has_taken_is_refused():
         refund.later(1)
 
 
-def test_a_function_of_a_script_is_refused(monkeypatch):
+def test_a_project_in_one_file_is_its_own_worker(monkeypatch):
     monkeypatch.setitem(registry, "script", {})
     exec("def pay(key): pass", script := {"__name__": "__main__"})
-    with pytest.raises(ImproperlyConfigured, match="could not import it"):
-        once("script", key=str, mode="receipt")(script["pay"]).later(1)
+    once("script", key=str, mode="receipt")(script["pay"]).later(1)
+    assert (run_due(), QueuedCall.objects.count()) == (1, 0)
 
 
 def test_a_module_that_exits_when_it_is_imported_holds_up_no_other_call(monkeypatch, tmp_path):
