@@ -102,7 +102,7 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.simulation", description=__doc__)
     parser.add_argument("--operations", type=int, default=1_000_000, help="in whole rounds")
     parser.add_argument("--seed", type=int, default=0, help="of the first round")
-    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--processes", type=int, default=os.cpu_count(), help="default: one a core")
     parser.add_argument(
         "--checkouts",
         type=int,
