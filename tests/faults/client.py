@@ -1,5 +1,6 @@
 """What a client can ask of the ledger over HTTP, and what it is told."""
 
+import hmac
 import json
 import time
 from contextlib import closing
@@ -9,6 +10,8 @@ from urllib.parse import urlencode
 
 CALLERS, ACCOUNTS_EACH = 4, 5
 ACCOUNTS = CALLERS * ACCOUNTS_EACH
+# There is a product for each account's number. The provider refuses to pay this one's seller.
+CLOSED_SELLER = ACCOUNTS
 _CSRF_SECRET = "c" * 32
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
@@ -24,6 +27,7 @@ class Operation(NamedTuple):
     source: int = 1
     target: int = 2
     amount: int = 1
+    card: str = "visa"
 
     def body(self):
         fields = {"amount": self.amount, "reference": self.key}
@@ -32,8 +36,13 @@ class Operation(NamedTuple):
                 fields |= {"source": self.source, "target": self.target}
             case "payouts":
                 fields |= {"account": self.source, "destination": f"{self.caller}:{self.key}"}
-            case "checkout":
-                fields |= {"card": self.key, "email": f"{self.key}@example.com"}
+            case "checkout" | "orders":
+                fields |= {"card": f"{self.card}-{self.key}", "email": f"{self.key}@example.com"}
+                fields |= {"product": self.target, "quantity": self.amount}
+            case "payout-batches":
+                destinations = f"{self.caller}:{self.key}", "closed"
+                payouts = [{"amount": self.amount, "destination": each} for each in destinations]
+                fields = {"account": self.source, "payouts": payouts}
             case route:
                 fields["target"] = self.target
                 if route == "form":
@@ -70,14 +79,25 @@ def send(server, operation, **headers):
         "Idempotency-Key": operation.key,
         "Content-Type": media_type,
     }
+    return _post(server, f"/{operation.route}/", body, headers)
+
+
+def send_webhook(server, **event):
+    body = json.dumps(event)
+    signature = hmac.new(b"only-for-the-example", body.encode(), "sha256").hexdigest()
+    headers = {"Content-Type": "application/json", "X-Signature": signature}
+    return _post(server, "/webhooks/charges/", body, headers)
+
+
+def _post(server, path, body, headers):
     try:
         with closing(HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
-            connection.request("POST", f"/{operation.route}/", body, headers)
+            connection.request("POST", path, body, headers)
             response = connection.getresponse()
             content, headers = response.read(), response.headers
     except (ConnectionError, HTTPException):
         return Answer()
-    data = json.loads(content) if "json" in headers["Content-Type"] else {}
+    data = json.loads(content) if "json" in headers.get("Content-Type", "") else {}
     if "Location" in headers:
         data["id"] = int(headers["Location"].removeprefix("/sent/"))
     return Answer(response.status, data, "Idempotent-Replay" in headers, headers["Served-By"])
@@ -92,14 +112,19 @@ def payout(server, key, **headers):
 
 
 def checkout(server, key, **headers):
-    return send(server, Operation("checkout", key), **headers)
+    return send(server, Operation("checkout", key, card="direct"), **headers)
+
+
+def call_a_person(server):
+    """The names of the records that were indeterminate. The mails among them are now settled."""
+    return send(server, Operation("person", "")).data["waiting"]
 
 
 def is_setback(answer):
     return answer.status in (0, 500, 503)
 
 
-def retried(request, *, while_=is_setback, seconds=120):
+def retried(request, *, while_=is_setback, seconds=30):
     pause, deadline = _FIRST_PAUSE, time.monotonic() + seconds
     while while_(answer := request()) and time.monotonic() < deadline:
         time.sleep(pause)

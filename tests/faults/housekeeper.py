@@ -15,14 +15,21 @@ from django.db.models.functions import Now
 
 
 def worker_has_stopped(reservation):
-    """The app servers begin each request id with their process id."""
+    """The app servers and the queue's workers begin each request id with their process id."""
     return not Path("/proc", reservation.request_id.partition(".")[0]).exists()
 
 
 def reconcile(reservation):
+    from django_idempotency import reconciliation
     from example_project.ledger import reconciler
 
+    from .checkout import fulfil
+
     reconciler.reconcile(reservation, worker_stopped=worker_has_stopped(reservation))
+    if reservation.view_name == "checkout" and reservation.steps.exists():
+        reconciliation.resume(
+            reservation, lambda done: fulfil(done["order"]), reached=["order"], note="No client."
+        )
 
 
 def settle_mails():
@@ -32,27 +39,28 @@ def settle_mails():
     from example_project.ledger import provider
     from example_project.ledger.models import Order
 
-    for step in Reservation.objects.indeterminate().filter(view_name="checkout/mail"):
-        if not (step.failure or worker_has_stopped(step)):
+    blocked = Reservation.objects.indeterminate()
+    for mail in blocked.filter(view_name__in=["checkout/mail", "order.notify"]):
+        if not (mail.failure or worker_has_stopped(mail)):
             continue
-        order = Order.objects.get(command_id=step.operation.command_id)
-        cause = step.failure or "its worker never reported back"
+        which = {"command_id": mail.operation_id} if mail.operation_id else {"pk": mail.key}
+        order = Order.objects.get(**which)
+        cause = mail.failure or "its worker never reported back"
         with suppress(reconciliation.StateChanged):
-            if f"Order {order.pk} is paid" in provider.mails(order.email):
-                reconciliation.complete(step, result=None, by="person", note=f"{cause}; sent")
+            if f"Order {order.pk} is {order.status}" in provider.mails(order.email):
+                reconciliation.complete(mail, result=None, by="person", note=f"{cause}; sent")
             else:
                 note = f"{cause}; not sent"
-                reconciliation.release(step, worker_stopped=True, by="person", note=note)
+                reconciliation.release(mail, worker_stopped=True, by="person", note=note)
 
 
 def expire_forgotten_keys():
-    from django_idempotency.models import CommandReceipt, Reservation
+    from django_idempotency.models import Record
 
     with connection.cursor() as cursor:
         cursor.execute("DELETE FROM forgotten RETURNING key")
         keys = [key for (key,) in cursor.fetchall()]
-    for model in (CommandReceipt, Reservation):
-        model.objects.filter(key__in=keys).exclude(expires_at=None).update(expires_at=Now())
+    Record.objects.filter(key__in=keys).exclude(expires_at=None).update(expires_at=Now())
 
 
 def keep_house(*, is_soak):

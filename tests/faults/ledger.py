@@ -11,17 +11,20 @@ from pathlib import Path
 
 from tests.support.servers import ROOT, Gunicorn, Postgres
 
-OPENING_BALANCE = 1_000_000
+OPENING_BALANCE = OPENING_STOCK = 1_000_000
 _SEED = f"""
 from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
 from django.core.management import call_command
 from django.test import Client
 from rest_framework.authtoken.models import Token
-from example_project.ledger.models import Account
-from tests.faults.client import CALLERS, accounts_of
+from example_project.ledger.models import Account, Product
+from tests.faults.client import ACCOUNTS, CALLERS, CLOSED_SELLER, accounts_of
 
 call_command("migrate", run_syncdb=True)
+for pk in range(1, ACCOUNTS + 1):
+    seller = "closed" if pk == CLOSED_SELLER else f"seller-{{pk}}"
+    Product.objects.create(pk=pk, price=1, stock={OPENING_STOCK}, seller=seller)
 for caller in range(1, CALLERS + 1):
     user = User.objects.create(pk=caller, username=f"caller-{{caller}}")
     Token.objects.create(user=user, key=f"token-{{caller}}")
@@ -61,7 +64,7 @@ class Ledger(ExitStack):
             **os.environ,
             "DJANGO_SETTINGS_MODULE": self.settings,
             "EXAMPLE_DATA_DIR": str(self.folder),
-            "EXAMPLE_ABANDON_AFTER": str(self.abandon_after),
+            "FAULT_ABANDON_AFTER": str(self.abandon_after),
             "FAULT_DATABASES": json.dumps(self.databases),
             "FAULT_ENCRYPTION_KEY": self.encryption_key,
             "FAULT_PLANTED": self.planted,
@@ -76,15 +79,22 @@ class Ledger(ExitStack):
 
     def housekeeping(self, *options):
         """The housekeeper's process, which the end of a `with` block stops."""
-        command = [sys.executable, "-m", "tests.faults.housekeeper", *options]
-        with open(self.folder / "housekeeping", "a") as log:
+        return self._background("housekeeper", *options)
+
+    def queue_workers(self):
+        """The process that keeps two of them running. It is stopped in the same way."""
+        return self._background("queue_workers")
+
+    def _background(self, module, *options):
+        command = [sys.executable, "-m", f"tests.faults.{module}", *options]
+        with open(self.folder / module, "a") as log:
             streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
             return subprocess.Popen(command, cwd=ROOT, env=self.environment(), **streams)
 
     def provider(self, sql, *params):
         if not (self.folder / "provider.sqlite3").exists():
             return []
-        with closing(sqlite3.connect(self.folder / "provider.sqlite3", timeout=20)) as store:
+        with closing(sqlite3.connect(self.folder / "provider.sqlite3", timeout=20)) as store, store:
             return store.execute(sql, params).fetchall()
 
     def effects(self, key):

@@ -12,8 +12,9 @@ from .client import ACCOUNTS, CALLERS, Operation, accounts_of, is_setback, retri
 
 # Each route's weight.
 TRANSFERS_AND_PAYOUTS = {"transfers": 80, "payouts": 20}
-ALL_ROUTES = {"transfers": 10, "payouts": 10, "checkout": 10}
+ALL_ROUTES = {"transfers": 10, "payouts": 10, "checkout": 5, "orders": 4, "payout-batches": 1}
 ALL_ROUTES |= dict.fromkeys(["task", "view", "form", "ninja", "async"], 14)
+_CARDS = ["visa", "visa", "3ds", "3ds", "expired"]
 
 # Far more operations than requests, so that those that wait for a lease to end hold nobody up.
 _KEYS_AT_ONCE, _REQUESTS_AT_ONCE = 16, 12
@@ -24,7 +25,7 @@ _SHARE_KEPT, _SHARE_LATE = 0.5, 0.1
 class Load:
     """The end of its `with` block sends what is left, and waits for the answers."""
 
-    def __init__(self, servers, operations, routes=TRANSFERS_AND_PAYOUTS, *, seed=0, seconds=300):
+    def __init__(self, servers, operations, routes=TRANSFERS_AND_PAYOUTS, *, seed=0, seconds=120):
         self.servers, self.operations, self._routes, self._seed = servers, operations, routes, seed
         self._deadline = time.monotonic() + seconds
         self._room = threading.Semaphore(_KEYS_AT_ONCE)
@@ -71,8 +72,9 @@ class Load:
         [route] = dice.choices(list(self._routes), list(self._routes.values()))
         key = str(UUID(int=dice.getrandbits(128), version=4))
         target, amount = dice.randint(1, ACCOUNTS), dice.randint(1, 20)
+        card = dice.choice(_CARDS) if route == "orders" else "direct"
         return [
-            Operation(route, key, caller, dice.choice(accounts_of(caller)), target, amount)
+            Operation(route, key, caller, dice.choice(accounts_of(caller)), target, amount, card)
             for caller in range(1, CALLERS + 1)
         ]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from datetime import timedelta
 
 from example_project.settings import *  # noqa: F403
 from example_project.settings import INSTALLED_APPS
@@ -16,7 +17,8 @@ MIDDLEWARE = [
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.app"]
 DATABASES = json.loads(os.environ["FAULT_DATABASES"])
 IDEMPOTENCY_RECONCILER = "tests.faults.housekeeper.reconcile"
-IDEMPOTENCY_ENCRYPTION_KEYS = os.environ["FAULT_ENCRYPTION_KEY"].split()
+if os.environ["FAULT_ENCRYPTION_KEY"]:
+    IDEMPOTENCY_ENCRYPTION_KEYS = [os.environ["FAULT_ENCRYPTION_KEY"]]
 SILENCED_SYSTEM_CHECKS = ["admin.E409"]
 LOGGING = {
     "version": 1,
@@ -24,6 +26,8 @@ LOGGING = {
     "handlers": {"stderr": {"class": "logging.StreamHandler", "level": "ERROR"}},
     "root": {"handlers": ["stderr"]},
 }
+# A killed worker should not hold a test up for five minutes.
+ABANDON_AFTER = timedelta(seconds=float(os.environ["FAULT_ABANDON_AFTER"]))
 # The fault that was planted, to see the audit fail.
 PLANTED = os.environ["FAULT_PLANTED"]
 

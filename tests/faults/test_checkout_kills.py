@@ -1,4 +1,4 @@
-"""SIGKILL of a checkout before every statement, and on both sides of every commit."""
+"""SIGKILL of a resumable view before every statement, and on both sides of every commit."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.servers import wait_until
 
-from .client import checkout, settled
+from .client import call_a_person, checkout, settled
 from .test_kills import kill_at_every_moment
 
 pytestmark = pytest.mark.slow
@@ -16,19 +16,11 @@ RIVALS = 4
 FINISHED, MAIL_UNSENT = (["paid"], 1, 1), (["paid"], 1, 0)
 BLOCKED = "503 idempotency_indeterminate"
 
-SETTLE_MAILS = """
-from django_idempotency.models import Reservation
-from tests.faults.housekeeper import settle_mails
-
-print(*(step.view_name for step in Reservation.objects.indeterminate()))
-settle_mails()
-"""
-
 
 def effects(ledger, key):
     """The orders' statuses, and the numbers of charges and of mails."""
-    orders = ledger.postgres.query("SELECT status FROM ledger_order WHERE card = %s", [key])
-    charges = ledger.provider("SELECT 1 FROM charge WHERE card = ?", key)
+    orders = ledger.postgres.query("SELECT status FROM ledger_order WHERE reference = %s", [key])
+    charges = ledger.provider("SELECT 1 FROM charge WHERE card = ?", f"direct-{key}")
     mails = ledger.provider("SELECT 1 FROM mail WHERE recipient = ?", f"{key}@example.com")
     return [status for (status,) in orders], len(charges), len(mails)
 
@@ -42,9 +34,9 @@ def around_the_mail(left):
 @pytest.mark.parametrize("atomic", [False, True])
 def test_racing_retries_finish_a_killed_checkout(ledger, atomic):
     ledger.databases["default"]["ATOMIC_REQUESTS"] = atomic
-    send = partial(checkout, ledger.serve(f"--workers={RIVALS}"))
+    send = partial(checkout, server := ledger.serve(f"--workers={RIVALS}"))
     left = {key: effects(ledger, key) for key in kill_at_every_moment(send)}
-    for halfway in (([], 0, 0), (["placed"], 0, 0), (["placed"], 1, 0), MAIL_UNSENT):
+    for halfway in (([], 0, 0), (["pending"], 0, 0), (["pending"], 1, 0), MAIL_UNSENT):
         assert halfway in left.values()
     unsent, sent = around_the_mail(left)
 
@@ -58,7 +50,7 @@ def test_racing_retries_finish_a_killed_checkout(ledger, atomic):
                 assert all(each.status == 201 and each.data == answers[0].data for each in answers)
                 assert sum(not each.replayed for each in answers) <= 1
 
-    assert ledger.manage("shell", "-v0", "-c", SETTLE_MAILS).split() == ["checkout/mail"] * 2
+    assert call_a_person(server) == ["checkout/mail"] * 2
     for key in (unsent, sent):
         assert (str(settled(partial(send, key))), effects(ledger, key)) == ("201", FINISHED)
     print(f"{len(left)} kills")

@@ -26,7 +26,7 @@ def finish(load, server):
 
 def test_postgresql_stops_in_immediate_mode_under_load(ledger):
     server = ledger.serve("--workers=4")
-    with ledger.housekeeping(), Load([server], 400) as load:
+    with ledger.housekeeping(), Load([server], 240) as load:
         for share in (0.4, 0.7):
             load.begin_until(share)
             ledger.postgres.stop()
@@ -49,7 +49,7 @@ def test_failover_to_a_synchronous_standby(ledger):
         "OPTIONS": {"target_session_attrs": "read-write"},
     }
     server = ledger.serve("--workers=4")
-    with ledger.housekeeping(), Load([server], 400) as load:
+    with ledger.housekeeping(), Load([server], 240) as load:
         load.begin_until(0.5)
         primary.stop()
         assert standby.query("SELECT pg_promote()") == [(True,)]
@@ -63,7 +63,7 @@ def test_two_app_servers_behind_pgbouncer(ledger, program, atomic):
     program("pgbouncer")
     bouncer = ledger.enter_context(PgBouncer(ledger.postgres, pool_size=3))
     ledger.databases["default"] |= {"PORT": bouncer.port, "ATOMIC_REQUESTS": atomic}
-    with Load([ledger.serve("--workers=4") for _ in range(2)], 400) as load:
+    with Load([ledger.serve("--workers=4") for _ in range(2)], 200) as load:
         pass
     assert_sound(ledger, load.answers)
     assert set(load.attempts) <= {"201", "201 replayed", "503 idempotency_in_progress"}

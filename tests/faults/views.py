@@ -3,20 +3,26 @@
 No body names its caller, so only the scope tells apart two callers who send the same key.
 """
 
+from datetime import timedelta
+
 from asgiref.sync import sync_to_async
 from django import forms
 from django.conf import settings
 from django.contrib.auth.decorators import login_required
 from django.contrib.auth.mixins import LoginRequiredMixin
-from django.db import connection
+from django.core.management import call_command
+from django.db import connection, transaction
 from django.http import HttpResponseRedirect, JsonResponse
 from django.views.generic import FormView
 from ninja import Form, NinjaAPI
 from ninja.security import django_auth
 
 from django_idempotency import current, exceptions, idempotency_exempt, idempotent, once, presets
+from django_idempotency.models import Reservation
+from django_idempotency.testing import advance
 
 from .client import accounts_of
+from .housekeeper import settle_mails
 
 _ADD = "UPDATE ledger_account SET balance = balance + %s WHERE id = %s"
 _RECORD = """
@@ -32,8 +38,7 @@ def protected(policy, **options):
         return idempotency_exempt
     if settings.PLANTED == "shared-scope":
         options["scope"] = lambda request: "everyone"
-    # A killed worker should not hold a test up for five minutes.
-    return idempotent(policy, abandon_after=settings.CHECKOUT_ABANDON_AFTER, **options)
+    return idempotent(policy, abandon_after=settings.ABANDON_AFTER, **options)
 
 
 def move(user, command_id, target, amount, reference):
@@ -94,3 +99,20 @@ def deliver_task(request):
         return JsonResponse(transfer_task(request.user, **request.POST.dict()), status=201)
     except exceptions.Retryable as refusal:
         return JsonResponse({"code": refusal.code}, status=503)
+
+
+@transaction.non_atomic_requests
+def work_for_an_hour(request):
+    """The worker, in a process that gunicorn replaces at the price of a fork."""
+    call_command("idempotency_worker", once=True)
+    advance(timedelta(hours=1))
+    call_command("idempotency_worker", once=True)
+    return JsonResponse({})
+
+
+@transaction.non_atomic_requests
+def person(request):
+    """Settles the mails, and says what was waiting for anyone."""
+    waiting = [record.view_name for record in Reservation.objects.indeterminate()]
+    settle_mails()
+    return JsonResponse({"waiting": waiting})

@@ -18,7 +18,7 @@ from example_project.wsgi import application as ledger
 from . import shards
 from .kills import dying_at
 
-_SERVED_BY = "encrypting" if settings.IDEMPOTENCY_ENCRYPTION_KEYS else "plain"
+_SERVED_BY = "encrypting" if os.environ["FAULT_ENCRYPTION_KEY"] else "plain"
 
 # Done before the fork, so that a killed worker's successor starts at once.
 get_resolver().reverse_dict  # noqa: B018
