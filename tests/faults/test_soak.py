@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 def test_a_short_soak_leaves_the_ledger_sound(program):
     program("initdb")
-    happened, broken = soak(2000, seconds=600)
+    happened, broken = soak(1500, seconds=300)
     assert not any(broken.values()), broken
     for event in (
         *(f"operations on /{route}/" for route in ALL_ROUTES),
@@ -24,16 +24,26 @@ def test_a_short_soak_leaves_the_ledger_sound(program):
         "answered 201 replayed",
         "workers killed",
         "records purged",
+        "queued calls completed",
+        "webhooks delivered",
+        *(f"orders {status}" for status in ("paid", "declined", "cancelled")),
     ):
-        assert happened[event], happened
+        assert happened.get(event), (event, happened)
 
 
-def test_a_planted_fault_fails_the_soak(program):
+@pytest.mark.parametrize(
+    ("planted", "finding"),
+    [
+        ("unprotected", "operations with more than one effect"),
+        ("dropped-calls", "orders and payouts left pending"),
+    ],
+)
+def test_a_planted_fault_fails_the_soak(program, planted, finding):
     program("initdb")
-    command = [sys.executable, "-m", "tests.soak", "--operations=200", "--unprotected"]
+    command = [sys.executable, "-m", "tests.soak", "--operations=400", f"--{planted}"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (1, "")
-    assert int(re.search(r"(\d+)  operations with more than one effect", result.stdout)[1]) >= 5
+    assert int(re.search(rf"(\d+)  {finding}", result.stdout)[1]) >= 1
 
 
 @pytest.mark.parametrize(

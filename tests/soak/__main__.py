@@ -10,6 +10,7 @@ _PLANTED = {
     "unprotected": "take the protection off the views",
     "shared-scope": "let all callers share their keys",
     "lost-commits": "acknowledge some commits without making them",
+    "dropped-calls": "have the worker delete some calls without running them",
 }
 
 

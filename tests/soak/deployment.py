@@ -1,13 +1,20 @@
-"""Two app servers and a cron process on one PostgreSQL, each of which can be replaced or killed."""
+"""Two app servers, two queue workers and cron, each of which can be replaced or killed."""
 
 import base64
 import re
 import secrets
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from tests.faults.ledger import Ledger
+from tests.support.servers import wait_until
 
+_ANY_CALL = "SELECT FROM django_idempotency_queuedcall LIMIT 1"
+_OUTCOMES = "SELECT status, count(*) FROM ledger_order WHERE quantity > 0 GROUP BY 1"
+_CALLS = """
+SELECT count(*) FROM django_idempotency_record WHERE kind = 'function' AND parent_id IS NOT NULL
+"""
 _SETTLED = """
 SELECT operator, view_name, action, note, count(*) FROM django_idempotency_reconciliation
 GROUP BY 1, 2, 3, 4
@@ -24,11 +31,13 @@ class Deployment(Ledger):
 
     def start(self):
         self.postgres.query("CREATE TABLE forgotten (key text)")
-        self.cron = self._start_cron()
+        self._start_background()
         self.servers = [self._start_server(), self._start_server()]
 
     def stop(self):
-        self.cron.communicate()
+        with suppress(TimeoutError):  # The audit then says what is left.
+            wait_until(lambda: not self.postgres.query(_ANY_CALL), "the queue", 120)
+        self._stop_background()
         for server in self.servers:
             server.stop()
 
@@ -37,8 +46,8 @@ class Deployment(Ledger):
         self._replace_server(0)
 
     def give_the_rest_the_key(self):
-        self.cron.communicate()
-        self.cron = self._start_cron()
+        self._stop_background()
+        self._start_background()
         self._replace_server(1)
 
     def reencrypt(self):
@@ -49,7 +58,7 @@ class Deployment(Ledger):
         self.postgres.start()
 
     def workers(self):
-        masters = [server.process.pid for server in self.servers]
+        masters = [self.supervisor.pid, *(server.process.pid for server in self.servers)]
         lists = [Path(f"/proc/{pid}/task/{pid}/children").read_text() for pid in masters]
         return [int(pid) for children in lists for pid in children.split()]
 
@@ -57,10 +66,12 @@ class Deployment(Ledger):
         self.postgres.query("INSERT INTO forgotten SELECT unnest(%s::text[])", [keys])
 
     def upkeep(self):
-        """What the purge, the reconciler and a person had to do."""
-        purges = re.findall(r"Deleted (\d+)", (self.folder / "housekeeping").read_text())
+        """What the workers, the purge, the reconciler and a person had to do."""
+        purges = re.findall(r"Deleted (\d+)", (self.folder / "housekeeper").read_text())
         counts = Counter({"records purged": sum(map(int, purges))})
         counts["operations that needed a person"] = self.postgres.query(_NEEDED_A_PERSON)[0][0]
+        counts["queued calls completed"] = self.postgres.query(_CALLS)[0][0]
+        counts.update({f"orders {status}": n for status, n in self.postgres.query(_OUTCOMES)})
         for operator, view, action, note, count in self.postgres.query(_SETTLED):
             if operator == "person":
                 counts[f"person: {view}, {note}"] += count
@@ -76,5 +87,10 @@ class Deployment(Ledger):
     def _start_server(self):
         return self.serve("--workers=3")
 
-    def _start_cron(self):
-        return self.enter_context(self.housekeeping("--soak"))
+    def _start_background(self):
+        self.cron = self.enter_context(self.housekeeping("--soak"))
+        self.supervisor = self.enter_context(self.queue_workers())
+
+    def _stop_background(self):
+        self.cron.communicate()
+        self.supervisor.communicate()

@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import count
 
 from tests.faults.audit import violations
+from tests.faults.client import send_webhook
 from tests.faults.load import ALL_ROUTES, Load
 from tests.support.servers import psycopg
 
@@ -19,10 +20,12 @@ from .deployment import Deployment
 # What is done, and the shares of the operations that begin before it and by the time it is done.
 _CHANGES = [
     ("giving one server a key", Deployment.give_first_server_a_key, 0.10, 0.14),
-    ("giving it to the other, and cron", Deployment.give_the_rest_the_key, 0.18, 0.22),
+    ("giving it to the other, the workers and cron", Deployment.give_the_rest_the_key, 0.18, 0.22),
     ("encrypting the older records", Deployment.reencrypt, 0.25, 0.38),
     ("crashing PostgreSQL", Deployment.crash_database, 0.50, 0.75),
 ]
+_NEW_CHARGES = "SELECT rowid, order_id FROM charge WHERE rowid > ? AND card NOT LIKE 'direct-%'"
+_CONFIRM = "UPDATE charge SET status = 'paid' WHERE rowid = ? AND status = 'needs_confirmation'"
 _KILLS_PER_FREEZE, _FREEZE_SECONDS = 40, 1.5
 
 
@@ -58,7 +61,7 @@ class _Run:
         return time.monotonic() - self.start
 
     def play(self):
-        chores = [self._harm_workers, self._expire_keys, self._report_progress]
+        chores = [self._harm_workers, self._expire_keys, self._play_the_bank, self._report_progress]
         with ThreadPoolExecutor(len(chores) + 1) as background:
             chores = [background.submit(chore) for chore in chores]
             try:
@@ -97,6 +100,19 @@ class _Run:
             keys, self.load.forgotten = self.load.forgotten, []
             with suppress(psycopg.OperationalError):  # The database is down at times.
                 self.deployment.expire(keys)
+
+    def _play_the_bank(self):
+        """Half of the customers confirm, near the time limit. A webhook that fails is lost."""
+        dice, provider, last = random.Random(self.seed), self.deployment.provider, 0
+        while not self.over.wait(dice.uniform(0, 2)):
+            for number, order in provider(_NEW_CHARGES, last):
+                last = number
+                if dice.random() < 0.5:
+                    provider(_CONFIRM, number)
+                [(status,)] = provider("SELECT status FROM charge WHERE rowid = ?", number)
+                event = {"id": number, "order": order, "charge": f"ch_{number}", "status": status}
+                answer = send_webhook(dice.choice(self.deployment.servers), **event)
+                self.faults[f"webhooks {'delivered' if answer.status == 204 else 'lost'}"] += 1
 
     def _report_progress(self):
         while not self.over.wait(30):

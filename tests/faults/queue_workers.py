@@ -1,0 +1,64 @@
+"""Keeps two `idempotency_worker` processes running, until its standard input closes.
+
+Their waits are cut from minutes to seconds, so that a kill holds no test up.
+"""
+
+import gc
+import multiprocessing
+import os
+import random
+import select
+import sys
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+
+import django
+from django.conf import settings
+from django.core.management import call_command
+
+_WORKERS = 2
+
+
+def _shorten_waits():
+    from django_idempotency._engine import calls, functions, worker
+    from example_project.ledger import checkout
+
+    worker.import_functions()
+    for by_module in functions.registry.values():
+        for module, function in by_module.items():
+            rules = replace(function.rules, abandon_after=settings.ABANDON_AFTER)
+            by_module[module] = replace(function, rules=rules)
+    calls._FIRST_PAUSE, calls._LONGEST_PAUSE = timedelta(seconds=0.5), timedelta(seconds=2)
+    checkout.TIME_TO_CONFIRM = timedelta(seconds=1)
+
+
+def _signed(attempt_at, call, function):
+    """Whoever settles a mail learns from the request id which worker has to be dead."""
+    attempt = attempt_at(call, function)
+    attempt.request_id = f"{os.getpid()}.{attempt.request_id}"
+    return attempt
+
+
+def _dropping(run, call):
+    return call.delete() if random.random() < 0.3 else run(call)
+
+
+def supervise():
+    django.setup()
+    from django_idempotency._engine import worker
+
+    _shorten_waits()
+    worker._attempt_at = partial(_signed, worker._attempt_at)
+    if settings.PLANTED == "dropped-calls":
+        worker.run = partial(_dropping, worker.run)
+    gc.freeze()
+    fork = multiprocessing.get_context("fork")
+    while not select.select([sys.stdin], [], [], 0.1)[0]:
+        if len(fork.active_children()) < _WORKERS:
+            # As daemons, they get SIGTERM when this process ends.
+            fork.Process(target=call_command, args=["idempotency_worker"], daemon=True).start()
+
+
+if __name__ == "__main__":
+    supervise()
