@@ -165,8 +165,9 @@ def test_a_hundred_thousand_receipts_in_one_transaction(postgresql):
             return next(statements), cursor.fetchone()[0]
 
     with transaction.atomic():
-        first, replays = cost(range(1000)), cost(range(1000))
-        cost(range(1000, 99_000))
+        credit(0), credit(0)  # From here on it holds its locks on the table and its indexes.
+        first, replays = cost(range(1, 1001)), cost(range(1000))
+        cost(range(1001, 99_000))
         assert (cost(range(99_000, 100_000)), cost(range(1000))) == (first, replays)
         assert connection.run_on_commit == []
         with pytest.raises(exceptions.InProgress):

@@ -91,7 +91,7 @@ def test_mysql_and_mariadb_copy_no_table(old, count):
     catalogue = "innodb_sys_tables" if connection.mysql_is_mariadb else "innodb_tables"
     tablespaces = (
         f"SELECT name, space FROM information_schema.{catalogue} "
-        f"WHERE name LIKE '{connection.settings_dict['NAME']}/{APP}%' ORDER BY name"
+        f"WHERE name LIKE '{connection.settings_dict['NAME']}/{APP}_rec%' ORDER BY name"
     )
     stored = cases.read(old)
     with tables.left_by(old, [*stored, copies(stored[0], count)]):
