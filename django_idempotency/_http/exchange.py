@@ -210,6 +210,8 @@ class Exchange:
     # The inner point
 
     def claim(self) -> None:
+        if self.has_claimed:
+            self.require_still_protected()
         if self.policy is None or self.has_claimed:
             return
         self.has_claimed = True
@@ -239,6 +241,13 @@ class Exchange:
                 raise
             raise _Answered from None
         self._original_request_id = "" if self.is_left_alone() else self.attempt.request_id
+
+    def require_still_protected(self) -> None:
+        if not self.mode and (self.holds_key or self.attempt.refusal):
+            raise ImproperlyConfigured(
+                f"{self.view_name} reached its handler a second time, after the protection had "
+                "ended. Try again inside the handler, or leave that to the client."
+            )
 
     async def aclaim(self) -> None:
         if self.is_async or signals.key_missing.has_listeners(signals.Event):

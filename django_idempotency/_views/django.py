@@ -97,6 +97,7 @@ def _claiming(handler: Callable[..., Any], table: Table) -> Callable[..., Any]:
         outer, entry = serving.get(), table.entries.get(request.method)
         outer = outer if outer and outer.view is view else None
         if outer and outer.has_claimed:  # As `put` calls `post`.
+            outer.require_still_protected()
             return call()
         if outer and outer.entry is entry and not is_async:
             outer.request = request

@@ -1,10 +1,11 @@
 """A view that picks its handler for each request, as by the API's version."""
 
+from contextlib import suppress
 from functools import partial
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
+from django.db import IntegrityError, transaction
 from django.http import HttpResponse
 from django.views import View
 from rest_framework.views import APIView
@@ -85,3 +86,26 @@ def test_a_view_may_not_pick_its_policy(mount, new_caller):
     with pytest.raises(ImproperlyConfigured, match="during a request"):
         new_caller("bob", raise_request_exception=True).post()
     assert not Entry.objects.exists()
+
+
+@pytest.mark.parametrize("base", [APIView, View])
+def test_a_dispatch_may_not_try_again_after_a_rollback(base, atomic_requests, mount):
+    @mount
+    @idempotent(presets.RECEIPT)
+    class Retrying(base):
+        permission_classes = []
+
+        def dispatch(self, request):
+            with suppress(IntegrityError):
+                return super().dispatch(request)
+            return super().dispatch(request)
+
+        def post(self, request):
+            if failures:
+                raise failures.pop()
+            return HttpResponse(Entry.objects.create(), status=201)
+
+    failures = [IntegrityError]
+    with pytest.raises(ImproperlyConfigured, match="a second time"):
+        Caller(raise_request_exception=True).post()
+    assert (Caller().post().status_code, Entry.objects.count()) == (201, 1)
