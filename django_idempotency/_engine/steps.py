@@ -231,8 +231,15 @@ class Steps:
                 "not a result: let it propagate, and return expected outcomes, such as a declined "
                 "card, as values."
             ) from self._raised[1]
-        if not attempt.failure:
-            self._require_retraced()
+        if attempt.failure:
+            return
+        self._require_retraced()
+        has_got_anywhere = self.have_begun or self._raised or attempt.took_downstream_key
+        if attempt.is_client_error and self._store.took_over and not has_got_anywhere:
+            raise RuntimeError(
+                "The operation returned a 4xx before its first step, but an earlier attempt may "
+                "have had an effect. Move the check into the first step."
+            )
 
     def expire_orphans(self) -> None:
         """Once the lease is lost: a step may have finished after its operation had gone."""

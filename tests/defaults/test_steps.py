@@ -61,6 +61,20 @@ def test_a_client_error_after_a_takeover(adapter, serve, alice, where, is_final)
     assert Reservation.objects.interrupted().exists() != is_final
 
 
+@pytest.mark.parametrize("is_providers_answer", [False, True])
+def test_a_returned_client_error_after_a_takeover(adapter, serve, alice, is_providers_answer):
+    def retry(request):
+        if is_providers_answer:
+            request.idempotency.downstream_key("charge")
+        return Response({}, 400)
+
+    handler = serve(lambda request: [request.idempotency.downstream_key("charge"), fail()])
+    alice.post()
+    handler.act = retry
+    assert alice.post().status_code == (400 if is_providers_answer else 500)
+    assert Reservation.objects.interrupted().exists() != is_providers_answer
+
+
 @pytest.mark.parametrize("status", [408, 429])
 def test_a_status_that_asks_for_a_retry_is_not_final(adapter, serve, alice, status):
     def checkout(request):
