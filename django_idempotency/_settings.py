@@ -47,6 +47,12 @@ def only_database() -> str | None:
     return None if router.routers else database(None)
 
 
+@cache
+def tenant_database() -> str:
+    """The one whose connection django-tenants switches."""
+    return _read("TENANT_DB_ALIAS", DEFAULT_DB_ALIAS)
+
+
 def databases() -> Sequence[str]:
     aliases = _read("IDEMPOTENCY_DATABASES", None)
     return [default_database()] if aliases is None else aliases
@@ -101,5 +107,6 @@ def _imported(name: str, default: str | None) -> Any:
 
 @receiver(setting_changed)
 def _forget(**kwargs: Any) -> None:
-    for cached in (_read, _imported, scope, only_database, request_id_header, max_response_bytes):
+    databases = (only_database, tenant_database)
+    for cached in (_read, _imported, scope, request_id_header, max_response_bytes, *databases):
         cached.cache_clear()

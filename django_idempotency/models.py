@@ -95,17 +95,26 @@ FAILED = Q(state=State.INDETERMINATE) | _STOPPED & Q(resume_until__lte=UtcNow())
 INTERRUPTED = _STOPPED & Q(resume_until__gt=UtcNow())
 
 
+def _public_schema() -> str:
+    return getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+
+
+def tenant_schema(alias: str) -> str:
+    """Empty without django-tenants, which switches only one connection unless told otherwise."""
+    own = getattr(connections[alias], "schema_name", "")
+    if own and own != _public_schema():
+        return own
+    return getattr(connections[_settings.tenant_database()], "schema_name", own)
+
+
 def of_this_tenant(alias: str) -> Q:
     """With the rows that name no tenant."""
-    own = getattr(connections[alias], "schema_name", "")
-    return Q(schema_name=None) | Q(schema_name__in=("", own))
+    return Q(schema_name=None) | Q(schema_name__in=("", tenant_schema(alias)))
 
 
 def seen_from_here(alias: str) -> Q:
     """What an operator may see of a table that tenants share. From the public schema, all."""
-    public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
-    is_public = getattr(connections[alias], "schema_name", public) == public
-    return Q() if is_public else of_this_tenant(alias)
+    return Q() if tenant_schema(alias) in ("", _public_schema()) else of_this_tenant(alias)
 
 
 class RecordQuerySet(models.QuerySet[_Model]):

@@ -7,8 +7,18 @@ from django.db import IntegrityError, connections, transaction
 from django.db.models import Case, Q, Value, When
 from django.db.models.functions import Coalesce
 
+from .. import _settings
 from .._encryption import CannotDecrypt, Seal, keyring
-from ..models import FINISHED, INTERRUPTED, Mode, Reconciliation, Record, State, UtcNow
+from ..models import (
+    FINISHED,
+    INTERRUPTED,
+    Mode,
+    Reconciliation,
+    Record,
+    State,
+    UtcNow,
+    tenant_schema,
+)
 from .attempt import Attempt, Result, Row
 from .rules import DefaultRetention
 
@@ -46,6 +56,8 @@ class Store:
         self.took_over = self.lost_transaction = False
         self._new_digest = attempt.digest
         attempt.schema_name = getattr(self.connection, "schema_name", "")
+        if self.alias != _settings.tenant_database():
+            attempt.schema_name = tenant_schema(self.alias)
 
     def claim(self) -> Row | None:
         """None if the key is now ours, or else the row that has it."""

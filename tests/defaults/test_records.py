@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 from celery.exceptions import SoftTimeLimitExceeded
 from django.core.management import call_command
-from django.db import connection, transaction
+from django.db import connection, connections, transaction
 from model_bakery import baker
 
 from django_idempotency import current, exceptions, once, presets, reconciliation, signals
@@ -206,3 +206,19 @@ def test_dumpdata_loaddata_and_save(serve, alice, tmp_path):
 def test_a_factory_makes_one(model):
     row = baker.make(model)
     assert model._base_manager.get(pk=row.pk).created_at
+
+
+@pytest.mark.parametrize("schema_of_other", [None, "public"])
+def test_tenants_that_share_a_second_database(mode, settings, monkeypatch, schema_of_other):
+    def as_tenant(name):
+        monkeypatch.setattr(connections["default"], "schema_name", name, raising=False)
+        return pay
+
+    settings.IDEMPOTENCY_DATABASES = ["default", "other"]
+    if schema_of_other:
+        monkeypatch.setattr(connections["other"], "schema_name", schema_of_other, raising=False)
+    pay = once("pay", key=str, mode=mode, using="other")(lambda invoice: connection.schema_name)
+    assert as_tenant("a")(1) == "a"
+    with pytest.raises(exceptions.Conflict, match="tenant"):
+        as_tenant("b")(1)
+    assert (as_tenant("b").record(1), as_tenant("a").record(1).key) == (None, "1")
