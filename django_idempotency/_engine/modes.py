@@ -31,7 +31,7 @@ from .._encryption import CannotDecrypt
 from .._text import dotted_name
 from ..exceptions import Conflict, Indeterminate, InProgress, Refused, ResultGone, Unavailable
 from ..models import UNRESOLVED, Mode, State
-from . import transactions
+from . import tenants, transactions
 from .attempt import Attempt, Completed, OtherTenant, Row
 from .steps import Steps
 from .store import Store
@@ -47,13 +47,14 @@ def claim(store: Store, joined: ExitStack | None = None) -> ExitStack:
     `joined` holds a transaction for a receipt to commit as its own.
     """
     attempt, stack = store.attempt, ExitStack()
+    around_ending = stack.enter_context(ExitStack())
     modes: Any = {"receipt": partial(receipt, joined=joined), "reservation": reservation}
     mode = modes.get(attempt.rules.mode, resumable)
     with closing(_pauses(attempt)) as pauses:
         while True:
             try:
                 stack.enter_context(mode(store))
-                return stack
+                break
             except Refused as refusal:
                 # Under REPEATABLE READ, a claim newer than the snapshot shows as contention.
                 may_clear = isinstance(refusal, InProgress) or (
@@ -61,6 +62,11 @@ def claim(store: Store, joined: ExitStack | None = None) -> ExitStack:
                 )
                 if not (may_clear and next(pauses, False)):
                     raise
+    if tenant := getattr(store.connection, "tenant", None):
+        stack.callback(
+            lambda: around_ending.enter_context(tenants.as_at_claim(store.connection, tenant))
+        )
+    return stack
 
 
 @contextmanager
@@ -245,7 +251,7 @@ def _write_receipt(store: Store) -> None:
     if not store.complete(attempt.result, hidden=attempt.is_object_hidden()):
         raise TransactionManagementError(
             "The receipt cannot be stored with the handler's writes. Raw SQL ended its "
-            "transaction while the handler ran, or the connection was left on another schema."
+            "transaction while the handler ran, or left the connection on another schema."
         )
     completed = partial(attempt.announce, signals.completed, attempt.result.status)
     transactions.watch_commit_hooks(store.alias, partial(_record_failed_hook, store, completed))

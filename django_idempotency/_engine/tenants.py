@@ -35,6 +35,13 @@ def in_place(alias: str, schema: str) -> AbstractContextManager:
     return _django_tenants().schema_context(schema, database=alias) if schema else nullcontext()
 
 
+def as_at_claim(connection: Any, tenant: Any) -> AbstractContextManager:
+    """Back in the schema of the record, which the handler or a view's `dispatch` may have left."""
+    if connection.schema_name == tenant.schema_name:
+        return nullcontext()
+    return _django_tenants().tenant_context(tenant, database=connection.alias)
+
+
 def is_shared(schema: str) -> bool:
     return not schema or schema == _django_tenants().get_public_schema_name()
 

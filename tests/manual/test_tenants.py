@@ -51,6 +51,7 @@ def test_two_tenants_send_one_key_at_once(empty_database, key_table_in):
         else:
             assert (b[0], b[1] == a[1]) == ("b", False)
     assert report["old key"]["replay"]
+    assert report["switching"] == [[[201, False], [201, True], "b"]] * 2
     assert report["erasure"] == [410, 201]
 
     schemas = {"SHARED_APPS": ["public"], "TENANT_APPS": ["a", "b"]}

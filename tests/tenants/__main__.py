@@ -129,6 +129,30 @@ def one_invoice_each():
     return [[call(function, tenant) for tenant in "aba"] for function in functions]
 
 
+def in_schema_of_dispatch(mode):
+    """A request, its retry and its commit hook, where the view itself enters b's schema."""
+    from django_tenants.utils import schema_context
+    from rest_framework.response import Response
+    from rest_framework.views import APIView
+
+    from django_idempotency import idempotent
+
+    @idempotent(mode=mode)
+    class Switching(APIView):
+        def dispatch(self, request):
+            with schema_context("b"):
+                return super().dispatch(request)
+
+        def post(self, request):
+            transaction.on_commit(lambda: hooks.append(connection.schema_name))
+            return Response({}, status=201)
+
+    hooks = []
+    urlpatterns.append(path(f"switching-{mode}/", Switching.as_view()))
+    answers = [post("a", f"switching-{mode}", f"switching {mode}") for _ in range(2)]
+    return [[each["status"], each["replay"]] for each in answers] + hooks
+
+
 def erase_alice_of_a():
     """What each tenant's Alice then gets for her key."""
     from django_tenants.utils import schema_context
@@ -198,6 +222,7 @@ def main():
     report["one key"] = [post(tenant, "plain", "k") for tenant in "ab"]
     report["functions"], report["erasure"] = one_invoice_each(), erase_alice_of_a()
     report["old key"] = after_adding_the_schema(names["per_tenant"])
+    report["switching"] = [in_schema_of_dispatch(mode) for mode in ("receipt", "reservation")]
     report["indexes"] = indexes_by_schema()
     print(json.dumps(report))
 
