@@ -26,7 +26,8 @@ def store_for(attempt: Attempt) -> Store:
 # primary key is what guarantees one owner. It ends with the transaction, as PgBouncer needs.
 _TABLE = Record._meta.db_table
 _LATER = "statement_timestamp() + %s::interval"
-_LOCK = "coalesce(pg_try_advisory_xact_lock(%s), true)"
+# With the table's oid, since a lock spans schemas and each tenant may have a table of its own.
+_LOCK = f"coalesce(pg_try_advisory_xact_lock(%s::bigint # '{_TABLE}'::regclass::bigint), true)"
 _PLAIN = (*IDENTITY[1:], "kind", "lease", "former_digest", "parent_id")
 _INSERT = f"""
 INSERT INTO {_TABLE} (

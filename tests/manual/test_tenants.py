@@ -29,7 +29,10 @@ def test_two_tenants_send_one_key_at_once(empty_database, key_table_in):
     built_in, recipe = report["built in"], report["recipe"]
 
     assert built_in["checks"] == ["django_idempotency.E028"]
-    assert built_in["receipt"][1]["code"] == "idempotency_in_progress"
+    is_one_table = key_table_in == "SHARED_APPS"
+    assert built_in["receipt"][1].get("code") == (
+        "idempotency_in_progress" if is_one_table else None
+    )
 
     assert recipe["checks"] == []
     for mode in ("receipt", "reservation"):
@@ -41,7 +44,6 @@ def test_two_tenants_send_one_key_at_once(empty_database, key_table_in):
         assert a["downstream"] != b["downstream"]
         assert retries == [{**a, "replay": True}, {**b, "replay": True}]
 
-    is_one_table = key_table_in == "SHARED_APPS"
     a, b = report["one key"]
     assert (a["status"], b["status"], b["replay"]) == (201, 409 if is_one_table else 201, False)
     for a, b, again in report["functions"]:
