@@ -110,9 +110,13 @@ def of_arguments(arguments: object) -> Fingerprint:
     return Fingerprint.of("f1", written)._replace(meaning="f1:" + sha256([meant.encode()]))
 
 
-def of_step_arguments(function: Callable[..., object], args: tuple) -> Fingerprint:
+def of_step_arguments(
+    function: Callable[..., object], args: tuple, operation: Fingerprint
+) -> Fingerprint:
     """By position. The parameters' names serve only to tell which are secrets."""
     fingerprint = of_arguments(args)
+    if operation.public != operation.whole:  # It has a secret, which any argument may hold.
+        return fingerprint._replace(public="f1:keyed")
     with suppress(ValueError):  # Some built-in functions have no signature.
         named = dict(zip(inspect.signature(function).parameters, args, strict=False))
         if any(map(_is_secret, named)):

@@ -261,7 +261,7 @@ class Steps:
                 step = self._new_step(name, mode, limit)
                 if args:
                     values.encode(args)  # Only these types compare alike in every attempt.
-                    step.fingerprint = of_step_arguments(function, args)
+                    step.fingerprint = of_step_arguments(function, args, self._attempt.fingerprint)
             except Exception as misuse:
                 self._attempt.misused(misuse)
                 raise

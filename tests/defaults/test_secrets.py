@@ -52,6 +52,23 @@ def test_a_pin_leaves_no_trace(adapter, mode, serve, alice):
     assert alice.post({"pin": 1}).json() == [Record.objects.get().downstream_key("bank")]
 
 
+@pytest.mark.parametrize("mode", ["resumable"])
+def test_a_pin_leaves_no_trace_in_a_step_that_it_is_passed_to(mode, serve, alice):
+    def verify(request, pin=None):
+        current().step("verify", lambda digits: None, pin or request.data["pin"], mode="receipt")
+        fail()
+
+    handler, hashes = serve(verify), set()
+    for pin in ("123456", "654321"):
+        Record.objects.all().delete()
+        alice.post({"pin": pin})
+        hashes.add(Record.objects.get(step_name="verify").fingerprint)
+    assert len(hashes) == 1
+    assert isinstance(alice.post({"pin": pin}).exc_info[1], TimeoutError)
+    handler.act = lambda request: verify(request, "000000")
+    assert refusal(alice.post({"pin": pin})) == (503, "indeterminate")
+
+
 @pytest.mark.any_database
 def test_which_names_are_secret(serve, alice):
     serve()
