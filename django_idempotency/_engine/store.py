@@ -21,6 +21,7 @@ from ..models import (
 )
 from .attempt import Attempt, Result, Row
 from .rules import DefaultRetention
+from .transactions import Savepoint, savepoint
 
 # Whoever is in the way but cannot be seen has not committed yet.
 UNCOMMITTED = Row(State.RUNNING, Mode.RECEIPT)
@@ -135,9 +136,9 @@ class Store:
                 attempt.after_completion()
         return completed
 
-    def savepoint(self) -> str | None:
-        """What shows afterwards whether a receipt's transaction is still the same one."""
-        return self.connection.savepoint()
+    def savepoint(self) -> Savepoint | None:
+        """None if the store has another way to tell that a receipt's transaction has ended."""
+        return savepoint(self.alias)
 
     def save_notes(self) -> None:
         self.running().update(notes=self.attempt.notes)

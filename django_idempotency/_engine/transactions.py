@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from django.db import Error, InterfaceError, OperationalError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -112,8 +112,24 @@ def is_rollback_only(alias: str) -> bool:
     )
 
 
-def require_intact(alias: str, savepoint: str | None) -> None:
-    """Raise if a handler's writes were lost. The savepoint is from before the handler.
+class Savepoint(NamedTuple):
+    """Taken before a handler, to show afterwards whether the transaction is the same one."""
+
+    id: str
+    # Those of the `atomic()` blocks around it.
+    enclosing: list[str]
+
+
+def savepoint(alias: str) -> Savepoint:
+    return Savepoint(transaction.savepoint(alias), _open_savepoints(alias))
+
+
+def _open_savepoints(alias: str) -> list[str]:
+    return list(filter(None, connections[alias].savepoint_ids))
+
+
+def require_intact(alias: str, savepoint: Savepoint | None) -> None:
+    """Raise if a handler's writes were lost.
 
     Raw SQL can end a transaction, MySQL rolls back at a deadlock and carries on, and so does SQLite
     on a full disk. Django notices none of that, and only a lost savepoint tells.
@@ -125,8 +141,9 @@ def require_intact(alias: str, savepoint: str | None) -> None:
             "dry run, call mark_no_effect()."
         )
     try:
-        if savepoint:
-            transaction.savepoint_commit(savepoint, alias)
+        # An `atomic()` on a view's `dispatch` has ended by now, and its RELEASE was the same test.
+        if savepoint and savepoint.enclosing == _open_savepoints(alias):
+            transaction.savepoint_commit(savepoint.id, alias)
     except Error as error:
         if is_transient(error):
             raise
@@ -137,13 +154,13 @@ def require_intact(alias: str, savepoint: str | None) -> None:
         ) from error
 
 
-def has_ended(alias: str, savepoint: str, failure: Exception) -> bool:
+def has_ended(alias: str, savepoint: Savepoint, failure: Exception) -> bool:
     """After a handler's failure: whether some of its writes may have committed before it."""
     if is_transient(failure) and connections[alias].vendor != "postgresql":
         return False  # The database itself has rolled back, savepoint and all.
     transaction.set_rollback(False, alias)
     try:
-        transaction.savepoint_rollback(savepoint, alias)
+        transaction.savepoint_rollback(savepoint.id, alias)
     except Error as error:
         return not is_transient(error)
     return False

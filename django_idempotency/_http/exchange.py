@@ -91,7 +91,7 @@ class Exchange:
         is_atomic = any(map(itemgetter("ATOMIC_REQUESTS"), connections.settings.values()))
         self.atomic_aliases = atomic_requests.aliases_for(self.callback) if is_atomic else []
         self.transactions, self._entered = atomic_requests.RequestTransactions(), ExitStack()
-        self._savepoints: dict[str, str] = {}
+        self._savepoints: dict[str, transactions.Savepoint] = {}
 
     # The outer point
 
@@ -319,7 +319,7 @@ class Exchange:
         if mode == "reservation" and aliases:
             with attempt.unavailable_if_transient():
                 self.transactions.begin(aliases)
-                self._savepoints = {each: transaction.savepoint(each) for each in aliases}
+                self._savepoints = {each: transactions.savepoint(each) for each in aliases}
         if not hasattr(self.view, "authorize_replay") and self.looks_up_object():
             attempt.is_object_hidden = partial(self.is_object_hidden, self.copy_of_view())
         attempt.has_begun = True
@@ -332,7 +332,7 @@ class Exchange:
             self._entered.push(self.transactions.pop_all())
         else:
             self._entered.enter_context(transaction.atomic(alias))
-        self.mode, self._savepoints = "receipt", {alias: transaction.savepoint(alias)}
+        self.mode, self._savepoints = "receipt", {alias: transactions.savepoint(alias)}
 
     def join(self) -> None:
         """The caller's key answers for this handler too."""

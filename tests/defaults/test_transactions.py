@@ -6,6 +6,7 @@ import pytest
 from django.db import OperationalError, close_old_connections, connection, transaction
 from django.db.transaction import TransactionManagementError
 from django.http import JsonResponse
+from django.utils.decorators import method_decorator
 from django.views import View
 from rest_framework.exceptions import ValidationError
 from rest_framework.permissions import BasePermission
@@ -16,7 +17,7 @@ from django_idempotency import exceptions, idempotent, once, presets
 from django_idempotency.models import Record
 from tests.app.models import Entry
 from tests.contract import adapters
-from tests.support.api import OTHER_KEY, Caller, create, refusal, replayed
+from tests.support.api import KEY, OTHER_KEY, Caller, create, refusal, replayed
 from tests.support.checkout import resumable, write
 from tests.support.concurrency import PATIENCE, in_thread
 from tests.support.servers import wait_until
@@ -141,6 +142,26 @@ def test_a_dispatch_that_rolls_back_after_super(mode, base, set_atomic_requests,
     set_atomic_requests()
     assert Caller().post().status_code == 500
     assert (replayed(Caller().post()), Entry.objects.count()) == (False, 0)
+
+
+@pytest.mark.parametrize("key", [KEY, None])
+@pytest.mark.parametrize("base", [APIView, View])
+def test_a_receipt_whose_dispatch_is_atomic(base, key, atomic_requests, mount):
+    @mount
+    @idempotent(mode="receipt")
+    @method_decorator(transaction.atomic, name="dispatch")
+    class Atomic(base):
+        permission_classes = []
+
+        def post(self, request):
+            write()
+            sql(statements.pop())
+            return JsonResponse({}, status=201)
+
+    statements = ["SELECT 1", "ROLLBACK"]
+    assert (Caller().post(key=key).status_code, Entry.objects.count()) == (500, 0)
+    assert (Caller().post(key=key).status_code, Entry.objects.count()) == (201, 1)
+    assert not key or replayed(Caller().post())
 
 
 @pytest.mark.parametrize("then", [list, write, lambda: 1 / 0], ids=["return", "write", "raise"])
