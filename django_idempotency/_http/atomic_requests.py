@@ -80,13 +80,18 @@ class _Watcher:
     """An execute wrapper that remembers the last such statement of the current request."""
 
     inside = outside = ""
+    # The `atomic()` blocks that `inside` ran in. Those of middleware may have ended since.
+    blocks: Sequence[object] = ()
 
     def __call__(self, execute: Callable[..., Any], sql: Any, *args: Any) -> Any:
         text = str(sql).lower()
         is_likely = any(map(text.__contains__, _HINTS)) and "django_idempotency" not in text
         if found := is_likely and _ENDS_WITH_TRANSACTION.search(_less_session(text, args[0])):
-            where = "inside" if args[-1]["connection"].in_atomic_block else "outside"
-            setattr(self, where, found[0].upper().strip("( \n"))
+            statement = found[0].upper().strip("( \n")
+            if blocks := args[-1]["connection"].atomic_blocks:
+                self.inside, self.blocks = statement, list(blocks)
+            else:
+                self.outside = statement
         return execute(sql, *args)
 
 
@@ -122,7 +127,7 @@ def _begin_watching(**kwargs: Any) -> None:
 def require_nothing_before(aliases: Sequence[str], view_name: str) -> None:
     """Call it when the request's transactions begin."""
     for watcher in map(_watcher, aliases):
-        statement, watcher.inside, watcher.outside = watcher.outside, "", ""
+        statement, watcher.outside = watcher.outside, ""
         if statement:
             raise ImproperlyConfigured(
                 f"{statement} ran before {view_name}, outside the transaction of ATOMIC_REQUESTS, "
@@ -133,8 +138,8 @@ def require_nothing_before(aliases: Sequence[str], view_name: str) -> None:
 
 def require_nothing_held(aliases: Sequence[str], view_name: str) -> None:
     """Call it before they commit ahead of the handler."""
-    for watcher in map(_watcher, aliases):
-        if watcher.inside:
+    for alias in aliases:
+        if connections[alias].atomic_blocks[-1] in (watcher := _watcher(alias)).blocks:
             raise ImproperlyConfigured(
                 f"The checks of {view_name} ran {watcher.inside}, which ends with their "
                 "transaction, and in this mode that commits before the handler. Run it in the "

@@ -79,6 +79,21 @@ def test_which_statements_end_with_the_checks(in_checks, serve, alice, statement
     assert alice.post(key=None).status_code == 201
 
 
+def note_last_seen(get_response):
+    def middleware(request):
+        Entry.objects.update_or_create(owner="seen")
+        return get_response(request)
+
+    return middleware
+
+
+@pytest.mark.parametrize("adapter", ["drf", "django_function", "ninja"])
+def test_a_lock_that_middleware_has_released(adapter, in_checks, settings, serve, alice):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.note_last_seen"]
+    serve()
+    assert alice.post().status_code == 201
+
+
 def test_the_checks_lock_holds_back_a_second_payment(postgresql, set_atomic_requests, mount, alice):
     class HasFunds(BasePermission):
         def has_permission(self, request, view):
