@@ -72,7 +72,7 @@ class Protection:
         return DjangoExchange(self, request, entry, table.callback).serve(call)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.islower() and self._idempotency_table.policy(name.upper()):
+        if callable(value) and name.islower() and self._idempotency_table.policy(name.upper()):
             raise ImproperlyConfigured(
                 f"{type(self).__name__} replaces its {name}, and the new handler would not be "
                 f"protected. Choose between the two inside {name}."

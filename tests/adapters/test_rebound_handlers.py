@@ -75,6 +75,17 @@ def test_a_django_view_may_not_replace_its_handler(mount):
     assert not Entry.objects.exists()
 
 
+def test_a_django_view_may_keep_an_object_under_a_handlers_name(mount):
+    @mount
+    @idempotent
+    class Comment(View):
+        def post(self, request):
+            self.post = Entry.objects.create()
+            return HttpResponse(self.post, status=201)
+
+    assert (Caller().post().status_code, replayed(Caller().post())) == (201, True)
+
+
 def test_a_view_may_not_pick_its_policy(mount, new_caller):
     @mount
     @idempotent(presets.RECEIPT)
