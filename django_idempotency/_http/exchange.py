@@ -11,7 +11,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from operator import itemgetter
@@ -20,7 +20,7 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.core import exceptions
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections, transaction
+from django.db import Error, connections, transaction
 from django.http import Http404, HttpResponseBase, QueryDict
 from django.http.multipartparser import MultiPartParserError
 from django.urls import get_resolver, get_urlconf
@@ -163,6 +163,7 @@ class Exchange:
             raise self._as_escaping(error)  # noqa: B904
         if self.mode and not self.holder:
             self.status = response.status_code
+            self.look_for_object_now()
             if self.mode == "receipt" and not self.commits(self.status):
                 self.roll_back_receipt(self.status)
             elif self.holds_key and getattr(response, "is_rendered", True):
@@ -373,6 +374,13 @@ class Exchange:
             if self.mode == "receipt":
                 self._leave(error)  # That handler may use the database.
             self.transactions.shield(self.atomic_aliases)
+
+    def look_for_object_now(self) -> None:
+        """Before the view clears what its queryset needs, such as the current tenant."""
+        if self.holds_key and self.mode and self.status < 400 and not self.is_async:
+            with suppress(Error):  # The mode then asks again.
+                is_hidden = self.attempt.is_object_hidden()
+                self.attempt.is_object_hidden = lambda: is_hidden
 
     def hides_effects(self, error: Exception) -> bool:
         """Whether a 4xx for it would tell the client to use a new key, though writes stand."""

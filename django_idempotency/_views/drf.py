@@ -89,6 +89,7 @@ class DrfExchange(Exchange):
             )
         else:
             self.error, self.status = None, getattr(response, "status_code", 0)
+            self.look_for_object_now()
             if self.mode == "receipt" and not (self.is_async or self.commits(self.status)):
                 self._is_rolled_back = True
                 self.roll_back_receipt(self.status)

@@ -5,7 +5,7 @@ from functools import wraps
 import pytest
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.http import HttpResponse
+from django.http import HttpResponse, JsonResponse
 from django.test import Client
 from django.urls import path
 from django.utils.decorators import method_decorator
@@ -14,10 +14,12 @@ from django.views import View
 from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.gzip import gzip_page
 from django.views.decorators.http import require_GET
+from django.views.generic import UpdateView
 from ninja import Router
 from ninja.pagination import RouterPaginated
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.decorators import action, api_view
+from rest_framework.generics import GenericAPIView
 from rest_framework.permissions import IsAuthenticated
 from rest_framework.response import Response
 from rest_framework.views import APIView
@@ -275,3 +277,29 @@ def test_a_paginated_router(mode, policy, mount, alice):
     first, retry = (alice.post(path="/x/?limit=1") for _ in range(2))
     assert (first.json()["items"], first.json()["count"]) == ([Entry.objects.get().pk], 2)
     assert (replayed(retry), retry.content) == (True, first.content)
+
+
+@pytest.mark.parametrize("base", [GenericAPIView, UpdateView])
+@pytest.mark.parametrize("mode", ["receipt", "reservation"])
+def test_a_replay_is_authorised_where_dispatch_sets_the_tenant(base, mode, mount):
+    class Archive(base):
+        permission_classes = []
+
+        def dispatch(self, request, pk):
+            tenants.append("a")
+            try:
+                return super().dispatch(request, pk=pk)
+            finally:
+                tenants.clear()
+
+        def get_queryset(self):
+            return Entry.objects.filter(owner__in=tenants)
+
+        def post(self, request, pk):
+            return JsonResponse({"id": self.get_object().pk})
+
+    tenants, path = [], f"/x/{Entry.objects.create(owner='a').pk}"
+    mount(idempotent(mode=mode)(Archive), "x/<int:pk>")
+    assert [replayed(Caller().post(path=path)) for _ in range(2)] == [False, True]
+    Entry.objects.update(owner="b")
+    assert Caller().post(path=path).status_code == 404
