@@ -1,9 +1,11 @@
 """Makes the routed function of a protected class, from a subclass that has our two points."""
 
 import copy
+import dis
 from collections.abc import Callable
 from functools import partial
-from inspect import getmembers_static
+from inspect import getmembers_static, unwrap
+from itertools import pairwise
 from types import CellType, FunctionType
 from typing import Any
 
@@ -52,6 +54,7 @@ def protected_subclass(table: Table) -> type:
 
     cls = table.cls
     require_awaited(cls)
+    _require_subclassable(cls)
     is_async = iscoroutinefunction(cls.dispatch) or bool(cls.view_is_async)
     names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     names |= {TABLE: table, "_idempotency_is_async": is_async}
@@ -89,6 +92,19 @@ def require_awaited(cls: Any) -> None:
                 f"{cls.__name__}.{name} is async, and DRF does not await its handlers. "
                 "Write it with def, or use one of adrf's views."
             )
+
+
+def _require_subclassable(cls: type) -> None:
+    for name, member in vars(cls).items():
+        if callable(member) and isinstance(function := unwrap(member), FunctionType):
+            loaded = (
+                op.argval for op in dis.get_instructions(function) if op.opcode in dis.hasname
+            )
+            if {("super", "type"), ("super", "__class__")} & set(pairwise(loaded)):
+                raise ImproperlyConfigured(
+                    f"{cls.__name__}.{name} gives super() the instance's class, so in the subclass "
+                    "that protects the view it would call itself for ever. Write super()."
+                )
 
 
 def require_listed_first(cls: type, protected: type) -> None:

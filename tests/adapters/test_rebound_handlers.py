@@ -86,6 +86,18 @@ def test_a_django_view_may_keep_an_object_under_a_handlers_name(mount):
     assert (Caller().post().status_code, replayed(Caller().post())) == (201, True)
 
 
+@pytest.mark.parametrize(
+    "post",
+    [
+        lambda self, request: super(self.__class__, self).post(request),
+        transaction.atomic(lambda self, request: super(type(self), self).post(request)),
+    ],
+)
+def test_a_super_that_would_call_its_own_method_for_ever(post):
+    with pytest.raises(ImproperlyConfigured, match=r"V\.post .* Write super\(\)"):
+        idempotent(type("V", (Versioned,), {"post": post})).as_view()
+
+
 def test_a_view_may_not_pick_its_policy(mount, new_caller):
     @mount
     @idempotent(presets.RECEIPT)
