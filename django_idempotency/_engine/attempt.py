@@ -83,7 +83,7 @@ def as_failure_of_function(error: Exception) -> Exception:
 
 @dataclass(eq=False, kw_only=True)
 class Attempt:
-    """A request's begins before its key is known, and may never have one."""
+    """One run of a request, a function or a step. A request's may never get a key."""
 
     # The operation, and where its record is.
     request_id: str
@@ -148,7 +148,7 @@ class Attempt:
 
     @property
     def innermost(self) -> Attempt:
-        """That of the running step, for the step's own code."""
+        """The running step's attempt if that step's own code asks, and otherwise this one."""
         step = running_step.get(None)
         return step if step and self.steps and self.steps.running is step else self
 

@@ -96,7 +96,7 @@ class PostgresStore(Store):
     indexed column. Until then it has no `completed_at`, and `_FIND` reads it as running.
     """
 
-    # That of a receipt's claim. Its UPDATE must be in the same one.
+    # The id of the transaction that claimed a receipt. Its UPDATE must be in the same one.
     _transaction: str | None = None
 
     def __init__(self, attempt: Attempt) -> None:

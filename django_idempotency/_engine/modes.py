@@ -121,7 +121,7 @@ def reservation(store: Store, claim: _Claim | None = None) -> Iterator[None]:
     """The key commits before the handler runs, so that runs at most once."""
     attempt = store.attempt
     _require_own_commits(attempt)
-    with attempt.unavailable_if_transient():
+    with attempt.unavailable_if_transient():  # If this fails, there is no claim to withdraw.
         store.connection.ensure_connection()
     is_claimed = False
     try:
@@ -151,7 +151,7 @@ def resumable(store: Store, reached: Collection[str] = ()) -> Iterator[None]:
     attempt.lease = _ids.new_id()
     steps = Steps(store, reached, receipt, reservation)
     try:
-        with reservation(store, steps.claim), steps.taken():
+        with reservation(store, steps.claim), steps.around_handler():
             yield
     except Exception as error:
         if attempt.is_late:

@@ -204,7 +204,7 @@ class Steps:
         attempt.former_digest, attempt.notes = former_digest and str(former_digest), notes
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
+    def around_handler(self) -> Iterator[None]:
         """Around the handler, whose ending counts only as far as its steps allow."""
         attempt = self._attempt
         attempt.steps = self

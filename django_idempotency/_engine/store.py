@@ -120,9 +120,9 @@ class Store:
         return bool(taken)
 
     def complete(self, result: Result, *, hidden: bool) -> bool:
-        if self.encrypts:
-            result = sealed(self.attempt, result)
         attempt = self.attempt
+        if self.encrypts:
+            result = sealed(attempt, result)
         if type(attempt.rules.retention) is DefaultRetention and not attempt.took_downstream_key:
             attempt.keep_longer = self._keep_longer
         drops_steps = attempt.lease and not attempt.rules.store_response

@@ -33,7 +33,7 @@ class RequestTransactions(ExitStack):
             transaction.set_rollback(True, alias)
         self.close()
 
-    def shield(self, aliases: Sequence[str]) -> None:
+    def shield_caller(self, aliases: Sequence[str]) -> None:
         """DRF marks whichever transaction is open for rollback. That must not be a caller's."""
         if not self.aliases:
             self.begin([alias for alias in aliases if connections[alias].in_atomic_block])

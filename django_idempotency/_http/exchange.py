@@ -64,6 +64,7 @@ class Exchange:
     is_async = has_claimed = holds_key = False
     # The key is claimed only when the decorated function is reached.
     waits_for_handler = False
+    # Those of a resumable attempt. Unlike `attempt.steps`, they outlast the mode.
     steps: Any = None
     # What to store, if the response was taken before the view had ended.
     kept: Result | None = None
@@ -90,7 +91,7 @@ class Exchange:
         self.callback = request.resolver_match.func if request.resolver_match else callback
         is_atomic = any(map(itemgetter("ATOMIC_REQUESTS"), connections.settings.values()))
         self.atomic_aliases = atomic_requests.aliases_for(self.callback) if is_atomic else []
-        self.transactions, self._entered = atomic_requests.RequestTransactions(), ExitStack()
+        self.transactions, self._mode_stack = atomic_requests.RequestTransactions(), ExitStack()
         self._savepoints: dict[str, transactions.Savepoint] = {}
 
     # The outer point
@@ -103,11 +104,11 @@ class Exchange:
             finally:
                 request.push(self.transactions)
             try:
-                with self._entered:
+                with self._mode_stack:
                     try:
                         response = call()
                     except Exception as error:
-                        self._saw_escape(error)
+                        self._store_if_final(error)
                         raise
                     response = self._finish(response)
             except _Answered:
@@ -146,7 +147,7 @@ class Exchange:
 
     def claim_and_call(self, handler: Callable[[], Any]) -> Any:
         self.claim()
-        return self.checked(handler())
+        return self.validate_response(handler())
 
     def around_handler(self, handler: Callable[[], Any]) -> Any:
         """The inner point, where the view goes on to change the response, as `gzip_page` does.
@@ -158,8 +159,8 @@ class Exchange:
         except _Answered:
             return self._answer()
         except Exception as error:
-            self._saw_escape(error)
-            self._leave(error)
+            self._store_if_final(error)
+            self._leave_mode(error)
             raise self._as_escaping(error)  # noqa: B904
         if self.mode and not self.holder:
             self.status = response.status_code
@@ -176,6 +177,7 @@ class Exchange:
         self.kept = self.as_result(response, response)
 
     def needs_thread(self) -> bool:
+        """Whether an async request will use the database on our account."""
         if self.policy and (self.holder or not self.is_left_alone()):
             return True
         return bool(self.atomic_aliases) and self._is_in_djangos_place()
@@ -219,7 +221,7 @@ class Exchange:
         if self.entry and self.entry.faults:
             raise self.entry.faults[0].as_exception(self.view_name)
         if self.holder:
-            self.join()
+            self.join_caller()
             return
         if self.attempt.digest or self.attempt.former_digests:
             raise ImproperlyConfigured(
@@ -309,14 +311,14 @@ class Exchange:
                 self.transactions.close()  # What the view's checks wrote commits first.
         joined = self.transactions if mode == "receipt" and attempt.alias in aliases else None
         try:
-            self._entered.push(modes.claim(store_for(attempt), joined))
+            self._mode_stack.push(modes.claim(store_for(attempt), joined))
         except Completed:
             attempt.refusal = None
             modes.replay(attempt, status_suffices=self.policy._status_suffices)
             raise _Answered from None
         self.mode, self.steps = mode, attempt.steps
         if mode != "receipt":
-            self._entered.push(self.transactions)  # They end before the outcome is stored.
+            self._mode_stack.push(self.transactions)  # They end before the outcome is stored.
         if mode == "reservation" and aliases:
             with attempt.unavailable_if_transient():
                 self.transactions.begin(aliases)
@@ -330,12 +332,12 @@ class Exchange:
         self.receipts_alias = alias = _settings.database(self.policy.using, self.request)
         self.attempt.alias = self.attempt.alias or alias
         if alias in self.transactions.aliases:
-            self._entered.push(self.transactions.pop_all())
+            self._mode_stack.push(self.transactions.pop_all())
         else:
-            self._entered.enter_context(transaction.atomic(alias))
+            self._mode_stack.enter_context(transaction.atomic(alias))
         self.mode, self._savepoints = "receipt", {alias: transactions.savepoint(alias)}
 
-    def join(self) -> None:
+    def join_caller(self) -> None:
         """The caller's key answers for this handler too."""
         caller, mode = self.attempt.innermost, self.policy.mode
         outer = caller.rules.mode if self.holder else ""
@@ -351,7 +353,7 @@ class Exchange:
                 "reservation, or a receipt in another database. Give the caller a reservation."
             )
         # It cannot vouch for what its caller did.
-        self._entered.callback(setattr, caller, "no_effect", caller.no_effect)
+        self._mode_stack.callback(setattr, caller, "no_effect", caller.no_effect)
         if mode == "receipt":
             self._enter_receipt_without_key()
 
@@ -372,8 +374,8 @@ class Exchange:
             raise error
         if self.has_claimed and not self.is_async:
             if self.mode == "receipt":
-                self._leave(error)  # That handler may use the database.
-            self.transactions.shield(self.atomic_aliases)
+                self._leave_mode(error)  # That handler may use the database.
+            self.transactions.shield_caller(self.atomic_aliases)
 
     def look_for_object_now(self) -> None:
         """Before the view clears what its queryset needs, such as the current tenant."""
@@ -401,7 +403,7 @@ class Exchange:
         is_doomed = transactions.is_rollback_only(self.receipts_alias)
         return self.policy.commit_client_errors and not is_doomed
 
-    def _saw_escape(self, error: Exception) -> None:
+    def _store_if_final(self, error: Exception) -> None:
         transactions.explain_durable_block(error)
         if self.holds_key and self.mode:
             self.attempt.is_client_error = self.is_client_error(error)
@@ -416,7 +418,7 @@ class Exchange:
         if not self.mode:
             return response
         if error and not self.is_final(error):
-            self._leave(error)
+            self._leave_mode(error)
             return response
         status = 400 if error else max(self.status, getattr(response, "status_code", 200))
         if self.mode == "receipt" and not self.commits(status):
@@ -453,7 +455,7 @@ class Exchange:
         self.attempt.result = self.kept or self.as_result(response, stored)
         if self.attempt.may_resume:
             self.attempt.failure = failure
-        self._leave()
+        self._leave_mode()
 
     def as_result(self, response: Any, stored: Any) -> Result:
         policy, command_id = self.policy, self.attempt.command_id
@@ -470,15 +472,15 @@ class Exchange:
             self.attempt.failure = f"HTTP {status}"
         else:
             transaction.set_rollback(True, self.receipts_alias)
-        self._leave()
+        self._leave_mode()
 
-    def _leave(self, error: Exception | None = None) -> None:
+    def _leave_mode(self, error: Exception | None = None) -> None:
         self.mode = ""
         if error:
             transactions.explain_durable_block(error)
-            self._entered.__exit__(type(error), error, error.__traceback__)
+            self._mode_stack.__exit__(type(error), error, error.__traceback__)
         else:
-            self._entered.close()
+            self._mode_stack.close()
 
     def _as_escaping(self, error: Exception) -> Exception:
         attempt = self.attempt
@@ -572,8 +574,8 @@ class Exchange:
     def as_bad_request(self, error: fingerprints.UnusableBody) -> Exception:
         return error
 
-    def checked(self, response: Any) -> Any:
-        """What a handler that we called has returned."""
+    def validate_response(self, response: Any) -> Any:
+        """Raise unless the view can use what its handler returned."""
         return response
 
     def is_client_error(self, error: Exception) -> bool:

@@ -15,7 +15,7 @@ from .tables import Table
 
 
 class DjangoExchange(Exchange):
-    # That of an async class's `dispatch`, whose transactions the handler may end.
+    # The exchange of an async class's `dispatch`, whose transactions the handler may end.
     dispatch: Exchange | None = None
 
     def begin_request(self) -> None:
@@ -24,7 +24,7 @@ class DjangoExchange(Exchange):
         else:
             super().begin_request()
 
-    def checked(self, response: Any) -> Any:
+    def validate_response(self, response: Any) -> Any:
         request = self.request
         if self.holder or not self.mode:
             return response

@@ -126,7 +126,7 @@ class DrfExchange(Exchange):
         error.status_code, error.default_code = refusal.status, refusal.code
         error.__cause__ = cause
         self.steps, self.is_async = None, False
-        self.transactions.shield(self.atomic_aliases)
+        self.transactions.shield_caller(self.atomic_aliases)
         return self._finalised(self.view.handle_exception(error))
 
     def _finalised(self, response: Any) -> Any:

@@ -176,7 +176,7 @@ class CalledExchange(Exchange):
             raise tables.NOT_BELOW_NINJA.as_exception(dotted_name(self.view))
         if self.policy:
             self.has_claimed = True
-            self.join()
+            self.join_caller()
 
 
 def _complete_test_request(request: Any) -> None:
