@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.faults.ledger import Ledger
 from tests.support.servers import wait_until
 
-_ANY_CALL = "SELECT FROM django_idempotency_queuedcall LIMIT 1"
+_ANY_CALL = "SELECT 1 FROM django_idempotency_queuedcall LIMIT 1"
 _OUTCOMES = "SELECT status, count(*) FROM ledger_order WHERE quantity > 0 GROUP BY 1"
 _CALLS = """
 SELECT count(*) FROM django_idempotency_record WHERE kind = 'function' AND parent_id IS NOT NULL
