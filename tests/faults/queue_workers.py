@@ -53,6 +53,7 @@ def supervise():
     if settings.PLANTED == "dropped-calls":
         worker.run = partial(_dropping, worker.run)
     gc.freeze()
+    gc.set_threshold(50_000)
     fork = multiprocessing.get_context("fork")
     while not select.select([sys.stdin], [], [], 0.1)[0]:
         if len(fork.active_children()) < _WORKERS:

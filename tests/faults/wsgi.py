@@ -26,6 +26,7 @@ for module in walk_packages(django_idempotency.__path__, "django_idempotency."):
     import_module(module.name)
 import_module("cryptography.hazmat.primitives.ciphers.aead")
 gc.freeze()
+gc.set_threshold(50_000)
 
 
 def application(environ, start_response):
