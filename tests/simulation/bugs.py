@@ -55,7 +55,7 @@ BUGS = {
     "vouching-for-others": ("_engine.store.Store.release", _free_any),
     "lost-commit-as-success": ("_engine.modes.ExitStack", _QuietCommits),
     "abandoned-not-listed": ("models.RecordQuerySet.indeterminate", lambda found: found.failed()),
-    "steps-not-purged": ("maintenance.finished_steps", lambda operations: ()),
+    "steps-not-purged": ("maintenance.finished_steps", lambda operations: operations.none()),
     "call-dropped-when-taken": ("_engine.worker._take", _take_off_the_queue),
     "call-queued-after-commit": ("_engine.functions.Function.later", _queue_after_commit),
 }

@@ -1,6 +1,8 @@
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -28,13 +30,15 @@ def without_timings(output):
 
 
 def test_a_short_simulation_meets_every_fault_and_the_model_holds(simulate):
-    output = simulate("--operations 5000 --checkouts 30 --processes 2")
+    output = simulate("--operations 4000 --checkouts 30 --processes 2")
     moments = ["before a statement", "before a commit", "after a commit"]
     for event in [
         *(f"{fault} {when}" for fault in ("crash", "connection lost", "stall") for when in moments),
         *(f"reconciler: {outcome}" for outcome in ("completed", "released", "resumed")),
         "takeovers from a worker that then woke",
         "records purged",
+        "queued calls done",
+        "queued calls kept",
     ]:
         assert re.search(rf"[1-9][\d,]*  (fault: )?{event}\n", output), event
 
@@ -45,15 +49,20 @@ def test_a_seed_fixes_the_history_however_many_processes_play_it(simulate):
 
 
 def verdict_on(simulate, bug, seed=0):
-    options = f"--plant {bug} --seed {seed} --checkouts 30 --operations 50000"
+    options = f"--plant {bug} --seed {seed} --checkouts 30 --operations 50000 --processes 1"
     output = simulate(options, fails=True)
     return output[output.index("FAILED") :]
 
 
-@pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_is_caught(simulate, bug):
+def is_caught(simulate, bug):
     # The model must object. In some rounds the planted code runs into a primary key before that.
-    assert any("Error" not in verdict_on(simulate, bug, seed) for seed in range(0, 500, 100))
+    return any("Error" not in verdict_on(simulate, bug, seed) for seed in range(0, 500, 100))
+
+
+def test_each_planted_bug_is_caught(simulate):
+    with ThreadPoolExecutor(2) as pool:
+        caught = dict(zip(BUGS, pool.map(partial(is_caught, simulate), BUGS), strict=True))
+    assert caught == dict.fromkeys(BUGS, True)
 
 
 def test_a_failure_says_how_to_replay_it(simulate):
