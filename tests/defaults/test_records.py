@@ -153,7 +153,7 @@ def test_a_batch_keeps_no_results_and_no_locks(postgresql, events):
 
 
 @pytest.mark.slow
-def test_a_hundred_thousand_receipts_in_one_transaction(postgresql):
+def test_more_receipts_in_one_transaction_than_the_server_has_locks(postgresql):
     def cost(numbers):
         """Statements, and the locks that are then held."""
         statements = count()
@@ -167,11 +167,11 @@ def test_a_hundred_thousand_receipts_in_one_transaction(postgresql):
     with transaction.atomic():
         credit(0), credit(0)  # From here on it holds its locks on the table and its indexes.
         first, replays = cost(range(1, 1001)), cost(range(1000))
-        cost(range(1001, 99_000))
-        assert (cost(range(99_000, 100_000)), cost(range(1000))) == (first, replays)
+        cost(range(1001, 15_000))
+        assert (cost(range(15_000, 16_000)), cost(range(1000))) == (first, replays)
         assert connection.run_on_commit == []
         with pytest.raises(exceptions.InProgress):
-            in_thread(credit, 99_999).result(PATIENCE)
+            in_thread(credit, 15_999).result(PATIENCE)
         transaction.set_rollback(True)
 
 
