@@ -41,7 +41,7 @@ def _signed(attempt_at, call, function):
 
 
 def _dropping(run, call):
-    return call.delete() if random.random() < 0.3 else run(call)
+    return call.delete() if random.random() < 0.5 else run(call)
 
 
 def supervise():

@@ -31,24 +31,18 @@ def test_a_short_soak_leaves_the_ledger_sound(program):
         assert happened.get(event), (event, happened)
 
 
-@pytest.mark.parametrize(
-    ("planted", "finding"),
-    [
-        ("unprotected", "operations with more than one effect"),
-        ("dropped-calls", "orders and payouts left pending"),
-    ],
-)
-def test_a_planted_fault_fails_the_soak(program, planted, finding):
+def test_a_dropped_call_fails_the_soak(program):
     program("initdb")
-    command = [sys.executable, "-m", "tests.soak", "--operations=400", f"--{planted}"]
+    command = [sys.executable, "-m", "tests.soak", "--operations=400", "--dropped-calls"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (1, "")
-    assert int(re.search(rf"(\d+)  {finding}", result.stdout)[1]) >= 1
+    assert int(re.search(r"(\d+)  orders and payouts left pending", result.stdout)[1]) >= 1
 
 
 @pytest.mark.parametrize(
     ("planted", "routes", "finding"),
     [
+        ("unprotected", ALL_ROUTES, "operations with more than one effect"),
         ("shared-scope", ALL_ROUTES, "results shown to the wrong caller"),
         ("lost-commits", {"transfers": 1}, "acknowledged successes that do not exist"),
     ],
