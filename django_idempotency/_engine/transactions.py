@@ -121,7 +121,8 @@ class Savepoint(NamedTuple):
 
 
 def savepoint(alias: str) -> Savepoint:
-    return Savepoint(transaction.savepoint(alias), _open_savepoints(alias))
+    create = getattr(transaction, "savepoint_create", transaction.savepoint)  # Django 6.1's name.
+    return Savepoint(create(alias), _open_savepoints(alias))
 
 
 def _open_savepoints(alias: str) -> list[str]:

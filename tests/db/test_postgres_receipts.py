@@ -193,9 +193,11 @@ def test_writes_lost_to_a_raw_rollback_are_no_success():
 def test_a_raw_commit_blocks_the_key(ending, error):
     with pytest.raises(error):
         receipt(lambda: [add_entry(), sql("COMMIT"), ending()])()
+    # psycopg2 begins no second transaction, so there a later write commits too.
+    assert (committed := Entry.objects.count()) >= 1
     with pytest.raises(exceptions.Indeterminate):
         receipt(add_entry)()
-    assert (Reservation.objects.indeterminate().count(), Entry.objects.count()) == (1, 1)
+    assert (Reservation.objects.indeterminate().count(), Entry.objects.count()) == (1, committed)
 
 
 def test_a_raw_commit_lets_no_duplicate_in():

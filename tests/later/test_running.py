@@ -160,7 +160,7 @@ def test_the_module_that_queued_a_call_is_imported(monkeypatch, tmp_path):
     __import__("far_away").far.later(1)
     del sys.modules["far_away"], registry["far"]
     run_due()
-    assert Record.objects.get().response_body == b"5"
+    assert bytes(Record.objects.get().response_body) == b"5"
 
 
 def test_arguments_that_a_deploy_made_unfit_block_no_key(monkeypatch):
