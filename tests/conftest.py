@@ -162,6 +162,7 @@ def mount():
             urls.urlpatterns.insert(
                 0, path(route, view.as_view() if isinstance(view, type) else view)
             )
+        clear_url_caches()
         return view
 
     yield add
