@@ -69,5 +69,5 @@ def print_writes(counts, requests):
     print_table(
         f"What a first request writes: means of {requests}.",
         ["", "WAL, bytes", "Dead rows"],
-        [[label, f"{wal:.0f}", f"{dead:g}"] for label, (wal, dead) in counts.items()],
+        [[label, f"{wal:.0f}", f"{dead:.2f}"] for label, (wal, dead) in counts.items()],
     )

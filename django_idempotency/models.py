@@ -236,7 +236,7 @@ class Record(_Columns):
     class Meta:
         default_permissions = ()
         # None has a column that completing a permanent receipt changes. On PostgreSQL that update
-        # therefore touches no index, and leaves nothing for vacuum.
+        # therefore touches no index and leaves nothing for vacuum, unless the row's page is full.
         indexes = (
             models.Index(fields=["key"], name="idempotency_key"),
             models.Index(fields=["command_id"], name="idempotency_command_id"),
