@@ -20,8 +20,8 @@ from .upkeep import beside_requests
 def measure_table(table):
     user = User.objects.create(username="erased")
     finished = Record.objects.filter(state__in=FINISHED)
-    # The seeded keys are random UUIDs, so this is one record in sixteen.
-    theirs = finished.filter(key__startswith="0")
+    # One seeded record in sixteen, and none of those that are replayed meanwhile.
+    theirs = finished.filter(key__startswith="0", path="/transfers/")
     owned = theirs.update(caller_id=f"user:{user.pk}")
     with override_settings(IDEMPOTENCY_ENCRYPTION_KEYS=[secrets.token_urlsafe(32)]):
         reencrypt = partial(call_command, "idempotency_reencrypt", stdout=StringIO())
