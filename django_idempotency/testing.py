@@ -340,7 +340,7 @@ def _listening(signal: Signal) -> Iterator[list[signals.Event]]:
         signal.disconnect(receive)
 
 
-_WRITES = ("INSERT", "UPDATE", "DELETE", "REPLACE", "MERGE")
+_WRITES = ("INSERT", "UPDATE", "DELETE", "REPLACE", "MERGE", "WITH")
 
 
 class _Killed(BaseException):

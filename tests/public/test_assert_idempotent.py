@@ -1,6 +1,6 @@
 import pytest
 from django.core import mail
-from django.db import transaction
+from django.db import connections, transaction
 from django.test import TestCase, TransactionTestCase, override_settings
 from django.urls import path
 from rest_framework.response import Response
@@ -55,6 +55,20 @@ def test_it_catches_a_write_to_a_second_database(serve, send):
     with pytest.raises(
         AssertionError, match=r"crash after `INSERT.*writes to the database 'other'"
     ):
+        assert_idempotent(send, Entry.objects.using("other").count)
+
+
+def test_it_crashes_after_a_write_that_begins_with_a_cte(postgresql, serve, send):
+    def add_elsewhere(request):
+        with connections["other"].cursor() as cursor:
+            cursor.execute(
+                "WITH one AS (SELECT 1 AS amount) "
+                "INSERT INTO app_entry (amount, owner, archived) SELECT amount, '', false FROM one"
+            )
+        return Response()
+
+    serve(add_elsewhere, presets.RECEIPT)
+    with pytest.raises(AssertionError, match=r"crash after `WITH.*the database 'other'"):
         assert_idempotent(send, Entry.objects.using("other").count)
 
 
