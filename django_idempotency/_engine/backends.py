@@ -75,15 +75,16 @@ SET abandon_at = {_LATER}, step_names = coalesce(%s, step_names), stalls = coale
 WHERE {_HELD}
 """
 _CREATE_STEP = f"""
+WITH operation AS ({_RENEW} RETURNING command_id, resume_until)
 INSERT INTO {_TABLE} (
-    key_digest, {", ".join(_PLAIN)}, fingerprint, keyed_fingerprint, operation_id, step_name,
+    key_digest, {", ".join(_PLAIN)}, fingerprint, keyed_fingerprint, step_name,
     mode, state, notes, response_headers, response_body, abandon_after, abandon_at, created_at,
-    completed_at, resume_until, failure, object_hidden
-) VALUES (
-    {"%s, " * (len(_PLAIN) + 11)} {_LATER}, statement_timestamp(),
-    CASE WHEN %s THEN statement_timestamp() END,
-    (SELECT resume_until FROM {_TABLE} WHERE key_digest = %s), '', false
+    completed_at, resume_until, operation_id, failure, object_hidden
 )
+SELECT {"%s, " * (len(_PLAIN) + 10)} {_LATER}, statement_timestamp(),
+    CASE WHEN %s THEN statement_timestamp() END, CASE WHEN %s THEN resume_until END,
+    command_id, '', false
+FROM operation
 """
 _SET_LOCK_TIMEOUT = """
 SELECT current_setting('lock_timeout') AS django_idempotency, set_config('lock_timeout', %s, true)
@@ -137,23 +138,23 @@ class PostgresStore(Store):
         return self._execute(_IS_HELD_FOR, attempt.digest, attempt.lease, _interval(length))
 
     def renew(self, length: timedelta, progress: dict[str, Any]) -> bool:
-        names = ("step_names", "stalls", "object_hidden")
-        texts = [json.dumps(progress[name]) if name in progress else None for name in names]
-        attempt = self.attempt
-        return self._execute(_RENEW, _interval(length), *texts, attempt.digest, attempt.lease)
+        return self._execute(_RENEW, *_renewal(self.attempt, length, progress))
 
-    def create_step(self, operation: Attempt, result: Result | None = None) -> None:
+    def create_step(
+        self, operation: Store, result: Result | None, length: timedelta, progress: dict[str, Any]
+    ) -> bool:
         step, abandon_after = self.attempt, _interval(self.attempt.rules.abandon_after)
         # One that is running is never a receipt: it is what a half-committed one becomes.
         mode = "receipt" if result else "resumable" if step.lease else "reservation"
         _, headers, body = result or Result(None, "", None)
-        self._execute(
+        return self._execute(
             _CREATE_STEP,
+            *_renewal(operation.attempt, length, progress),
             *_plain_values(step),
             *(self._stored_fingerprint(), step.fingerprint.keyed(step.digest)),
-            *(operation.command_id, step.step_name, mode, "completed" if result else "running"),
+            *(step.step_name, mode, "completed" if result else "running"),
             *(json.dumps(step.notes), headers, _bytea(body), abandon_after, abandon_after),
-            *(str(bool(result)), operation.digest if step.lease else None),
+            *(str(bool(result)), str(bool(step.lease))),
         )
 
     def _insert(self, no_records: Sequence[str] = (), no_entries: Sequence[str] = ()) -> bool:
@@ -199,6 +200,12 @@ class PostgresStore(Store):
         with connections[self.alias].cursor() as cursor:  # A step may run on another thread.
             cursor.execute(sql, texts)
             return cursor.fetchone() if fetch else cursor.rowcount == 1
+
+
+def _renewal(operation: Attempt, length: timedelta, progress: dict[str, Any]) -> list[str | None]:
+    names = ("step_names", "stalls", "object_hidden")
+    texts = [json.dumps(progress[name]) if name in progress else None for name in names]
+    return [_interval(length), *texts, operation.digest, operation.lease]
 
 
 @lru_cache(maxsize=64)

@@ -47,16 +47,26 @@ class Lease:
 
     def renew(self, length: timedelta, beginning: str | None = None, **progress: Any) -> bool:
         """It locks the operation's record, so no takeover can pass the rest of the transaction."""
-        if beginning:
-            names = self.step_names
-            names += [] if beginning in names else [beginning]
-            progress["step_names"] = [*names[:-1][: _MAX_LISTED - 1], names[-1]]
+        progress |= self._listing(beginning) if beginning else {}
         self.is_lost = not self.store.renew(self._lengthened(length), progress)
+        return not self.is_lost
+
+    def add_step(
+        self, step: Store, length: timedelta, result: Result | None = None, **progress: Any
+    ) -> bool:
+        """Renew it and create the step's record: both, or neither."""
+        progress |= self._listing(str(step.attempt.step_name))
+        self.is_lost = not step.create_step(self.store, result, self._lengthened(length), progress)
         return not self.is_lost
 
     def steps(self) -> Any:
         operation_id = self.store.attempt.command_id
         return Record.objects.using(self.store.alias).filter(operation_id=operation_id)
+
+    def _listing(self, name: str) -> dict[str, list[str]]:
+        names = self.step_names
+        names += [] if name in names else [name]
+        return {"step_names": [*names[:-1][: _MAX_LISTED - 1], names[-1]]}
 
     def _lengthened(self, length: timedelta) -> timedelta:
         return max(length, min(length * self._factor, timedelta(days=1)))
@@ -77,20 +87,23 @@ class StepStore(Store):
         if self.attempt.rules.mode == "receipt":
             # It is inserted last: a stalled worker's uncommitted row would block the takeover.
             return self.find() if self._may_exist else None
+        if not self._may_exist:
+            return None if self._add() else UNCOMMITTED
         with transaction.atomic(self.alias):
             if not self._lease.renew(self.lease_length, beginning=self._name):
                 return UNCOMMITTED
-            if not (row := self.find() if self._may_exist else None):
-                self._backend.create_step(self.operation)
+            if not (row := self.find()):
+                self._add()
             elif self.attempt.lease and self.take_over(row):
                 self.attempt.notes = self.running().values_list("notes", flat=True).get()
                 return None
             return row
 
     def find_half_committed(self, command_id: object) -> bool:
-        if found := self.lost_transaction and self._lease.renew(self.lease_length, self._name):
-            self._backend.create_step(self.operation)
-        return found
+        return self.lost_transaction and self._add()
+
+    def _add(self, result: Result | None = None, **progress: Any) -> bool:
+        return self._lease.add_step(self._backend, self.lease_length, result, **progress)
 
     def _complete(self, result: Result, *, hidden: bool) -> bool:
         lease, operation, mode = self._lease, self.operation, self.attempt.rules.mode
@@ -98,9 +111,7 @@ class StepStore(Store):
         progress: Any = {"object_hidden": True} if operation.is_object_hidden() else {}
         progress |= {"stalls": 0} if lease.store.took_over else {}
         if mode == "receipt":
-            if holds := lease.renew(self.lease_length, self._name, **progress):
-                self._backend.create_step(operation, result)
-            return holds
+            return self._add(result, **progress)
         if mode == "reservation":
             if progress:
                 lease.store.running().update(**progress)

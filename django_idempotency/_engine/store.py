@@ -245,14 +245,20 @@ class Store:
         """`progress` may have `step_names`, `stalls` and `object_hidden`."""
         return bool(self.running().update(abandon_at=UtcNow() + length, **progress))
 
-    def create_step(self, operation: Attempt, result: Result | None = None) -> None:
-        """A receipt step's is created with its result."""
+    def create_step(
+        self, operation: "Store", result: Result | None, length: timedelta, progress: dict[str, Any]
+    ) -> bool:
+        """Only if it can `renew` the operation's lease. A receipt step's comes with its result."""
         columns = self._completion(result, hidden=False) if result else {}
-        if self.attempt.lease:
-            record = Record.objects.using(self.alias).filter(digest=operation.digest)
-            deadline = record.values_list("resume_until", flat=True).get()
-            columns |= {"resume_within": None, "resume_until": deadline}
-        self._create(operation_id=operation.command_id, step_name=self.attempt.step_name, **columns)
+        columns |= {"operation_id": operation.attempt.command_id}
+        with transaction.atomic(self.alias, savepoint=False):
+            if not operation.renew(length, progress):
+                return False
+            if self.attempt.lease:
+                deadline = operation.with_key().values_list("resume_until", flat=True).get()
+                columns |= {"resume_within": None, "resume_until": deadline}
+            self._create(step_name=self.attempt.step_name, **columns)
+        return True
 
     def _insert(self) -> bool:
         try:

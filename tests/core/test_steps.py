@@ -560,9 +560,9 @@ def statements(attempt):
     return [query["sql"].split()[0] for query in queries]
 
 
-def test_a_receipt_step_adds_three_statements_and_a_savepoint_to_its_own_transaction(postgresql):
+def test_a_receipt_step_adds_two_statements_and_a_savepoint_to_its_own_transaction(postgresql):
     one, two = (statements(resumable(steps(*names))) for names in ("a", "ab"))
-    added = ["SELECT", "BEGIN", "SAVEPOINT", "INSERT", "RELEASE", "UPDATE", "INSERT", "COMMIT"]
+    added = ["SELECT", "BEGIN", "SAVEPOINT", "INSERT", "RELEASE", "WITH", "COMMIT"]
     assert two == [*one[:-1], *added, one[-1]]
 
 

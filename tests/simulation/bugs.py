@@ -1,5 +1,6 @@
 """Bugs to plant, each by replacing one part of the package. The simulation must catch them all."""
 
+import json
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -7,15 +8,12 @@ from datetime import timedelta
 from django.db import Error, transaction
 
 
-def _renew_unfenced(lease, length, beginning=None, **columns):
-    from django_idempotency.models import UtcNow
+def _held_by_anyone(operation, length, progress):
+    from django_idempotency.models import Record
 
-    if beginning and beginning not in lease.step_names:
-        lease.step_names.append(beginning)
-    lease.store.running().update(
-        abandon_at=UtcNow() + length, step_names=lease.step_names, **columns
-    )
-    return True
+    lease = Record.objects.filter(digest=operation.digest).values_list("lease", flat=True).first()
+    names = json.dumps(progress["step_names"]) if "step_names" in progress else None
+    return [f"{length.total_seconds()} seconds", names, None, None, operation.digest, lease]
 
 
 def _store_with_late_deadline(attempt):
@@ -46,7 +44,7 @@ class _QuietCommits(ExitStack):
 
 BUGS = {
     # A worker that was taken over goes on with its steps.
-    "no-fence-on-steps": ("_engine.steps.Lease.renew", _renew_unfenced),
+    "no-fence-on-steps": ("_engine.backends._renewal", _held_by_anyone),
     # A worker that lost its key writes to its successor's record.
     "no-fence-on-records": ("_engine.store.Store._own", lambda store: store.with_key()),
     "no-retracing": ("_engine.steps.Steps._require_retraced", lambda steps: None),
