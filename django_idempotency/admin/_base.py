@@ -145,7 +145,8 @@ class ConsoleAdmin(admin.ModelAdmin):
                 if (other, alias) == (self, here.db):
                     continue
                 parts = [other._named(rows, term)] if is_id else other.search(rows, term)[0]
-                if any(part.exists() for part in parts):
+                # In order: `exists()` would look for a match from the table's oldest row on.
+                if any(part.values("pk").order_by("-created_at")[:1] for part in parts):
                     name = f"{other.opts.verbose_name_plural}"
                     name += f" ({alias})" if database(alias) else ""
                     yield name, other.list_url(None, alias, q=term)

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from functools import partial
 from io import StringIO
+from itertools import product
 
 import pytest
 from django.contrib.auth.models import User
@@ -86,14 +87,14 @@ def test_everything_stays_on_an_index(postgresql, client, serve, alice):
 
 
 def test_a_search_stays_on_an_index(postgresql, client, monkeypatch):
-    monkeypatch.setattr(_lists, "STRETCH", 300)
     seed(RECORDS, every_kind=True)
     oldest = Reservation.objects.filter(method="POST").earliest("created_at")
     client.force_login(User.objects.create_superuser("olga"))
     terms = (oldest.key, KEY, "alice", "/nowhere/", "invoice.apply")
-    for address in (RESERVATIONS, RECEIPTS):
-        for term in terms:
-            assert_on_an_index(partial(client.get, address, {"q": term}), statements=None)
+    # With many matches in a long stretch, the planner hopes to meet one early in the table.
+    for stretch, address, term in product((300, 2500), (RESERVATIONS, RECEIPTS), terms):
+        monkeypatch.setattr(_lists, "STRETCH", stretch)
+        assert_on_an_index(partial(client.get, address, {"q": term}), statements=None)
     assert listed(client, q=oldest.key) == [oldest.key]
 
 
