@@ -8,6 +8,7 @@ from django.core.management import call_command
 from django.db import connection, connections
 from django.test import RequestFactory
 from django.urls import resolve
+from django.utils import timezone
 
 from django_idempotency.maintenance import purge_expired
 from django_idempotency.models import Record
@@ -30,6 +31,15 @@ PAGES = {
 }
 
 
+def bytes_per_record():
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT pg_total_relation_size('django_idempotency_record') / count(*) "
+            "FROM django_idempotency_record"
+        )
+        return cursor.fetchone()[0]
+
+
 class Table(Database):
     def __init__(self, postgres, size):
         super().__init__(postgres, f"records_{size}")
@@ -40,12 +50,7 @@ class Table(Database):
             self.client.post("receipt", key)
         self.old_keys = cycle(old_keys)
         seed(size)
-        with connection.cursor() as cursor:
-            cursor.execute(
-                "SELECT pg_total_relation_size('django_idempotency_record') / count(*) "
-                "FROM django_idempotency_record"
-            )
-            (self.bytes_per_record,) = cursor.fetchone()
+        self.bytes_per_record = bytes_per_record()
 
     def request(self, view, *, replay=False):
         self.use()
@@ -66,14 +71,24 @@ class Table(Database):
 
 def measure_purge(table):
     table.use()
-    expired = Record.objects.expired()
+    expired = Record.objects.expired().filter(expires_at__lte=timezone.now())  # More will expire.
     figures = beside_requests(table, "Purge", purge_expired, expired.count())
     assert not expired.exists()
     return figures
 
 
+def measure_receipts(postgres, count):
+    Database(postgres, "receipts")
+    client = InProcessClient()
+    for _ in range(count):
+        client.post("receipt", new_key())
+    row = [f"{count:,}", bytes_per_record()]
+    print_table("Permanent receipts of real requests.", ["Receipts", "Bytes each"], [row])
+
+
 def measure(postgres, sizes, rounds):
     original = connections["default"]
+    measure_receipts(postgres, sizes[0])
     tables = {size: Table(postgres, size) for size in sizes}
     postgres.query("CHECKPOINT")
 
@@ -97,7 +112,7 @@ def measure(postgres, sizes, rounds):
     pages = {label: partial(Table.page, address=address) for label, address in PAGES.items()}
     pages |= {"Admin: search by key": Table.page, "`idempotency_status`": Table.status}
     # Pages first, while the tables still hold the stated number of records.
-    page_rows = timed(pages, max(rounds // 10, 3), batch=1)
+    page_rows = timed(pages, max(rounds // 4, 3), batch=1)
     rows = timed(requests, rounds, batch=5) + page_rows
     rows.append(["Bytes a record, with indexes", *(t.bytes_per_record for t in tables.values())])
     heading = ["Stored records", *(f"{size:,}" for size in sizes)]

@@ -20,7 +20,9 @@ SELECT gen_random_uuid(), 'v1:' || encode(sha256(n::text::bytea), 'hex'), mode, 
 FROM generate_series(1, %(count)s) n,
 LATERAL (
     SELECT now() - interval '30 days' * (1 - n::float / %(count)s) AS at,
-        (lpad(to_hex(n), 12, '0') || left(md5(n::text), 20))::uuid AS id,
+        -- Like real ids, these begin with a time, and come after every id in the table.
+        (lpad(to_hex((extract(epoch FROM now()) * 1000)::bigint + n), 12, '0')
+            || left(md5(n::text), 20))::uuid AS id,
         CASE WHEN mod(n, 2) = 0 THEN 'reservation' ELSE 'receipt' END AS mode,
         CASE mod(n, %(count)s / 50)
             WHEN 0 THEN 'indeterminate' WHEN 1 THEN 'hook_failed' ELSE 'completed'
