@@ -9,6 +9,7 @@ from uuid import UUID
 import pytest
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.core.management import CommandError, call_command
 from django.db import connection
 from django.http import HttpResponse
 
@@ -242,6 +243,27 @@ def test_downstream_keys_do_not_depend_on_encryption(encrypted, use_keys, make_s
     use_keys(NEW_KEY)
     with pytest.raises(CannotDecrypt):
         Record.objects.get().downstream_key("provider")
+
+
+def test_a_reconciler_without_the_key_leaves_the_record_for_its_next_run(
+    encrypted, use_keys, make_stuck, settings, capsys
+):
+    asked = []
+
+    def ask_the_provider(reservation):
+        asked.append(reservation.downstream_key("provider"))
+        reconciliation.release(reservation, note="Not paid.")
+
+    settings.IDEMPOTENCY_RECONCILER = ask_the_provider
+    downstream_key = make_stuck().downstream_key("provider")
+    use_keys()
+    with pytest.raises(CommandError, match="raised for 1 reservation"):
+        call_command("reconcile_reservations")
+    assert "CannotDecrypt" in capsys.readouterr().err
+    assert (asked, Reservation.objects.indeterminate().count()) == ([], 1)
+    use_keys(OLD_KEY)
+    call_command("reconcile_reservations")
+    assert (asked, Record.objects.count()) == ([downstream_key], 0)
 
 
 @pytest.mark.any_database
