@@ -111,8 +111,7 @@ def violations(ledger, answers):
         "acknowledged successes that do not exist": lost,
         "results shown to the wrong caller": misdirected,
         "operations that did not succeed": sum(
-            not told or not all(answer.status in (201, 302) and answer.row for answer in told)
-            for told in answers.values()
+            not has_succeeded(told) for told in answers.values()
         ),
         **{rule: query(sql)[0][0] for rule, sql in _MUST_BE_ZERO.items()},
         **_disagreements_with_providers(ledger),
@@ -120,6 +119,10 @@ def violations(ledger, answers):
     if ledger.encryption_key:
         broken["results left unencrypted"] = query(_READABLE)[0][0]
     return broken
+
+
+def has_succeeded(told):
+    return bool(told) and all(answer.status in (201, 302) and answer.row for answer in told)
 
 
 def assert_sound(ledger, answers):

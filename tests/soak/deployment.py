@@ -31,23 +31,28 @@ class Deployment(Ledger):
 
     def start(self):
         self.postgres.query("CREATE TABLE forgotten (key text)")
-        self._start_background()
+        self._start_cron()
+        self._start_workers()
         self.servers = [self._start_server(), self._start_server()]
 
     def stop(self):
         with suppress(TimeoutError):  # The audit then says what is left.
             wait_until(lambda: not self.postgres.query(_ANY_CALL), "the queue", 120)
-        self._stop_background()
+        self.cron.communicate()
+        self.supervisor.communicate()
         for server in self.servers:
             server.stop()
 
-    def give_first_server_a_key(self):
+    def give_a_server_and_cron_a_key(self):
+        """Until cron has it, a killed payout stays blocked, and its client may give up."""
         self.encryption_key = base64.urlsafe_b64encode(secrets.token_bytes(32)).decode()
         self._replace_server(0)
+        self.cron.communicate()
+        self._start_cron()
 
     def give_the_rest_the_key(self):
-        self._stop_background()
-        self._start_background()
+        self.supervisor.communicate()
+        self._start_workers()
         self._replace_server(1)
 
     def reencrypt(self):
@@ -87,10 +92,8 @@ class Deployment(Ledger):
     def _start_server(self):
         return self.serve("--workers=3")
 
-    def _start_background(self):
+    def _start_cron(self):
         self.cron = self.enter_context(self.housekeeping("--soak"))
-        self.supervisor = self.enter_context(self.queue_workers())
 
-    def _stop_background(self):
-        self.cron.communicate()
-        self.supervisor.communicate()
+    def _start_workers(self):
+        self.supervisor = self.enter_context(self.queue_workers())

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
 
-from tests.faults.audit import violations
+from tests.faults.audit import has_succeeded, violations
 from tests.faults.client import send_webhook
 from tests.faults.load import ALL_ROUTES, Load
 from tests.support.servers import psycopg
@@ -19,8 +19,8 @@ from .deployment import Deployment
 
 # What is done, and the shares of the operations that begin before it and by the time it is done.
 _CHANGES = [
-    ("giving one server a key", Deployment.give_first_server_a_key, 0.10, 0.14),
-    ("giving it to the other, the workers and cron", Deployment.give_the_rest_the_key, 0.18, 0.22),
+    ("giving one server and cron a key", Deployment.give_a_server_and_cron_a_key, 0.10, 0.14),
+    ("giving it to the other and the workers", Deployment.give_the_rest_the_key, 0.18, 0.22),
     ("encrypting the older records", Deployment.reencrypt, 0.25, 0.38),
     ("crashing PostgreSQL", Deployment.crash_database, 0.50, 0.75),
 ]
@@ -46,6 +46,9 @@ def soak(operations, *, seed=0, seconds, planted="", say=print):
             **Counter(f"operations on /{operation.route}/" for operation in load.answers),
             **deployment.upkeep(),
         }
+        for number, (operation, told) in enumerate(load.answers.items()):
+            if not has_succeeded(told):
+                say(f"Operation {number}, on /{operation.route}/, ended with {[*map(str, told)]}")
         broken = {"operations not begun in time": operations - len(load.answers)}
         broken |= violations(deployment, load.answers)
         return happened | dict(sorted(details.items())), broken
