@@ -89,10 +89,13 @@ class State(models.TextChoices):
 UNRESOLVED = (State.RUNNING, State.INDETERMINATE)
 FINISHED = (State.COMPLETED, State.HOOK_FAILED)
 
-_STOPPED = Q(state=State.RUNNING, abandon_at__lte=UtcNow())
-ABANDONED = _STOPPED & Q(resume_until=None)
-FAILED = Q(state=State.INDETERMINATE) | _STOPPED & Q(resume_until__lte=UtcNow())
-INTERRUPTED = _STOPPED & Q(resume_until__gt=UtcNow())
+_OVERDUE = Q(state=State.RUNNING, abandon_at__lte=UtcNow())
+ABANDONED = _OVERDUE & Q(resume_until=None)
+FAILED = Q(state=State.INDETERMINATE) | _OVERDUE & Q(resume_until__lte=UtcNow())
+INTERRUPTED = _OVERDUE & Q(resume_until__gt=UtcNow())
+# No attempt is known to be running it, and it has no result.
+STOPPED = Q(Q(state=State.INDETERMINATE) | _OVERDUE, state__in=UNRESOLVED)
+EXPIRED = Q(state__in=FINISHED, expires_at__lte=UtcNow())
 
 
 def _public_schema() -> str:
@@ -131,10 +134,6 @@ class RecordQuerySet(models.QuerySet[_Model]):
         """Those that wait to be reconciled: the failed and the abandoned."""
         return self.filter(FAILED | ABANDONED, state__in=UNRESOLVED)
 
-    def stopped(self) -> Self:
-        """Those that no attempt is known to be running, and that have no result."""
-        return self.filter(Q(state=State.INDETERMINATE) | _STOPPED, state__in=UNRESOLVED)
-
     def interrupted(self) -> Self:
         """The operations that a retry would resume. An indeterminate step blocks its own."""
         blocking = Record.objects.using(self.db).indeterminate().exclude(operation_id=None)
@@ -142,7 +141,7 @@ class RecordQuerySet(models.QuerySet[_Model]):
         return operations.exclude(command_id__in=blocking.values("operation_id"))
 
     def expired(self) -> Self:
-        return self.filter(state__in=FINISHED, expires_at__lte=UtcNow())
+        return self.filter(EXPIRED)
 
 
 class WriteDatabaseManager(models.Manager[_Model]):

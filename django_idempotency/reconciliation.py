@@ -13,6 +13,7 @@ from uuid import UUID
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
 from django.db import transaction
+from django.db.models import Q
 from django.http import HttpResponse
 
 from . import _settings, signals
@@ -28,6 +29,7 @@ from .exceptions import Refused, Unavailable
 from .models import (
     ABANDONED,
     FINISHED,
+    STOPPED,
     UNRESOLVED,
     Kind,
     QueuedCall,
@@ -88,16 +90,15 @@ def release(
     A resumable operation keeps its steps, and its next attempt need not pass those in `reached`.
     """
     _require_steps(reservation, reached)
-    stored = _as_read(reservation)
-    stopped = stored.stopped()
+    stopped = _stopped_as_read(reservation)
     # A worker that failed since the record was read may have had its effect since then, too.
-    surely_ended = stopped.exclude(ABANDONED).filter(state=reservation.state)
+    surely_ended = _stopped_as_read(reservation, state=reservation.state).exclude(ABANDONED)
     notes = reservation.notes  # If they were deferred, they cannot be read after the DELETE.
-    with transaction.atomic(stored.db):
+    with transaction.atomic(stopped.db):
         if reservation.resume_within:
             _allow_resuming(reservation, reached)
         elif not store.delete_rows(stopped if worker_stopped else surely_ended):
-            if stored.abandoned().exists():
+            if stopped.abandoned().exists():
                 raise WorkerMayBeRunning(
                     f"The worker of {reservation.command_id} never reported back. "
                     "Make sure that it has stopped, then pass worker_stopped=True."
@@ -128,9 +129,9 @@ def complete(
     given = as_result(body if is_request else result)
     sealed, hidden = store.sealed(reservation, given), _is_hidden(reservation, object_hidden)
     columns = store.completion(sealed, reservation.retention, hidden=hidden)
-    stored = _as_read(reservation)
-    with transaction.atomic(stored.db):
-        if not stored.stopped().update(**columns, lease=reservation.lease and new_id()):
+    stopped = _stopped_as_read(reservation)
+    with transaction.atomic(stopped.db):
+        if not stopped.update(**columns, lease=reservation.lease and new_id()):
             raise _changed(reservation)
         _require_no_new_step(reservation)
         if reservation.store_response is False:
@@ -162,7 +163,7 @@ def resume(
     as_result = _encoder(reservation, status, headers, content_type)
     # So that a bad status or header fails before any step runs.
     as_result(HttpResponse() if status is None and reservation.kind == Kind.REQUEST else None)
-    if not _as_read(reservation).interrupted().exists():
+    if not _stopped_as_read(reservation).interrupted().exists():
         raise StateChanged(f"{reservation.command_id} is not interrupted, or has been tried again.")
     if not reservation.steps.filter(state__in=FINISHED).exists():
         raise StateChanged(f"{reservation.command_id} has no finished step to resume from.")
@@ -224,7 +225,7 @@ def erase_response(record: Record | Reconciliation, *, note: str, by: object = N
     _require_note(note)
     if getattr(record, "operation_id", None):
         raise StateChanged(f"{record.command_id} is a step, which is erased with its operation.")
-    finished = _stored(record).filter(state__in=FINISHED, operation_id=None)
+    finished = _stored(record, state__in=FINISHED, operation_id=None)
     entries = Reconciliation.objects.using(finished.db)
     with transaction.atomic(finished.db):
         erased = trail.erase_responses(finished, record)
@@ -285,8 +286,7 @@ def _require_no_new_step(record: Record) -> None:
 
 
 def _allow_resuming(operation: Reservation, reached: Collection[str]) -> None:
-    stopped = _as_read(operation).stopped()
-    if not stopped.update(
+    if not _stopped_as_read(operation).update(
         state=State.RUNNING,
         lease=new_id(),
         abandon_at=UtcNow(),
@@ -317,15 +317,15 @@ def _is_hidden(record: Record, object_hidden: bool | None) -> bool:
     return usual if object_hidden is None else object_hidden
 
 
-def _as_read(record: Record) -> Any:
-    """Its row, unless an attempt has begun since it was read."""
-    return _stored(record).filter(lease=record.lease)
+def _stopped_as_read(record: Record, **lookups: Any) -> Any:
+    """Its row, unless an attempt is running it or has begun since it was read."""
+    return _stored(record, STOPPED, lease=record.lease, **lookups)
 
 
-def _stored(record: Record | Reconciliation) -> Any:
+def _stored(record: Record | Reconciliation, *conditions: Q, **lookups: Any) -> Any:
     # By command id too: the key may have been freed and claimed again since it was read.
-    records = Record.objects.db_manager(record._state.db)
-    return records.filter(digest=record.digest, command_id=record.command_id)
+    holds = Q(*conditions, command_id=record.command_id, **lookups)
+    return store.by_key(record._state.db, record.digest, holds)
 
 
 def _call_as_read(call: QueuedCall) -> Any:
@@ -396,5 +396,5 @@ class _Resumption(store.Store):
                 self._account_for(result, notes=self.attempt.notes)
         return completed
 
-    def _open_to_takeover(self) -> Any:
-        return super()._open_to_takeover().filter(lease=self._seen)
+    def _open_to_takeover(self) -> Q:
+        return super()._open_to_takeover() & Q(lease=self._seen)

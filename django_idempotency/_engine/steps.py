@@ -9,6 +9,7 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, transaction
+from django.db.models import Q
 from django.db.transaction import TransactionManagementError
 
 from .. import _ids, signals
@@ -120,9 +121,9 @@ class StepStore(Store):
             holds = lease.renew(self.lease_length, **progress)
             return holds and self._backend._complete(result, hidden=False)
 
-    def _open_to_takeover(self) -> Any:
+    def _open_to_takeover(self) -> Q:
         # The lease is the operation's: its holder need not wait for a stale attempt's step.
-        return self.with_key().filter(state=State.RUNNING, resume_until__gt=UtcNow())
+        return Q(state=State.RUNNING, resume_until__gt=UtcNow())
 
 
 class Steps:

@@ -10,6 +10,7 @@ from django.db.models.functions import Coalesce
 from .. import _settings
 from .._encryption import CannotDecrypt, Seal, keyring
 from ..models import (
+    EXPIRED,
     FINISHED,
     INTERRUPTED,
     Mode,
@@ -77,7 +78,7 @@ class Store:
         if row := self.find():
             if not row.is_expired:
                 return row
-            delete_rows(finished_steps(self.with_key().expired()))
+            delete_rows(finished_steps(self.with_key(EXPIRED)))
             self._delete_expired()
         return None if self._insert() else UNCOMMITTED
 
@@ -107,7 +108,7 @@ class Store:
     def take_over(self, row: Row) -> bool:
         """Make an interrupted record ours. Of several attempts that try, one does."""
         attempt, length = self.attempt, self.attempt.rules.abandon_after
-        interrupted = self._open_to_takeover().filter(command_id=row.command_id)
+        interrupted = self.with_key(self._open_to_takeover(), command_id=row.command_id)
         if taken := interrupted.update(
             lease=attempt.lease,
             # Before `failure`, since MySQL assigns in order.
@@ -162,10 +163,11 @@ class Store:
 
     def find_half_committed(self, command_id: object) -> bool:
         """Whether a statement committed this receipt halfway. If so, it is now a reservation."""
-        unfinished = self.with_key().filter(command_id=command_id, completed_at=None)
+        unfinished = Q(command_id=command_id, completed_at=None)
         # Read first, since an UPDATE would wait for whoever has claimed the key since.
-        if found := unfinished.exists():
-            unfinished.filter(mode=Mode.RECEIPT).update(mode=Mode.RESERVATION, state=State.RUNNING)
+        if found := self.with_key(unfinished).exists():
+            receipt = self.with_key(unfinished, mode=Mode.RECEIPT)
+            receipt.update(mode=Mode.RESERVATION, state=State.RUNNING)
         return found
 
     def has_written(self, state: State | None) -> bool:
@@ -174,25 +176,25 @@ class Store:
         if self._own().values_list("state", flat=True).first() != state:
             return False
         # Whoever settles a resumable record replaces its lease.
-        if attempt.lease and (state or self.with_key().filter(command_id=attempt.command_id)):
+        if attempt.lease and (state or self.with_key(command_id=attempt.command_id)):
             return bool(state)
         trail = Reconciliation.objects.using(self.alias)
         return not trail.filter(command_id=attempt.command_id).exists()
 
-    def with_key(self) -> Any:
-        return Record.objects.using(self.alias).filter(digest=self.attempt.digest)
+    def with_key(self, *conditions: Q, **lookups: Any) -> Any:
+        return by_key(self.alias, self.attempt.digest, Q(*conditions, **lookups))
 
     def running(self) -> Any:
         """Its record, for as long as that is still this attempt's to write."""
-        return self._own().filter(state=State.RUNNING)
+        return self._own(state=State.RUNNING)
 
-    def _own(self) -> Any:
+    def _own(self, **lookups: Any) -> Any:
         if lease := self.attempt.lease:
-            return self.with_key().filter(lease=lease)
-        return self.with_key().filter(command_id=self.attempt.command_id)
+            return self.with_key(lease=lease, **lookups)
+        return self.with_key(command_id=self.attempt.command_id, **lookups)
 
-    def _open_to_takeover(self) -> Any:
-        return self.with_key().filter(INTERRUPTED)
+    def _open_to_takeover(self) -> Q:
+        return INTERRUPTED
 
     def _retention(self) -> timedelta | None:
         took_key = self.took_over or self.attempt.took_downstream_key
@@ -200,7 +202,7 @@ class Store:
 
     def _keep_longer(self) -> None:
         retention = self._retention()
-        finished = self._own().filter(state__in=FINISHED)
+        finished = self._own(state__in=FINISHED)
         finished.update(retention=retention, expires_at=UtcNow() + retention)
 
     def _stored_fingerprint(self) -> str:
@@ -272,10 +274,20 @@ class Store:
         return next(map(Row._make, as_rows(self.with_key())), None)
 
     def _delete_expired(self) -> None:
-        delete_rows(self.with_key().expired())
+        delete_rows(self.with_key(EXPIRED))
 
     def _complete(self, result: Result, *, hidden: bool) -> bool:
         return bool(self.running().update(**self._completion(result, hidden=hidden)))
+
+
+def by_key(alias: str | None, digest: Any, holds: Q) -> Any:
+    """The key's record, if the condition holds. A write must add none on an indexed column.
+
+    MariaDB would write through that index, and above READ COMMITTED lock the gap in it where new
+    records belong. Behind a CASE, a condition leaves it only the primary key.
+    """
+    record = Record.objects.db_manager(alias).filter(digest=digest)
+    return record.filter(Case(When(holds, then=True), default=False)) if holds else record
 
 
 def as_rows(records: Any, *more_columns: str) -> Any:

@@ -16,6 +16,10 @@ def _held_by_anyone(operation, length, progress):
     return [f"{length.total_seconds()} seconds", names, None, None, operation.digest, lease]
 
 
+def _owned_by_anyone(store, **lookups):
+    return store.with_key(**lookups)
+
+
 def _store_with_late_deadline(attempt):
     from django_idempotency._engine.backends import PostgresStore
 
@@ -46,7 +50,7 @@ BUGS = {
     # A worker that was taken over goes on with its steps.
     "no-fence-on-steps": ("_engine.backends._renewal", _held_by_anyone),
     # A worker that lost its key writes to its successor's record.
-    "no-fence-on-records": ("_engine.store.Store._own", lambda store: store.with_key()),
+    "no-fence-on-records": ("_engine.store.Store._own", _owned_by_anyone),
     "no-retracing": ("_engine.steps.Steps._require_retraced", lambda steps: None),
     "resuming-too-late": ("_engine.backends.store_for", _store_with_late_deadline),
     # mark_no_effect() forgets what an earlier attempt did.
