@@ -13,7 +13,8 @@ from django_idempotency import current, once, reconciliation
 from django_idempotency.models import Record, Reservation
 from django_idempotency.testing import advance
 from tests.support.api import refusal, replayed
-from tests.support.concurrency import at_once, held_in_handler, in_thread
+from tests.support.checkout import fail
+from tests.support.concurrency import PATIENCE, at_once, held_in_handler, in_thread
 
 pytestmark = pytest.mark.usefixtures("atomic_requests")
 
@@ -55,9 +56,9 @@ def another_key_before_the_commit_of(write):
     def hold_open():
         with transaction.atomic():
             write()
-            return in_thread(receipt, "another").result()
+            return in_thread(receipt, "another").result(PATIENCE)
 
-    return in_thread(hold_open).result()
+    return in_thread(hold_open).result(PATIENCE)
 
 
 @pytest.mark.parametrize("replaces_expired", [False, True])
@@ -86,9 +87,6 @@ def test_an_attempts_writes_can_use_only_the_primary_key(mode):
                 columns = [column[0] for column in cursor.description]
                 indexes.append(cursor.fetchone()[columns.index("possible_keys")])
         return execute(sql, params, many, context)
-
-    def fail():
-        raise TimeoutError
 
     def work(ending):
         current().note(begun=True)
