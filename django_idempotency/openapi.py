@@ -8,13 +8,16 @@ import zlib
 from functools import partial
 from typing import Any
 
+from django.urls import get_resolver
+from django.views import View
 from drf_spectacular import openapi
 from drf_spectacular.plumbing import ResolvedComponent
 
 from ._http import openapi as additions
 from ._http.policy import Policy
 from ._text import is_json
-from ._views.tables import TABLE, class_table
+from ._views.routes import routes_in
+from ._views.tables import TABLE, Table, class_table, table_of
 
 __all__ = ["AutoSchema", "IdempotencySchemaMixin"]
 
@@ -30,11 +33,10 @@ class IdempotencySchemaMixin:
     method: str
     registry: Any
 
-    def get_operation(self, *args: Any, **kwargs: Any) -> _Json | None:
-        operation = super().get_operation(*args, **kwargs)  # type: ignore[misc]
-        view, actions = self.view, getattr(self.view, "action_map", None)
-        table = getattr(view, TABLE, None) or class_table(type(view), actions, vars(view))
-        if not operation or (policy := table.policy(self.method)) is None:
+    def get_operation(self, path: str, path_regex: str, *args: Any, **kwargs: Any) -> _Json | None:
+        operation = super().get_operation(path, path_regex, *args, **kwargs)  # type: ignore[misc]
+        policy = _table(self.view, path_regex).policy(self.method)
+        if not operation or policy is None:
             return operation
         # Parts of it can be the user's own dictionaries, shared with other operations.
         operation = copy.deepcopy(operation)
@@ -53,6 +55,18 @@ class IdempotencySchemaMixin:
 
 class AutoSchema(IdempotencySchemaMixin, openapi.AutoSchema):
     """The value for REST_FRAMEWORK["DEFAULT_SCHEMA_CLASS"]."""
+
+
+def _table(view: Any, path_regex: str) -> Table:
+    if hasattr(view, TABLE):
+        return getattr(view, TABLE)
+    # `protect` cannot hand its table to a view whose `__init__` is the project's own.
+    if type(view).__init__ is not View.__init__:
+        for route in routes_in(get_resolver().url_patterns):
+            is_same_path = route.path.replace("^", "") == path_regex.replace("^", "")
+            if is_same_path and getattr(route.callback, "cls", None) is type(view):
+                return table_of(route.callback)
+    return class_table(type(view), getattr(view, "action_map", None), vars(view))
 
 
 def _add_meta(response: _Json, policy: Policy, registry: Any) -> None:

@@ -1,66 +1,125 @@
-"""Makes the routed function of a protected class, from a subclass that has our two points."""
+"""Protects a view class, by putting hooks on each instance that serves a request.
 
-import copy
-import dis
-from collections.abc import Callable
-from functools import partial
-from inspect import getmembers_static, unwrap
-from itertools import pairwise
-from types import CellType, FunctionType
-from typing import Any
+A subclass would be simpler. But it would run the project's `__init_subclass__` and metaclass a
+second time, and `type(self)` would be a class that the project has never seen.
+"""
+
+from inspect import getmembers_static
+from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 from django.views import View
 
 from .._http.atomic_requests import take_over
-from .tables import TABLE, Table, class_table, closure, is_drf_view, written_handler
+from .tables import TABLE, Table, class_table, is_drf_view, remember, written_handler
 
-_PROTECTS = "_idempotency_as_view"
+if TYPE_CHECKING:
+    from .protection import Protection
+
+_IS_PROTECTED = "_idempotency_is_protected"
+_IS_OURS = "_idempotency_is_ours"
+_PROTECTION = "_idempotency_protection"
 _ENTRY_POINTS = {"post", "put", "patch", "delete", "create", "update", "partial_update", "destroy"}
-# Their `as_view()` returns a function that uses its class only to call it.
-_AS_VIEW_MODULES = ("django.views.generic.base", "rest_framework.viewsets", "adrf.viewsets")
 
 
-def protect_as_view(cls: Any) -> None:
-    """In place, since returning a subclass would send `super(TheClass, self)` into a loop."""
-    if hasattr(cls, _PROTECTS):
+def protect_class(cls: Any) -> None:
+    """In place, so that the decorator returns the very class that it was given."""
+    if hasattr(cls, _IS_PROTECTED):
         return
-    own = vars(cls).get("as_view")
-
-    def inherited(view_class: type) -> Callable[..., Any]:
-        return own.__get__(None, view_class) if own else super(cls, view_class).as_view
-
-    def as_view(view_class: type, /, *args: Any, **initkwargs: Any) -> Any:
-        plain = inherited(view_class)(*args, **initkwargs)
-        if TABLE in vars(view_class):  # A class may have several protected bases.
-            return plain
-        given = {name: value for name, value in initkwargs.items() if name != "actions"}
-        table = class_table(view_class, getattr(plain, "actions", None), given)
-        callback = inherited(protected_subclass(table))(*args, **initkwargs)
-        vars(callback).update(vars(plain))
-        return with_table(callback, table)
-
-    cls.as_view = classmethod(as_view)
-    setattr(cls, _PROTECTS, True)
+    setattr(cls, _IS_PROTECTED, True)
+    _wrap_new(cls)
+    _wrap_as_view(cls)
     if not hasattr(cls, "idempotency_policy"):
         cls.idempotency_policy = None  # `as_view()` takes only keywords that the class has.
 
 
-def protected_subclass(table: Table) -> type:
-    """The decorator, the mixin and `protect` all end here."""
+def protection_of(view: Any) -> "Protection":
+    """The hooks on this instance, which are put there at the first call."""
     # These import the models, and the package's root must not.
     from . import django, drf
 
-    cls = table.cls
-    require_awaited(cls)
-    _require_subclassable(cls)
-    is_async = iscoroutinefunction(cls.dispatch) or bool(cls.view_is_async)
-    names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    names |= {TABLE: table, "_idempotency_is_async": is_async}
-    if is_drf_view(cls):
-        return type(cls)(cls.__name__, (drf.Protection, cls), names)
-    return type(cls)(cls.__name__, (django.Protection, cls), names | django.handlers(table))
+    if _PROTECTION not in vars(view):
+        framework = drf if is_drf_view(type(view)) else django
+        vars(view)[_PROTECTION] = framework.Protection(view)
+    return vars(view)[_PROTECTION]
+
+
+def _wrap_new(cls: Any) -> None:
+    """`__init__` would not do, since a view's own may never call `super().__init__()`."""
+    own_new = vars(cls).get("__new__")
+
+    def new(view_class: Any, /, *args: Any, **kwargs: Any) -> Any:
+        create = own_new or super(cls, view_class).__new__
+        if create is object.__new__:
+            view = create(view_class)
+        else:
+            view = create(view_class, *args, **kwargs)
+        if isinstance(view, View):
+            protection_of(view)
+        return view
+
+    setattr(new, _IS_OURS, True)
+    cls.__new__ = staticmethod(new)
+
+
+def _wrap_as_view(cls: Any) -> None:
+    own_as_view = vars(cls).get("as_view")
+
+    def as_view(view_class: Any, /, *args: Any, **initkwargs: Any) -> Any:
+        _prepare(view_class)
+        if own_as_view:
+            callback = own_as_view.__get__(None, view_class)(*args, **initkwargs)
+        else:
+            callback = super(cls, view_class).as_view(*args, **initkwargs)
+        given = {name: value for name, value in initkwargs.items() if name != "actions"}
+        table = class_table(view_class, getattr(callback, "actions", None), given)
+        remember(table)
+        return with_table(callback, table)
+
+    cls.as_view = classmethod(as_view)
+
+
+def _prepare(view_class: Any) -> None:
+    """The class that is routed may be a subclass of the protected one, with methods of its own."""
+    require_awaited(view_class)
+    if not hasattr(view_class.__new__, _IS_OURS):
+        _wrap_new(view_class)
+    if not is_drf_view(view_class) and not hasattr(view_class.__setattr__, _IS_OURS):
+        _wrap_setattr(view_class)
+
+
+def _wrap_setattr(cls: Any) -> None:
+    """Django's views have no hook before the handler, so the handlers themselves claim the key."""
+    own_setattr = vars(cls).get("__setattr__")
+
+    def set_attribute(view: Any, name: str, value: Any) -> None:
+        if callable(value) and protection_of(view).guards(name):
+            raise ImproperlyConfigured(
+                f"{type(view).__name__} replaces its {name}, and the new handler would not be "
+                f"protected. Choose between the two inside {name}."
+            )
+        if own_setattr:
+            own_setattr(view, name, value)
+        else:
+            super(cls, view).__setattr__(name, value)
+
+    setattr(set_attribute, _IS_OURS, True)
+    cls.__setattr__ = set_attribute
+
+
+class Factory:
+    """Stands for a DRF view's class at one route, and protects the instances made there."""
+
+    def __init__(self, table: Table) -> None:
+        require_awaited(table.cls)
+        self.table = table
+        self.__name__ = table.cls.__name__
+
+    def __call__(self, /, **initkwargs: Any) -> Any:
+        view = self.table.cls(**initkwargs)
+        protection_of(view).table = self.table
+        return view
 
 
 def with_table(callback: Any, table: Table) -> Any:
@@ -72,10 +131,8 @@ def with_table(callback: Any, table: Table) -> Any:
 
 def describe(callback: Any, table: Table) -> Any:
     """Schema generators make their own instance, as `cls(**initkwargs)`. It needs the table."""
-    if table.cls.__init__ is View.__init__:
+    if table.cls.__init__ is View.__init__:  # A project's own may take no such keyword.
         callback.initkwargs = {**table.initkwargs, TABLE: table}
-    else:  # Its own may take no such keyword.
-        callback.cls = protected_subclass(table)
     return callback
 
 
@@ -94,92 +151,9 @@ def require_awaited(cls: Any) -> None:
             )
 
 
-def _require_subclassable(cls: type) -> None:
-    for name, member in vars(cls).items():
-        if callable(member) and isinstance(function := unwrap(member), FunctionType):
-            loaded = (
-                op.argval for op in dis.get_instructions(function) if op.opcode in dis.hasname
-            )
-            if {("super", "type"), ("super", "__class__")} & set(pairwise(loaded)):
-                raise ImproperlyConfigured(
-                    f"{cls.__name__}.{name} gives super() the instance's class, so in the subclass "
-                    "that protects the view it would call itself for ever. Write super()."
-                )
-
-
 def require_listed_first(cls: type, protected: type) -> None:
     for base in cls.__mro__[: cls.__mro__.index(protected)]:
         if base is View or base.__module__ in ("rest_framework.views", "rest_framework.viewsets"):
             raise ImproperlyConfigured(
                 f"{cls.__name__} lists {protected.__name__} after its view class. List it first."
             )
-
-
-class Copier:
-    """Copies a routed DRF view, so that the copy makes its instances from a protected subclass.
-
-    Calling `as_view()` again would lose the decorators around its result. So each of them is copied
-    to call the next copy. The originals, which other routes may share, stay as they are.
-    """
-
-    def __init__(self, table_for: Callable[..., Table | None]) -> None:
-        self._table_for = table_for
-        self._copies: dict[int, Any] = {}
-        self.tables: list[Table] = []
-
-    def copy(self, layer: Any) -> Any:
-        """`layer` itself, if it leads to no view that gets a table."""
-        if not callable(layer) or isinstance(layer, type):
-            return layer
-        if id(layer) not in self._copies:
-            self._copies[id(layer)] = layer  # A function may refer to itself.
-            # Not isinstance, which a proxy passes for what it wraps.
-            copiers = {FunctionType: self._function, partial: self._partial}
-            self._copies[id(layer)] = copiers.get(type(layer), self._instance)(layer)
-        return self._copies[id(layer)]
-
-    def _function(self, function: Any) -> Any:
-        held = closure(function)
-        if function.__globals__.get("__name__") in _AS_VIEW_MODULES and "cls" in held:
-            changes = self._new_class(held["cls"], held.get("actions"), held["initkwargs"])
-        else:
-            changes = self._changes(held)
-        if not changes:
-            return function
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        cells.update({name: CellType(value) for name, value in changes.items()})
-        code, defaults = function.__code__, function.__defaults__
-        made = FunctionType(code, function.__globals__, None, defaults, tuple(cells.values()))
-        for name in ("__module__", "__name__", "__qualname__", "__doc__", "__kwdefaults__"):
-            setattr(made, name, getattr(function, name))
-        vars(made).update(vars(function))
-        return made
-
-    def _new_class(self, cls: Any, actions: Any, initkwargs: Any) -> dict[str, Any]:
-        written = getattr(cls, TABLE).cls if TABLE in vars(cls) else cls
-        if not (is_drf_view(cls) and (table := self._table_for(written, actions, initkwargs))):
-            return {}
-        self.tables.append(table)
-        return {"cls": protected_subclass(table)}
-
-    def _partial(self, bound: Any) -> Any:
-        held = [bound.func, *bound.args, *bound.keywords.values()]
-        if all(self.copy(value) is value for value in held):
-            return bound
-        keywords = {name: self.copy(value) for name, value in bound.keywords.items()}
-        made = partial(self.copy(bound.func), *map(self.copy, bound.args), **keywords)
-        vars(made).update(vars(bound))
-        return made
-
-    def _instance(self, wrapper: Any) -> Any:
-        # `update_wrapper` leaves `__wrapped__` whether or not the wrapper calls through it.
-        changes = self._changes(getattr(wrapper, "__dict__", {}))
-        if not changes.keys() - {"__wrapped__"}:
-            return wrapper
-        made = copy.copy(wrapper)
-        vars(made).update(changes)
-        return made
-
-    def _changes(self, held: dict[str, Any]) -> dict[str, Any]:
-        copies = {name: self.copy(value) for name, value in held.items()}
-        return {name: value for name, value in copies.items() if value is not held[name]}

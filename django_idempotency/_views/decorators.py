@@ -17,6 +17,7 @@ from .._http.atomic_requests import take_over
 from .._http.policy import Entry, Mark, Policy, PolicyFields
 from .._text import dotted_name
 from . import classes, tables
+from .copies import Copier
 from .tables import MARKS, TABLE
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
@@ -74,7 +75,7 @@ def _mark_class(mark: Mark, cls: Any) -> type:
             "Derive it from View or APIView."
         )
     classes.require_awaited(cls)
-    classes.protect_as_view(cls)
+    classes.protect_class(cls)
     setattr(cls, MARKS, (*vars(cls).get(MARKS, ()), mark))
     return cls
 
@@ -82,7 +83,7 @@ def _mark_class(mark: Mark, cls: Any) -> type:
 def _mark_api_view(mark: Mark, view: Any) -> Any:
     cls = getattr(view, "cls", None) or view.view_class
     marks = (*getattr(view, MARKS, ()), mark)
-    copier = classes.Copier(partial(tables.class_table, marks=marks))
+    copier = Copier(partial(tables.class_table, marks=marks))
     if not tables.is_function_view(cls) or (made := copier.copy(view)) is view:
         raise ImproperlyConfigured(
             f"The result of {cls.__name__}.as_view() cannot be made idempotent. Decorate the class."
@@ -105,7 +106,7 @@ class IdempotentMixin:
             classes.require_awaited(cls)
 
 
-classes.protect_as_view(IdempotentMixin)
+classes.protect_class(IdempotentMixin)
 
 
 class Decorated:
@@ -127,7 +128,7 @@ class Decorated:
 
     def __set_name__(self, owner: type, name: str) -> None:
         if not getattr(self, MARKS)[-1].exempt:
-            classes.protect_as_view(owner)
+            classes.protect_class(owner)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

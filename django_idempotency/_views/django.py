@@ -11,6 +11,7 @@ from django.views.generic.detail import SingleObjectMixin
 from django.views.generic.edit import BaseCreateView
 
 from .._http.exchange import Exchange, serving
+from . import protection
 from .tables import Table
 
 
@@ -57,43 +58,36 @@ class DjangoExchange(Exchange):
         return view.pk_url_kwarg in names or view.slug_url_kwarg in names
 
 
-class Protection:
-    """First in the MRO. Its handlers claim the key, once every mixin's `dispatch` has run."""
+class Protection(protection.Protection):
+    """The handlers claim the key, once every mixin's `dispatch` has run."""
 
-    _idempotency_table: Table
-    _idempotency_is_async: bool
+    def __init__(self, view: Any) -> None:
+        super().__init__(view)
+        self._guarded: set[str] = set()
 
-    def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        table = self._idempotency_table
-        call = partial(super().dispatch, request, *args, **kwargs)  # type: ignore[misc]
-        if self._idempotency_is_async:
-            return Exchange(self, request, None, table.callback).aserve(call)
+    def serve(self, table: Table, request: Any, dispatch: Any) -> Any:
+        self._guard_handlers(table)
+        if table.is_async:
+            return Exchange(self.view, request, None, table.callback).aserve(dispatch)
         entry = table.served.get(request.method)
-        return DjangoExchange(self, request, entry, table.callback).serve(call)
+        return DjangoExchange(self.view, request, entry, table.callback).serve(dispatch)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if callable(value) and name.islower() and self._idempotency_table.policy(name.upper()):
-            raise ImproperlyConfigured(
-                f"{type(self).__name__} replaces its {name}, and the new handler would not be "
-                f"protected. Choose between the two inside {name}."
-            )
-        super().__setattr__(name, value)
+    def guards(self, name: str) -> bool:
+        return name in self._guarded and bool(self.table and self.table.policy(name.upper()))
 
-
-def handlers(table: Table) -> dict[str, Any]:
-    """Those that a protected subclass overrides."""
-    return {
-        method.lower(): _claiming(getattr(table.cls, method.lower()), table)
-        for method, entry in table.entries.items()
-        if not entry.is_lone and hasattr(table.cls, method.lower())
-    }
+    def _guard_handlers(self, table: Table) -> None:
+        for name in {method.lower() for method in table.served} - self._guarded:
+            handler = getattr(self.view, name, None)
+            if callable(handler):
+                vars(self.view)[name] = _claiming(self.view, handler, table)
+            self._guarded.add(name)
 
 
-def _claiming(handler: Callable[..., Any], table: Table) -> Callable[..., Any]:
+def _claiming(view: Any, handler: Callable[..., Any], table: Table) -> Callable[..., Any]:
     is_async = iscoroutinefunction(handler)
 
-    def claiming(view: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        call = partial(handler.__get__(view), request, *args, **kwargs)
+    def claiming(request: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(handler, request, *args, **kwargs)
         outer, entry = serving.get(), table.entries.get(request.method)
         outer = outer if outer and outer.view is view else None
         if outer and outer.has_claimed:  # As `put` calls `post`.

@@ -20,51 +20,64 @@ from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
 from .._http import fingerprints, refusals
 from .._http.exchange import Exchange
 from .._http.responses import FinalResponse
+from . import protection
 from .tables import Table
 
 
-class Protection:
-    """First in the MRO, so that `initial` returns only after all of the project's checks."""
+class Protection(protection.Protection):
+    """The key is claimed once `initial` has run all of the project's checks."""
 
-    _idempotency_table: Table
-    _idempotency_is_async: bool
+    def __init__(self, view: Any) -> None:
+        super().__init__(view)
+        # None until `dispatch`, and a test may call the other hooks without that.
+        self.exchange: DrfExchange | None = None
+        self.own_initial = view.initial
+        self.own_handle_exception = view.handle_exception
+        self.own_finalize_response = view.finalize_response
+        vars(view).update(
+            initial=self.initial,
+            handle_exception=self.handle_exception,
+            finalize_response=self.finalize_response,
+        )
 
-    def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        table = self._idempotency_table
+    def serve(self, table: Table, request: Any, dispatch: Any) -> Any:
         entry = table.served.get(request.method)
-        self._idempotency = exchange = DrfExchange(self, request, entry, table.callback)
-        call = partial(super().dispatch, request, *args, **kwargs)  # type: ignore[misc]
-        return exchange.aserve(call) if self._idempotency_is_async else exchange.serve(call)
+        self.exchange = DrfExchange(self.view, request, entry, table.callback)
+        return self.exchange.aserve(dispatch) if table.is_async else self.exchange.serve(dispatch)
 
-    def initial(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        result = super().initial(request, *args, **kwargs)  # type: ignore[misc]
+    def initial(self, request: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = self.own_initial(request, *args, **kwargs)
         name = request.method.lower()
-        if name in self.http_method_names and hasattr(self, name):
-            self._idempotency.claim_for(request)
+        if self.exchange and name in self.view.http_method_names and hasattr(self.view, name):
+            self._require_same_policy()
+            self.exchange.request = request
+            self.exchange.claim()
         return result
 
     def handle_exception(self, error: Exception) -> Any:
-        return self._idempotency.handle(error, super().handle_exception)  # type: ignore[misc]
+        if self.exchange is None:
+            return self.own_handle_exception(error)
+        return self.exchange.handle(error, self.own_handle_exception)
 
     def finalize_response(self, request: Any, response: Any, *args: Any, **kwargs: Any) -> Any:
-        self._idempotency.returned(response)
-        return super().finalize_response(request, response, *args, **kwargs)  # type: ignore[misc]
+        if self.exchange:
+            self.exchange.returned(response)
+        return self.own_finalize_response(request, response, *args, **kwargs)
+
+    def _require_same_policy(self) -> None:
+        assert self.table
+        given = self.table.initkwargs.get("idempotency_policy")
+        if vars(self.view).get("idempotency_policy", given) is not given:
+            raise ImproperlyConfigured(
+                f"{type(self.view).__name__} sets idempotency_policy during a request, which is "
+                "too late. Set it on the class or in as_view(), or decorate the method."
+            )
 
 
 class DrfExchange(Exchange):
     # The exception handler's answer to `error`.
     _answer_to_error: Any = None
     _is_rolled_back = False
-
-    def claim_for(self, request: Any) -> None:
-        self.request, table = request, self.view._idempotency_table
-        given = table.initkwargs.get("idempotency_policy")
-        if vars(self.view).get("idempotency_policy", given) is not given:
-            raise ImproperlyConfigured(
-                f"{self.view_name} sets idempotency_policy during a request, which is too late. "
-                "Set it on the class or in as_view(), or decorate the method."
-            )
-        self.claim()
 
     def handle(self, error: Exception, handle_exception: Callable[[Exception], Any]) -> Any:
         alias = self.receipts_alias if self.mode == "receipt" and not self.is_async else None

@@ -18,6 +18,7 @@ from django.views import View
 
 from .._http.policy import WRITE_METHODS, Policy
 from . import classes, tables
+from .copies import Copier
 from .tables import MARKS, Table, closure, layers
 
 # Unbound, since mypy takes a list of both views and includes for a list of objects.
@@ -186,7 +187,7 @@ def _protected(route: Route, policy: Policy) -> Any:
         is_decided = hasattr(cls, MARKS)
         return None if is_decided else tables.class_table(cls, *arguments, route_policy=policy)
 
-    original, copier = route.callback, classes.Copier(table_for)
+    original, copier = route.callback, Copier(table_for)
     if hasattr(original, MARKS):  # A decorated function, whatever it calls.
         return original
     view, cls = copier.copy(original), getattr(original, "cls", None)

@@ -21,8 +21,10 @@ from .._http.policy import WRITE_METHODS, Entry, Fault, Mark, Policy
 
 # On a decorated class or function, and on whatever `functools.wraps` has copied that to.
 MARKS = "_idempotency_marks"
-# On a routed function, and on the instances of a protected class.
+# On a routed function, and on the instance that a schema generator makes of its class.
 TABLE = "_idempotency_table"
+# On a protected class: a table for each way in which `as_view()` was called.
+_TABLES = "_idempotency_tables"
 
 ACCESS_CHECK_INSIDE = Fault(
     "E018",
@@ -79,6 +81,10 @@ class Table:
     def policy(self, method: str) -> Policy | None:
         entry = self.entries.get(method)
         return (entry.policy or entry.projects_policy()) if entry else None
+
+    @cached_property
+    def is_async(self) -> bool:
+        return iscoroutinefunction(self.cls.dispatch) or bool(self.cls.view_is_async)
 
     @cached_property
     def served(self) -> dict[str, Entry]:
@@ -142,6 +148,27 @@ def class_table(
         if not is_drf_view(cls) and _checks_access_inside(handlers, is_lone=entry.is_lone):
             entry.faults.append(ACCESS_CHECK_INSIDE)
     return table
+
+
+def remember(table: Table) -> None:
+    """Keep it on its class, where the instances that serve requests find it."""
+    if _TABLES not in vars(table.cls):
+        setattr(table.cls, _TABLES, {})
+    getattr(table.cls, _TABLES)[_variant(table.actions, table.initkwargs)] = table
+
+
+def table_of_instance(view: Any) -> Table:
+    cls = type(view)
+    actions = getattr(view, "action_map", None) or {}
+    table = vars(cls).get(_TABLES, {}).get(_variant(actions, vars(view)))
+    # A view may be instantiated and dispatched by hand, without `as_view()`.
+    return table or class_table(cls, actions, dict(vars(view)))
+
+
+def _variant(actions: Mapping[str, str], initkwargs: Mapping[str, Any]) -> tuple[object, ...]:
+    """What makes two tables of one class differ."""
+    handlers = map(actions.get, ("post", "put", "patch", "delete"))
+    return (*handlers, id(initkwargs.get("idempotency_policy")))
 
 
 def table_of(callback: Any) -> Table:

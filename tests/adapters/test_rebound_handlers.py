@@ -93,9 +93,11 @@ def test_a_django_view_may_keep_an_object_under_a_handlers_name(mount):
         transaction.atomic(lambda self, request: super(type(self), self).post(request)),
     ],
 )
-def test_a_super_that_would_call_its_own_method_for_ever(post):
-    with pytest.raises(ImproperlyConfigured, match=r"V\.post .* Write super\(\)"):
-        idempotent(type("V", (Versioned,), {"post": post})).as_view()
+def test_super_may_be_given_the_instances_class(mount, alice, post):
+    parent = type("Parent", (APIView,), {"post": Versioned.post_v2})
+    mount(idempotent(type("V", (parent,), {"post": post})))
+    assert alice.post().status_code == 201
+    assert replayed(alice.post())
 
 
 def test_a_view_may_not_pick_its_policy(mount, new_caller):
