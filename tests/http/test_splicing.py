@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rest_framework.response import Response
 
-from django_idempotency._http.responses import with_command_id
+from django_idempotency._http.splicing import with_command_id
 from tests.support.api import refusal
 
 pytestmark = pytest.mark.any_database
