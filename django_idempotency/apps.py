@@ -18,7 +18,7 @@ class IdempotencyConfig(AppConfig):
 
         from . import queues
         from ._http.access import install_router
-        from ._http.atomic_requests import watch_requests
+        from ._http.statements import watch_requests
         from ._views.checks import check_settings, check_views
 
         checks.register(check_settings, self.label)

@@ -76,7 +76,8 @@ def _add_meta(response: _Json, policy: Policy, registry: Any) -> None:
         schema = resolved = content.get("schema", {})
         if name := schema.get("$ref", "").rpartition("/")[2]:
             resolved = registry.build({}).get("schemas", {}).get(name, {})
-        if is_json(media_type) and resolved.get("type") == "object":
+        has_own_meta = "meta" in resolved.get("properties", {})
+        if is_json(media_type) and resolved.get("type") == "object" and not has_own_meta:
             meta = {"type": "object", "properties": {"command_id": dict(_UUID)}}
             addition = {"type": "object", "properties": {"meta": meta}}
             content["schema"] = {"allOf": [schema, addition]}

@@ -160,6 +160,7 @@ MUCANDA = Policy(
     key_format=KeyFormat(r"[A-Za-z0-9_-]{1,100}", "um texto de 1 a 100 letras, dígitos, - ou _"),
     scope=scopes._supplied_by_project,
     retention=DefaultRetention(hours=72),
+    commit_client_errors=False,
     wait=timedelta(seconds=30),
     dialect=Dialect(
         replay_header="Idempotency-Replayed",

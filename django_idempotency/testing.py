@@ -27,7 +27,8 @@ from django.utils.encoding import force_bytes
 from . import _settings, exceptions, signals
 from ._engine import tenants, worker
 from ._http.fingerprints import FORM
-from ._http.keys import FORM_FIELD, key_from_field
+from ._http.keys import key_from_field
+from ._http.pages import FORM_FIELD
 from ._http.policy import WRITE_METHODS, Policy
 from ._views.routes import writes
 from .models import (

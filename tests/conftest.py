@@ -15,7 +15,7 @@ from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
 
 from django_idempotency import Policy, idempotent, signals
-from django_idempotency._http.atomic_requests import _begin_watching, watch_requests
+from django_idempotency._http.statements import _begin_watching, watch_requests
 from django_idempotency.models import Record, Reservation
 from tests import urls
 from tests.app.models import Entry

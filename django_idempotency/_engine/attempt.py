@@ -68,6 +68,10 @@ class Completed(Exception):
     """The operation has a result already, which is in `attempt.row`."""
 
 
+class OutOfReach(Exception):
+    """The view no longer finds its object, so it cannot tell whether the caller may see it."""
+
+
 class OtherTenant(Conflict):
     """Another tenant has used this key. Put the tenant in the key or the scope."""
 

@@ -76,14 +76,14 @@ def _less_secrets(text: str, names: Collection[str]) -> str | None:
     pieces, position = [], 0
     for found in re.finditer("|".join(ends), lowered):
         name = text[text.rfind('"', 0, found.start() + 1) : found.end() - 1]
-        if found.start() >= position and (name in named or _is_secret(name[-250:])):
+        if found.start() >= position and (name in named or is_secret(name[-250:])):
             pieces.append(text[position : found.end()])
             position = _end_of_value(text, found.end())
     return "*".join([*pieces, text[position:]]) if pieces else None
 
 
 @lru_cache(maxsize=1024)
-def _is_secret(name: str) -> bool:
+def is_secret(name: str) -> bool:
     """By whole words: `new_pin2` and `cardCVV` are, and `shipping` is not."""
     return any(_SECRET_WORD.fullmatch(word.lower()) for word in _WORD.findall(name))
 
@@ -119,7 +119,7 @@ def of_step_arguments(
         return fingerprint._replace(public="f1:keyed")
     with suppress(ValueError):  # Some built-in functions have no signature.
         named = dict(zip(inspect.signature(function).parameters, args, strict=False))
-        if any(map(_is_secret, named)):
+        if any(map(is_secret, named)):
             return fingerprint._replace(public=of_arguments(named).public)
     return fingerprint
 

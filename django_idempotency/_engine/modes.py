@@ -22,7 +22,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured
+from django.core.exceptions import ImproperlyConfigured, SynchronousOnlyOperation
 from django.db import Error, connections, transaction
 from django.db.transaction import TransactionManagementError
 
@@ -32,7 +32,7 @@ from .._text import dotted_name
 from ..exceptions import Conflict, Indeterminate, InProgress, Refused, ResultGone, Unavailable
 from ..models import UNRESOLVED, Mode, State
 from . import tenants, transactions
-from .attempt import Attempt, Completed, OtherTenant, Row
+from .attempt import Attempt, Completed, OtherTenant, OutOfReach, Result, Row
 from .steps import Steps
 from .store import Store
 from .trail import audit_late_result
@@ -62,7 +62,7 @@ def claim(store: Store, joined: ExitStack | None = None) -> ExitStack:
                 )
                 if not (may_clear and next(pauses, False)):
                     raise
-    if tenant := getattr(store.connection, "tenant", None):
+    if tenant := store.tenant:
         stack.callback(
             lambda: around_ending.enter_context(tenants.as_at_claim(store.connection, tenant))
         )
@@ -205,12 +205,25 @@ def replay(attempt: Attempt, *, status_suffices: bool = False) -> Row:
     """After `Completed`: the row to answer with, if the caller may have it."""
     row: Row = attempt.row
     if attempt.authorise:
-        with attempt.unavailable_if_transient():
-            attempt.authorise(row)
+        try:
+            with attempt.unavailable_if_transient():
+                attempt.authorise(row)
+        except OutOfReach:
+            # A 404 would say that the operation never happened.
+            row = attempt.row = row._replace(response_body=None)
     if row.response_body is None and not status_suffices:
         raise attempt.refuse(ResultGone, row)
     attempt.announce(signals.replayed, row.response_status, command_id=row.command_id)
     return row
+
+
+def amend(store: Store, result: Result) -> None:
+    """Replace a stored response with the one that its first client is getting after all."""
+    try:
+        with tenants.as_at_claim(connections[store.alias], store.tenant):
+            with_retries(store.alias, partial(store.replace_result, result))
+    except (Error, SynchronousOnlyOperation) as error:  # That client must still get its answer.
+        store.attempt.log(f"could not store the response as it was sent ({dotted_name(error)})")
 
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _MOST_WAITERS = 0.025, 0.5, 32

@@ -17,7 +17,7 @@ from .._encryption import CannotDecrypt
 from ..exceptions import Indeterminate, InProgress, Refused, Unavailable
 from ..models import UNRESOLVED, Kind, Mode, Record, State, UtcNow
 from . import values
-from .attempt import Attempt, Completed, Result, Row, call_with, running_step
+from .attempt import Attempt, Completed, OutOfReach, Result, Row, call_with, running_step
 from .backends import store_for
 from .fingerprints import of_step_arguments
 from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
@@ -176,7 +176,11 @@ class Steps:
         if attempt.is_of_other_tenant(row):
             return row
         if attempt.authorise:
-            attempt.authorise(row)
+            try:
+                attempt.authorise(row)
+            except OutOfReach:
+                # A 404 would say that nothing has happened, though steps may have run.
+                raise attempt.refuse(Indeterminate, row) from None
         own_id = attempt.command_id
         if not store.take_over(row):
             # Another attempt was quicker, or `resume_within` has just run out.

@@ -53,6 +53,7 @@ class Store:
         self.encrypts = bool(keyring().first_id)
         self.attempt, self.alias = attempt, attempt.alias
         self.connection: Any = connections[self.alias]
+        self.tenant = getattr(self.connection, "tenant", None)
         # The attempt itself, unless it is a step.
         self.operation = attempt
         self.took_over = self.lost_transaction = False
@@ -136,6 +137,12 @@ class Store:
             if completed and attempt.after_completion:
                 attempt.after_completion()
         return completed
+
+    def replace_result(self, result: Result) -> None:
+        """That of the completed record, unless it has been erased."""
+        status, headers, body = sealed(self.attempt, result)
+        stored = self._own(state__in=FINISHED, response_body__isnull=False)
+        stored.update(response_status=status, response_headers=headers, response_body=body)
 
     def savepoint(self) -> Savepoint | None:
         """None if the store has another way to tell that a receipt's transaction has ended."""

@@ -37,7 +37,7 @@ def in_place(alias: str, schema: str) -> AbstractContextManager:
 
 def as_at_claim(connection: Any, tenant: Any) -> AbstractContextManager:
     """Back in the schema of the record, which the handler or a view's `dispatch` may have left."""
-    if connection.schema_name == tenant.schema_name:
+    if tenant is None or connection.schema_name == tenant.schema_name:
         return nullcontext()
     return _django_tenants().tenant_context(tenant, database=connection.alias)
 

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist
 from django.db import Error, connections, router, transaction
 
+from .._engine.attempt import OutOfReach, Row
+from .adapter import Adapter
 from .threads import awaited
 
 _FRAMEWORKS = ("rest_framework.", "adrf.", "django.views.")
@@ -22,12 +25,29 @@ def is_projects_own(method: Any) -> bool:
     return method is not None and not str(method.__module__).startswith(_FRAMEWORKS)
 
 
-def authorize_replay(view: Any, request: Any, alias: str) -> None:
-    with _fresh_reads(view, alias):
-        awaited(view.authorize_replay(request))
+def authorise(adapter: Adapter, alias: str, row: Row) -> None:
+    """Raise the view's own error if the caller may not have this record, or `OutOfReach`."""
+    view = adapter.view
+    if hasattr(view, "authorize_replay"):
+        with _fresh_reads(view, alias):
+            awaited(view.authorize_replay(adapter.request))
+    elif adapter.looks_up_object() and not row.object_hidden:
+        try:
+            _look_for_object(view, alias)
+        except Exception as error:
+            if adapter.is_not_found(error):
+                raise OutOfReach from error
+            raise
 
 
-def look_for_object(view: Any, alias: str) -> None:
+def hidden_object_test(adapter: Adapter, alias: str) -> Callable[[], bool]:
+    """Made before the handler, to tell afterwards whether that has put its object out of reach."""
+    if hasattr(adapter.view, "authorize_replay") or not adapter.looks_up_object():
+        return lambda: False
+    return partial(_is_object_hidden, adapter, adapter.copy_of_view(), alias)
+
+
+def _look_for_object(view: Any, alias: str) -> None:
     # An adrf view has two look-ups, and a project may have put its check in either.
     is_async = iscoroutinefunction(getattr(view, view.request.method.lower(), None))
     usual = "aget_object" if is_async and hasattr(view, "aget_object") else "get_object"
@@ -39,14 +59,15 @@ def look_for_object(view: Any, alias: str) -> None:
             transaction.set_rollback(True, each)  # A get_object that creates would undo a DELETE.
 
 
-def is_object_hidden(view: Any, alias: str, denies_access: Callable[[Exception], bool]) -> bool:
+def _is_object_hidden(adapter: Adapter, fresh_view: Any, alias: str) -> bool:
+    adapter.bring_up_to_date(fresh_view)
     try:
-        look_for_object(view, alias)
+        _look_for_object(fresh_view, alias)
     except Error:
         raise
     except Exception as error:
         # Any other surprise keeps the check on.
-        return denies_access(error) or isinstance(error, _UNFINDABLE)
+        return adapter.is_client_error(error) or isinstance(error, _UNFINDABLE)
     return False
 
 

@@ -1,42 +1,112 @@
-"""The transactions of ATOMIC_REQUESTS, opened in Django's place so that a mode can end them."""
+"""The transactions of ATOMIC_REQUESTS, which a mode may have to end before Django would.
 
-import re
-from collections.abc import Callable, Sequence, Sized
-from contextlib import ExitStack
+Django opens them as for any view, so the decorators around a view share them. An `atomic()` block
+keeps its state on the connection. So one block can be ended, and another begun in its place for
+Django to end.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured
-from django.core.signals import request_started
-from django.db import connections, transaction
+from django.db import Error, connections, transaction
+
+from . import statements
 
 
-class RequestTransactions(ExitStack):
-    """`close()` commits them, and they can then be begun again."""
+class RequestTransactions:
+    """Without ATOMIC_REQUESTS it has no aliases, and each method does nothing."""
 
-    aliases: Sequence[str] = ()
+    def __init__(self) -> None:
+        self._aliases: Sequence[str] = ()
+        self.open_aliases: Sequence[str] = ()
+        # Closing it ends the open transactions.
+        self.stack = ExitStack()
+        self.are_adopted = False
+        self._is_doomed = False
 
-    def begin(self, aliases: Sequence[str]) -> None:
-        self.callback(setattr, self, "aliases", ())
-        for alias in aliases:
-            self.enter_context(transaction.atomic(alias))
-        self.aliases = aliases
+    @contextmanager
+    def adopted(self, aliases: Sequence[str]) -> Iterator[None]:
+        """Take those that Django has opened, and leave it as many to end."""
+        self._aliases = [alias for alias in aliases if connections[alias].in_atomic_block]
+        self.are_adopted = True
+        self._count_as_open()
+        for alias in self._aliases:
+            self.stack.push(transaction.atomic(alias))
+        try:
+            yield
+        finally:
+            self.begin()
+            self.stack.pop_all()
 
-    def adopt(self, aliases: Sequence[str]) -> None:
-        """Take those that Django has opened. The caller must give Django others to end."""
-        self.callback(setattr, self, "aliases", ())
-        for alias in aliases:
-            self.push(transaction.atomic(alias))
-        self.aliases = aliases
+    @contextmanager
+    def opened(self, aliases: Sequence[str]) -> Iterator[None]:
+        """Transactions of our own, where Django has opened none for this view."""
+        with self.opened_on_demand(aliases):
+            for alias in aliases:
+                statements.watch(alias)
+            self.begin()
+            yield
+
+    @contextmanager
+    def opened_on_demand(self, aliases: Sequence[str]) -> Iterator[None]:
+        """DRF marks whichever transaction is open for rollback. That must not be a caller's."""
+        self._aliases = aliases
+        with ExitStack() as ending:
+            ending.push(self.end)
+            yield
+
+    def begin(self) -> None:
+        """Unless they are open."""
+        if self.open_aliases or not self._aliases:
+            return
+        with ExitStack() as begun:
+            for alias in self._aliases:
+                begun.enter_context(transaction.atomic(alias))
+            self._count_as_open()
+            self.stack.push(begun.pop_all())
+
+    def begin_if_possible(self) -> None:
+        """A refusal needs no database, and may be due to an outage."""
+        with suppress(Error):
+            self.begin()
+
+    def end(self, kind: Any = None, error: Any = None, traceback: Any = None) -> None:
+        """As an `atomic()` block ends: it commits, unless there is an error or it is marked."""
+        if self._is_doomed:
+            for alias in self.open_aliases:
+                transaction.set_rollback(True, alias)
+        self.stack.__exit__(kind, error, traceback)
+
+    def doom(self) -> None:
+        """Have them roll back when they end. This touches no connection."""
+        self._is_doomed = True
 
     def roll_back(self) -> None:
-        for alias in self.aliases:
+        for alias in self.open_aliases:
             transaction.set_rollback(True, alias)
-        self.close()
+        self.end()
 
-    def shield_caller(self, aliases: Sequence[str]) -> None:
-        """DRF marks whichever transaction is open for rollback. That must not be a caller's."""
-        if not self.aliases:
-            self.begin([alias for alias in aliases if connections[alias].in_atomic_block])
+    def _count_as_open(self) -> None:
+        self.open_aliases = self._aliases
+        self.stack.callback(self._count_as_ended)
+
+    def _count_as_ended(self) -> None:
+        self.open_aliases = ()
+
+
+def aliases_for(view: Any) -> list[str]:
+    """Those on which the project wants a transaction around this view."""
+    # Through a tuple, since `_EveryAlias` answers that it holds anything.
+    exempt = tuple(getattr(view, "_non_atomic_requests", ()))
+    return [
+        alias
+        for alias, options in connections.settings.items()
+        if options["ATOMIC_REQUESTS"] and alias not in exempt
+    ]
+
+
+# Django refuses to open them around an async view, so there we do it.
 
 
 class _EveryAlias(set[str]):
@@ -46,102 +116,10 @@ class _EveryAlias(set[str]):
         return True
 
 
-def take_over(view: Any) -> None:
-    view._non_atomic_requests = _EveryAlias(getattr(view, "_non_atomic_requests", ()))
+def take_over(async_view: Any) -> None:
+    exempt = getattr(async_view, "_non_atomic_requests", ())
+    async_view._non_atomic_requests = _EveryAlias(exempt)
 
 
 def is_taken_over(view: Any) -> bool:
     return isinstance(getattr(view, "_non_atomic_requests", None), _EveryAlias)
-
-
-def aliases_for(view: Any) -> list[str]:
-    """Those on which the project wants a transaction around this view."""
-    exempt = tuple(getattr(view, "_non_atomic_requests", ()))
-    return [
-        alias
-        for alias, options in connections.settings.items()
-        if options["ATOMIC_REQUESTS"] and alias not in exempt
-    ]
-
-
-# What a view's checks set up for its handler, and would lose with their transaction
-
-_HINTS = ("for", "local", "lock", "set_config", "transaction")
-_ENDS_WITH_TRANSACTION = re.compile(
-    r"\bfor\s+(no\s+key\s+|key\s+)?(update|share)\b|advisory_xact_lock"
-    r"|(^|(?<=;))\s*lock\s|\block\s+(table|in\s+share)\b"
-    r"|\bset\s+(local|transaction)\b|\bset_config\s*\("
-)
-# Its last argument says whether the setting is local, and may be a parameter.
-_FOR_SESSION = re.compile(r"set_config\s*\((?:[^()]|\([^()]*\))*,\s*(false|'f'|%(\(\w+\))?s)\s*\)")
-
-
-class _Watcher:
-    """An execute wrapper that remembers the last such statement of the current request."""
-
-    inside = outside = ""
-    # The `atomic()` blocks that `inside` ran in. Those of middleware may have ended since.
-    blocks: Sequence[object] = ()
-
-    def __call__(self, execute: Callable[..., Any], sql: Any, *args: Any) -> Any:
-        text = str(sql).lower()
-        is_likely = any(map(text.__contains__, _HINTS)) and "django_idempotency" not in text
-        if found := is_likely and _ENDS_WITH_TRANSACTION.search(_less_session(text, args[0])):
-            statement = found[0].upper().strip("( \n")
-            if blocks := args[-1]["connection"].atomic_blocks:
-                self.inside, self.blocks = statement, list(blocks)
-            else:
-                self.outside = statement
-        return execute(sql, *args)
-
-
-def _less_session(sql: str, params: Any) -> str:
-    """Without the `set_config` calls that outlast a transaction."""
-    values = params.values() if isinstance(params, dict) else params
-    flags = {each for each in values if type(each) is bool} if isinstance(params, Sized) else None
-    return _FOR_SESSION.sub(
-        lambda call: "" if call[1][0] != "%" or flags == {False} else call[0], sql
-    )
-
-
-def _watcher(alias: str) -> _Watcher:
-    wrappers = connections[alias].execute_wrappers
-    if not (found := [each for each in wrappers if isinstance(each, _Watcher)]):
-        wrappers.insert(0, new := _Watcher())  # `execute_wrapper()` pops the last.
-        return new
-    return found[0]
-
-
-def watch_requests() -> None:
-    """At start-up. A project without ATOMIC_REQUESTS pays nothing."""
-    if aliases_for(None):
-        request_started.connect(_begin_watching)
-
-
-def _begin_watching(**kwargs: Any) -> None:
-    """At each request's start, since a decorator around a view runs before any code of ours."""
-    for alias in aliases_for(None):
-        vars(_watcher(alias)).clear()
-
-
-def require_nothing_before(aliases: Sequence[str], view_name: str) -> None:
-    """Call it when the request's transactions begin."""
-    for watcher in map(_watcher, aliases):
-        statement, watcher.outside = watcher.outside, ""
-        if statement:
-            raise ImproperlyConfigured(
-                f"{statement} ran before {view_name}, outside the transaction of ATOMIC_REQUESTS, "
-                "which a protected view opens itself. Move it into the view's dispatch or checks, "
-                "or below @idempotent."
-            )
-
-
-def require_nothing_held(aliases: Sequence[str], view_name: str) -> None:
-    """Call it before they commit ahead of the handler."""
-    for alias in aliases:
-        if connections[alias].atomic_blocks[-1] in (watcher := _watcher(alias)).blocks:
-            raise ImproperlyConfigured(
-                f"The checks of {view_name} ran {watcher.inside}, which ends with their "
-                "transaction, and in this mode that commits before the handler. Run it in the "
-                "handler or its steps, or give the view a receipt."
-            )

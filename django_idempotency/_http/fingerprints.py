@@ -32,12 +32,11 @@ from .._engine.canonical import TooDeep, canonical, canonical_json, name_and_has
 from .._engine.fingerprints import Fingerprint
 from .._text import is_json
 from .keys import header
+from .pages import ALL_FIELDS
 
 _VERSION = "v1"
 # A larger body is compared as bytes, so that it is never held in memory on our account.
 MAX_PARSED_BYTES = 10 * 1024 * 1024
-# What `sensitive_post_parameters()` means without names.
-ALL_FIELDS = "__ALL__"
 FORM, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 
 

@@ -21,12 +21,12 @@ from django.utils.translation import gettext_noop
 from .. import _ids, _settings, signals
 from .._ids import MAX_KEY_LENGTH, UUID_PATTERN
 from .._text import dotted_name
+from .pages import FORM_FIELD
 from .refusals import KeyInvalid, KeyRequired
 
 if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
 
-FORM_FIELD = "idempotency_key"
 _Hook = Callable[[Any], object]
 # The releases that read some request's key or scope differently than the one before, newest first.
 _RELEASES = ("2.0", "1.1", "1.0")

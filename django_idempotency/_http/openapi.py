@@ -15,7 +15,7 @@ from ..exceptions import Conflict, Indeterminate, InProgress, ResultGone, Unavai
 from . import keys, refusals
 from .policy import Policy
 from .refusals import KeyRequired, Refusal
-from .responses import COMMAND_ID_HEADER
+from .stored_responses import COMMAND_ID_HEADER
 
 _Json = dict[str, Any]
 
@@ -68,7 +68,7 @@ def _expiry(retention: timedelta | None) -> str:
 
 def is_stored(status: str, policy: Policy) -> bool:
     if status.startswith("4"):
-        return policy.mode != "receipt" or policy.commit_client_errors
+        return policy.mode != "receipt" or bool(policy.commit_client_errors)
     return status.startswith(("2", "3"))
 
 

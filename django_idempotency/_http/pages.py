@@ -1,12 +1,26 @@
-"""What a browser needs of a response, besides the response itself."""
+"""What a browser needs of a response, and what must not be stored with a page."""
 
-import json
-from typing import Any
+from __future__ import annotations
 
+import re
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from django.core.exceptions import BadRequest, SuspiciousOperation
+from django.http.multipartparser import MultiPartParserError
 from django.template import context_processors
+from django.utils.html import escape
 
-from .._engine.attempt import Result
+from .._engine.fingerprints import is_secret
+from .stored_responses import StoredResponse
 
+if TYPE_CHECKING:
+    from .adapter import Adapter
+
+FORM_FIELD = "idempotency_key"
+# What `sensitive_post_parameters()` means without names.
+ALL_FIELDS = "__ALL__"
 # Stored with a page's headers, and never sent.
 _NONCE_HEADER = "Idempotency-Nonce"
 
@@ -18,24 +32,62 @@ def nonce(request: Any) -> Any:
     return getattr(request, "csp_nonce", None) if djangos is None else djangos
 
 
-def with_nonce(result: Result, request: Any) -> Result:
-    if not (result.body and (used := nonce(request))):
-        return result
-    headers = json.loads(result.headers) | {_NONCE_HEADER: str(used)}
-    return Result(result.status, json.dumps(headers), result.body)
+def with_nonce(stored: StoredResponse, request: Any) -> StoredResponse:
+    used = _is_page(stored) and nonce(request)
+    if not used:
+        return stored
+    return replace(stored, headers=stored.headers | {_NONCE_HEADER: str(used)})
 
 
-def renew_nonce(replay: Any, request: Any) -> None:
+def with_fresh_nonce(stored: StoredResponse, request: Any) -> StoredResponse:
     """The policy that goes out with a replay allows only this request's nonce."""
-    stale, fresh = replay.get(_NONCE_HEADER), nonce(request)
-    del replay[_NONCE_HEADER]
-    if stale and fresh is not None:
-        replay.content = replay.content.replace(stale.encode(), str(fresh).encode())
-        for name, value in list(replay.items()):
-            replay[name] = value.replace(stale, str(fresh))
+    if _NONCE_HEADER not in stored.headers:
+        return stored
+    headers = dict(stored.headers)
+    stale = headers.pop(_NONCE_HEADER)
+    fresh = stale if nonce(request) is None else str(nonce(request))
+    return replace(
+        stored,
+        headers={name: value.replace(stale, fresh) for name, value in headers.items()},
+        body=stored.body.replace(stale.encode(), fresh.encode()),
+    )
+
+
+def repeats_secret(stored: StoredResponse, adapter: Adapter) -> bool:
+    """An invalid form shows what was typed into it, a card's number beside its CVV."""
+    if not _is_page(stored):
+        return False
+    secrets = _posted_secrets(adapter.http_request, adapter.secret_names())
+    if not secrets:
+        return False
+    spellings = {spelling for secret in secrets for spelling in (secret, escape(secret))}
+    # As a whole word, since three digits are in many a token.
+    pattern = rf"(?<![^\W_])(?:{'|'.join(map(re.escape, spellings))})(?![^\W_])"
+    return bool(re.search(pattern, stored.body.decode(errors="replace") + " " + stored.data))
+
+
+def _is_page(stored: StoredResponse) -> bool:
+    return bool(stored.body) and any(
+        name.lower() == "content-type" and "html" in value for name, value in stored.headers.items()
+    )
+
+
+def _posted_secrets(request: Any, marked: list[str]) -> set[str]:
+    def is_secret_field(name: str) -> bool:
+        if name in (FORM_FIELD, "csrfmiddlewaretoken"):
+            return False
+        return ALL_FIELDS in marked or name in marked or is_secret(name)
+
+    secrets: set[str] = set()
+    # A form that cannot be parsed is in no page.
+    with suppress(BadRequest, MultiPartParserError, SuspiciousOperation):
+        for name in filter(is_secret_field, request.POST):
+            secrets.update(value.strip() for value in request.POST.getlist(name))
+    return secrets - {""}
 
 
 def mark_answered(response: Any, request: Any, key: str) -> None:
     """Tells form.js that the form may have a new key. A 5xx leaves the outcome open."""
-    if response.status_code < 500 and (cookie := f"idempotency_{key}") in request.COOKIES:
+    cookie = f"idempotency_{key}"
+    if response.status_code < 500 and cookie in request.COOKIES:
         response.delete_cookie(cookie)

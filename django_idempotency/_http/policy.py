@@ -13,7 +13,6 @@ from django.core.exceptions import ImproperlyConfigured
 
 from .. import _settings
 from .._engine.rules import (
-    FLAG,
     REQUIREMENTS,
     DefaultRetention,
     ModeName,
@@ -43,7 +42,7 @@ class Policy(Rules):
     scope: Scope | None = None
     fingerprint: Callable[[Request], object] | None = None
     retention: timedelta | None = _A_DAY
-    commit_client_errors: bool = False
+    commit_client_errors: bool | None = None
     client_errors: tuple[type[Exception], ...] = ()
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
     # Replay the status alone if the body is not stored. Webhook senders give up at a 410.
@@ -72,7 +71,7 @@ class PolicyFields(TypedDict, total=False):
     fingerprint: Callable[[Request], object] | None
     retention: timedelta | None
     store_response: bool
-    commit_client_errors: bool
+    commit_client_errors: bool | None
     client_errors: tuple[type[Exception], ...]
     wait: timedelta
     abandon_after: timedelta
@@ -112,7 +111,10 @@ _RULES: dict[str, Requirement] = {
     "key_from": _HOOK,
     "scope": _HOOK,
     "fingerprint": _HOOK,
-    "commit_client_errors": FLAG,
+    "commit_client_errors": (
+        lambda value: value is None or isinstance(value, bool),
+        "True, False or None",
+    ),
     "client_errors": (_are_exception_classes, "a tuple of exception classes"),
     "dialect": (lambda value: isinstance(value, Dialect), "a Dialect"),
 }

@@ -28,7 +28,7 @@ from ..exceptions import (
     Unavailable,
 )
 from .pages import nonce
-from .responses import FinalResponse
+from .stored_responses import FinalResponse
 
 # Whole seconds, because urllib3 rejects a fraction.
 RETRY_AFTER = "2"

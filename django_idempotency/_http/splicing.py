@@ -21,7 +21,7 @@ class _Edit(NamedTuple):
 
 
 def with_command_id(body: bytes, command_id: str, *, parse: bool) -> bytes | None:
-    """None unless the body is an object, and so is any `meta` in it.
+    """None unless the body is an object, and any `meta` in it is one without a `command_id`.
 
     Without `parse`, only its strings and brackets are checked, which takes no memory.
     """
@@ -51,8 +51,10 @@ def _edit(
         if _decoder.decode(name.decode("latin-1")) == path[0]:
             found = _Edit(member.end(), end, value)
     _match(closing, body, end)
+    if found and not path[1:]:
+        raise ValueError("The project has a value of its own there.")
     if found:
-        return _edit(body, found.start, _CLOSING, path[1:], value) if path[1:] else found
+        return _edit(body, found.start, _CLOSING, path[1:], value)
     for inner in reversed(path[1:]):
         value = b'{"%s":%s}' % (inner.encode(), value)
     return _Edit(end, end, b'%s"%s":%s' % (b"" if end == first else b",", path[0].encode(), value))

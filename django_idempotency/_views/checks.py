@@ -16,7 +16,6 @@ from rest_framework import permissions
 
 from .. import _settings, scopes
 from .._encryption import keyring
-from .._http import atomic_requests
 from .._http.access import is_projects_own
 from .._http.policy import NO_USER_UNDER_PROTECT, Fault, Policy
 from .._http.refusals import is_header_name
@@ -242,12 +241,6 @@ def _check_refusal_page(policy: Policy) -> Iterator[Fault]:
 
 def _check_commits_first(write: Write, policy: Policy) -> Iterator[Fault]:
     callback, cls, lone = write.callback, write.table.cls, _lone_handlers(write)
-    if lone and atomic_requests.aliases_for(callback):
-        yield Fault(
-            "E015",
-            "Under ATOMIC_REQUESTS the key of a lone method cannot commit first.",
-            "Put @idempotent on the class, or above @api_view.",
-        )
     around = [*layers(callback), *layers(cls.dispatch)] if cls else []
     for handler in lone if cls else [callback]:
         wrappers = list(layers(handler))

@@ -124,7 +124,8 @@ class Factory:
 
 def with_table(callback: Any, table: Table) -> Any:
     setattr(callback, TABLE, table)
-    take_over(callback)
+    if iscoroutinefunction(callback):
+        take_over(callback)
     table.callback = callback
     return callback
 

@@ -43,6 +43,8 @@ def idempotent(policy: Any = None, /, **fields: Any) -> Any:
         return idempotent(**fields)(policy)
     if policy is not None and not isinstance(policy, Policy):
         raise TypeError(f"idempotent() takes a Policy, not {policy!r}.")
+    if policy is None and fields.get("mode") == "resumable":
+        fields.setdefault("required", True)  # The mode needs it, whichever policy is inherited.
     derived = (policy or Policy()).replace(**fields)  # A bad keyword fails here, at import.
     return partial(_apply, Mark(derived) if policy else Mark(fields=fields) if fields else _PLAIN)
 
@@ -119,12 +121,12 @@ class Decorated:
         marks = (*getattr(function, MARKS, ()), mark)
         setattr(self, MARKS, marks)
         setattr(self, TABLE, tables.function_table(self, marks))
-        take_over(self)  # Django reads this only from a function that it routes.
         # Only ninja calls these. Ours is first, so that `decorate_view` stays outside.
         others = [each for each in getattr(self, _NINJAS_CALLBACKS, ()) if each is not _to_ninja]
         setattr(self, _NINJAS_CALLBACKS, [_to_ninja, *others])
         if iscoroutinefunction(function):
             markcoroutinefunction(self)
+            take_over(self)  # Django reads this only from a function that it routes.
 
     def __set_name__(self, owner: type, name: str) -> None:
         if not getattr(self, MARKS)[-1].exempt:
@@ -155,16 +157,16 @@ class Decorated:
 
     def _exchange(self, *candidates: Any) -> Any:
         """The one that is to claim the key, or None if the view has seen to that."""
-        from .._http.exchange import serving  # These import the models.
+        from .._http.exchange import Exchange, serving  # These import the models.
         from . import django, drf
 
         view, request = self._view_and_request(candidates)
         http_request, marks = getattr(request, "_request", request), getattr(self, MARKS)
         outer = serving.get()
-        if outer and outer.view is view and outer.http_request is http_request:
+        if outer and outer.adapter.view is view and outer.adapter.http_request is http_request:
             if outer.waits_for_handler:
                 return outer
-            applied = outer.entry.own_marks if outer.entry else []
+            applied = outer.adapter.entry.own_marks if outer.adapter.entry else []
             if set(marks) <= set(applied) or (applied and applied[-1].exempt):
                 return None
         entry = getattr(self, TABLE).entries.get(request.method)
@@ -179,8 +181,8 @@ class Decorated:
         if tables.is_routed_to_ninja(request):
             from . import ninja
 
-            return ninja.CalledExchange(view, request, entry, self)
-        return django.DjangoExchange(view, request, entry, self)
+            return ninja.CalledExchange(ninja.CalledAdapter(view, request, entry, self))
+        return Exchange(django.DjangoAdapter(view, request, entry, self))
 
     def _entry_in(self, view: View, own: Entry) -> Entry:
         """For a method whose class has no table, or reaches it by a way of its own."""

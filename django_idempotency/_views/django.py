@@ -1,41 +1,33 @@
-"""Django's own function and class views. The protection goes around a handler."""
+"""Django's own function and class views. The key is claimed just before the handler."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction
+from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpResponseBase
+from django.views import View
 from django.views.generic.detail import SingleObjectMixin
 from django.views.generic.edit import BaseCreateView
 
-from .._http.exchange import Exchange, serving
-from . import protection
+from .._http.adapter import Adapter, Surroundings
+from .._http.exchange import Exchange
+from .._http.threads import load_user
+from . import protection, surroundings
 from .tables import Table
 
 
-class DjangoExchange(Exchange):
-    # The exchange of an async class's `dispatch`, whose transactions the handler may end.
-    dispatch: Exchange | None = None
+class DjangoAdapter(Adapter):
+    """For a function, or for a method that is the view's edge itself."""
 
-    def begin_request(self) -> None:
-        if self.dispatch and self.dispatch.transactions.aliases:
-            self.transactions = self.dispatch.transactions
-        else:
-            super().begin_request()
+    def find_surroundings(self) -> Surroundings:
+        if isinstance(self.view, View):
+            return surroundings.of_method(self.view, self.routed)
+        return surroundings.of_function(self.callback, self.routed)
 
-    def validate_response(self, response: Any) -> Any:
-        request = self.request
-        if self.holder or not self.mode:
-            return response
-        # DRF leaves its user and its `auth` on Django's request too.
-        if (
-            self.holds_key
-            and self.reading.is_guest
-            and hasattr(request, "auth")
-            and (request.auth is not None or getattr(request.user, "is_authenticated", False))
-        ):
+    def validate(self, response: Any) -> None:
+        if self.is_guest and self._is_authenticated_by_drf():
             raise ImproperlyConfigured(
                 f"{self.view_name} calls a DRF view that authenticates inside the protection, "
                 "so all its callers would share their keys. Decorate the DRF view instead."
@@ -45,7 +37,13 @@ class DjangoExchange(Exchange):
                 f"The view {self.view_name} returned {type(response).__name__}, not an "
                 "HttpResponse. A decorator that makes the response belongs below @idempotent."
             )
-        return response
+
+    def _is_authenticated_by_drf(self) -> bool:
+        # DRF leaves its user and its `auth` on Django's request too.
+        request = self.request
+        if not hasattr(request, "auth"):
+            return False
+        return request.auth is not None or getattr(request.user, "is_authenticated", False)
 
     def looks_up_object(self) -> bool:
         view = self.view
@@ -53,24 +51,29 @@ class DjangoExchange(Exchange):
             return False
         if type(view).get_object is not SingleObjectMixin.get_object:
             return True
-        # In the URL of a view that creates, the pk is that of a parent.
-        names = set() if isinstance(view, BaseCreateView) else set(self.view.kwargs)
-        return view.pk_url_kwarg in names or view.slug_url_kwarg in names
+        if isinstance(view, BaseCreateView):
+            return False  # In the URL of a view that creates, the pk is that of a parent.
+        return view.pk_url_kwarg in self.view.kwargs or view.slug_url_kwarg in self.view.kwargs
+
+
+class ClassAdapter(DjangoAdapter):
+    def find_surroundings(self) -> Surroundings:
+        return surroundings.of_class(self.view, self.routed)
 
 
 class Protection(protection.Protection):
-    """The handlers claim the key, once every mixin's `dispatch` has run."""
+    """The edge is around `dispatch`. The handlers claim the key, once each mixin's has run."""
 
     def __init__(self, view: Any) -> None:
         super().__init__(view)
+        self.exchange: Exchange | None = None
         self._guarded: set[str] = set()
 
     def serve(self, table: Table, request: Any, dispatch: Any) -> Any:
         self._guard_handlers(table)
-        if table.is_async:
-            return Exchange(self.view, request, None, table.callback).aserve(dispatch)
         entry = table.served.get(request.method)
-        return DjangoExchange(self.view, request, entry, table.callback).serve(dispatch)
+        self.exchange = Exchange(ClassAdapter(self.view, request, entry, table.callback))
+        return self.exchange.aserve(dispatch) if table.is_async else self.exchange.serve(dispatch)
 
     def guards(self, name: str) -> bool:
         return name in self._guarded and bool(self.table and self.table.policy(name.upper()))
@@ -79,28 +82,62 @@ class Protection(protection.Protection):
         for name in {method.lower() for method in table.served} - self._guarded:
             handler = getattr(self.view, name, None)
             if callable(handler):
-                vars(self.view)[name] = _claiming(self.view, handler, table)
+                vars(self.view)[name] = self._guard(handler, table)
             self._guarded.add(name)
 
+    def _guard(self, handler: Callable[..., Any], table: Table) -> Callable[..., Any]:
+        def guarded(request: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._call(partial(handler, request, *args, **kwargs), request, table)
 
-def _claiming(view: Any, handler: Callable[..., Any], table: Table) -> Callable[..., Any]:
-    is_async = iscoroutinefunction(handler)
+        async def aguarded(request: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return await self._acall(partial(handler, request, *args, **kwargs), request, table)
 
-    def claiming(request: Any, *args: Any, **kwargs: Any) -> Any:
-        call = partial(handler, request, *args, **kwargs)
-        outer, entry = serving.get(), table.entries.get(request.method)
-        outer = outer if outer and outer.view is view else None
-        if outer and outer.has_claimed:  # As `put` calls `post`.
-            outer.require_still_protected()
-            return call()
-        if outer and outer.entry is entry and not is_async:
-            outer.request = request
-            return outer.around_handler(call)
-        exchange = DjangoExchange(view, request, entry, table.callback)
-        exchange.dispatch = outer
-        return exchange.arun(call) if is_async else exchange.run(call)
+        return wraps(handler)(aguarded if iscoroutinefunction(handler) else guarded)
 
-    async def aclaiming(*args: Any, **kwargs: Any) -> Awaitable[Any]:
-        return await claiming(*args, **kwargs)
+    def _call(self, handler: Callable[[], Any], request: Any, table: Table) -> Any:
+        exchange = self._exchange_for(request, table)
+        if exchange is not self.exchange:
+            return exchange.run(handler)
+        if exchange.has_claimed:  # As `put` calls `post`.
+            exchange.require_still_protected()
+            return handler()
+        try:
+            exchange.claim()
+            response = handler()
+        except Exception as error:
+            return exchange.handle_error(error, _reraise)
+        exchange.handler_returned(response)
+        return response
 
-    return wraps(handler)(aclaiming if is_async else claiming)
+    async def _acall(self, handler: Callable[[], Any], request: Any, table: Table) -> Any:
+        exchange = self._exchange_for(request, table)
+        if exchange is not self.exchange:
+            return await exchange.arun(handler)
+        if exchange.has_claimed:
+            exchange.require_still_protected()
+            return await handler()
+        if not exchange.adapter.is_on_loop:  # The request has no key, and so no thread.
+            await exchange.aclaim()
+            return await handler()
+        try:
+            await sync_to_async(load_user)(request)
+            await exchange.aclaim()
+            response = await handler()
+        except Exception as error:
+            # A refusal's page may run queries.
+            return await sync_to_async(exchange.handle_error)(error, _reraise)
+        exchange.handler_returned(response)
+        return response
+
+    def _exchange_for(self, request: Any, table: Table) -> Exchange:
+        """That of `dispatch`, unless that has changed the request's method."""
+        assert self.exchange
+        entry = table.served.get(request.method)
+        if self.exchange.has_claimed or self.exchange.adapter.entry is entry:
+            self.exchange.adapter.request = request
+            return self.exchange
+        return Exchange(DjangoAdapter(self.view, request, entry, table.callback))
+
+
+def _reraise(error: Exception) -> None:
+    raise error

@@ -2,26 +2,26 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import rest_framework
 from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
-from django.http import QueryDict
-from django.http.request import RawPostDataException
-from django.utils.datastructures import MultiValueDict
-from django.utils.version import get_version_tuple
 from rest_framework import exceptions
 from rest_framework.generics import GenericAPIView
-from rest_framework.parsers import FormParser, JSONParser
-from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
+from rest_framework.response import Response
 
-from .._http import fingerprints, refusals
-from .._http.exchange import Exchange
-from .._http.responses import FinalResponse
-from . import protection
+from .._http import fingerprints, refusals, stored_responses
+from .._http.adapter import Adapter, Surroundings
+from .._http.exchange import Exchange, Phase
+from .._http.keeping import Keeper
+from .._http.policy import Entry
+from .._http.stored_responses import FinalResponse, StoredResponse
+from . import drf_bodies, drf_responses, protection, surroundings
 from .tables import Table
+
+_DUPLICATE = exceptions.ErrorDetail("This request is a duplicate.", "idempotency_duplicate")
 
 
 class Protection(protection.Protection):
@@ -42,7 +42,7 @@ class Protection(protection.Protection):
 
     def serve(self, table: Table, request: Any, dispatch: Any) -> Any:
         entry = table.served.get(request.method)
-        self.exchange = DrfExchange(self.view, request, entry, table.callback)
+        self.exchange = DrfExchange(DrfAdapter(self.view, request, entry, table.callback))
         return self.exchange.aserve(dispatch) if table.is_async else self.exchange.serve(dispatch)
 
     def initial(self, request: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,18 +50,18 @@ class Protection(protection.Protection):
         name = request.method.lower()
         if self.exchange and name in self.view.http_method_names and hasattr(self.view, name):
             self._require_same_policy()
-            self.exchange.request = request
+            self.exchange.adapter.request = request
             self.exchange.claim()
         return result
 
     def handle_exception(self, error: Exception) -> Any:
         if self.exchange is None:
             return self.own_handle_exception(error)
-        return self.exchange.handle(error, self.own_handle_exception)
+        return self.exchange.handle_error(error, self.own_handle_exception)
 
     def finalize_response(self, request: Any, response: Any, *args: Any, **kwargs: Any) -> Any:
         if self.exchange:
-            self.exchange.returned(response)
+            self.exchange.handler_returned(response)
         return self.own_finalize_response(request, response, *args, **kwargs)
 
     def _require_same_policy(self) -> None:
@@ -75,95 +75,46 @@ class Protection(protection.Protection):
 
 
 class DrfExchange(Exchange):
-    # The exception handler's answer to `error`.
-    _answer_to_error: Any = None
-    _is_rolled_back = False
+    """A handler may call `handle_exception` or `finalize_response` itself, and then go on."""
 
-    def handle(self, error: Exception, handle_exception: Callable[[Exception], Any]) -> Any:
-        alias = self.receipts_alias if self.mode == "receipt" and not self.is_async else None
-        self.raised(error)
-        self._answer_to_error = handle_exception(error)
-        if alias:
-            # The handler itself may have called this, and go on. Nothing more of it may commit.
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__(adapter)
+        self._answer_to_error: Any = None
+        self._is_rolled_back = False
+        # Holds whatever such a handler writes after its receipt was rolled back.
+        self._doomed_writes = ExitStack()
+
+    def serve(self, call: Callable[[], Any]) -> Any:
+        def call_and_drop_doomed_writes() -> Any:
+            with self._doomed_writes:
+                return call()
+
+        return super().serve(call_and_drop_doomed_writes)
+
+    def handle_error(self, error: Exception, answer: Callable[[Exception], Any]) -> Any:
+        was_open = self._has_open_receipt()
+        self._answer_to_error = super().handle_error(error, answer)
+        if self.protected and was_open and not self._has_open_receipt():
             self._is_rolled_back = True
-            self.transactions.enter_context(transaction.atomic(alias))
-            transaction.set_rollback(True, alias)
+            self._doomed_writes.enter_context(transaction.atomic(self.protected.alias))
+            transaction.set_rollback(True, self.protected.alias)
         return self._answer_to_error
 
-    def returned(self, response: Any) -> None:
-        """Before `finalize_response`, which may change the status or use the database."""
+    def handler_returned(self, response: Any) -> None:
         if response is self._answer_to_error:
-            if self._is_rolled_back:
-                self.transactions.close()
-        elif self._is_rolled_back:
+            self._doomed_writes.close()
+            return
+        if self._is_rolled_back:
             raise transaction.TransactionManagementError(
                 "The handler went on after handle_exception() or finalize_response() had rolled "
                 "its receipt back. Raise the error, or return the response."
             )
-        else:
-            self.error, self.status = None, getattr(response, "status_code", 0)
-            self.look_for_object_now()
-            if self.mode == "receipt" and not (self.is_async or self.commits(self.status)):
-                self._is_rolled_back = True
-                self.roll_back_receipt(self.status)
+        was_open = self._has_open_receipt()
+        super().handler_returned(response)
+        self._is_rolled_back = was_open and not self._has_open_receipt()
 
-    def caller(self) -> tuple[Any, Any]:
-        # Without a key only `key_missing` asks, and that must not get a stale token refused.
-        if self.attempt.key is None and "_user" not in vars(self.request):
-            return None, None
-        return self.request.user, self.request.auth
-
-    def key_from(self, request: Any) -> object:
-        _pick_and_guard_parser(request)
-        return super().key_from(request)
-
-    def fingerprinter(self) -> fingerprints.Fingerprinter:
-        return Fingerprinter(self.request)
-
-    def as_bad_request(self, error: fingerprints.UnusableBody) -> Exception:
-        return exceptions.ParseError(str(error))
-
-    def is_client_error(self, error: Exception) -> bool:
-        is_4xx = isinstance(error, exceptions.APIException) and 400 <= error.status_code < 500
-        return is_4xx or super().is_client_error(error)
-
-    def rendered(self, response: Any) -> Any:
-        if isinstance(getattr(response, "accepted_renderer", None), BrowsableAPIRenderer):
-            return _data_behind(response)
-        return super().rendered(response)
-
-    def refusal_response(self, refusal: refusals.Refusal, cause: BaseException | None) -> Any:
-        if self.policy.dialect.refusal_body or self.policy.dialect._refusal_template:
-            return super().refusal_response(refusal, cause)
-        error = exceptions.APIException(refusals.default_body(refusal), refusal.code)
-        error.status_code, error.default_code = refusal.status, refusal.code
-        error.__cause__ = cause
-        self.steps, self.is_async = None, False
-        self.transactions.shield_caller(self.atomic_aliases)
-        return self._finalised(self.view.handle_exception(error))
-
-    def _finalised(self, response: Any) -> Any:
-        view = self.view
-        view.response = view.finalize_response(self.request, response, *view.args, **view.kwargs)
-        return view.response
-
-    def looks_up_object(self) -> bool:
-        view = self.view
-        return isinstance(view, GenericAPIView) and (
-            (view.lookup_url_kwarg or view.lookup_field) in view.kwargs
-            or getattr(view, "detail", None) is True
-        )
-
-    def copy_of_view(self) -> Any:
-        fresh = super().copy_of_view()
-        fresh.request = copy.copy(self.request)
-        return fresh
-
-    def is_object_hidden(self, fresh_view: Any) -> bool:
-        # The body can be parsed only once. Take that from the handler, but nothing it added.
-        own = vars(fresh_view.request)
-        own.update({name: value for name, value in vars(self.request).items() if name in own})
-        return super().is_object_hidden(fresh_view)
+    def _has_open_receipt(self) -> bool:
+        return bool(self.protected and self.protected.is_receipt and self.protected.is_open)
 
 
 class LoneExchange(DrfExchange):
@@ -173,133 +124,141 @@ class LoneExchange(DrfExchange):
     So the step that it would repeat is shadowed on this request's own instance of the view.
     """
 
-    def __init__(self, view: Any, request: Any, *args: Any) -> None:
-        super().__init__(view, request._request, *args)
-        self.request = request
+    def __init__(self, view: Any, request: Any, entry: Entry | None, callback: Any) -> None:
+        adapter = LoneAdapter(view, request._request, entry, callback)
+        adapter.request = request
+        super().__init__(adapter)
+        self._has_finalised = False
 
     def run(self, handler: Callable[[], Any]) -> Any:
-        view = self.view
-        if not self.policy or self.holder or self.is_left_alone():
+        view = self.adapter.view
+        if self.holder or not self.adapter.may_be_protected():
             return super().run(handler)
         try:
-            finished = super().run(partial(self._respond, handler))
-        except Exception as error:
+            finished = self.serve(partial(self._respond, handler))
+        except Exception:
             view.headers.update(self.id_headers())
-            if error is self.error or self.hides_effects(error):
-                view.handle_exception = _reraise
+            if self._answer_to_error is not None:
+                view.handle_exception = _reraise  # It has had this error, and its answer was wrong.
             raise
-        finalize = view.finalize_response
-        view.finalize_response = lambda request, response, *args, **kwargs: (
-            response if response is finished else finalize(request, response, *args, **kwargs)
-        )
+        if self._has_finalised:
+            view.finalize_response = partial(_finalize_unless, finished, view.finalize_response)
         return finished
 
     def _respond(self, handler: Callable[[], Any]) -> Any:
+        view = self.adapter.view
         try:
+            self.claim()
             response = handler()
         except Exception as error:
-            if not self.is_final(error):
+            is_answered_here = self.protected and self.protected.needs_answer(error)
+            if not (is_answered_here or self.phase is Phase.TURNED_AWAY):
                 raise
-            response = self.handle(error, self.view.handle_exception)
-        self.returned(response)
-        return self._finalised(response)
+            response = self.handle_error(error, view.handle_exception)
+        self.handler_returned(response)
+        self._has_finalised = True
+        return view.finalize_response(self.adapter.request, response, *view.args, **view.kwargs)
 
 
 def _reraise(error: Exception) -> None:
     raise error
 
 
-def _data_behind(page: Any) -> FinalResponse:
-    """A page of the browsable API holds a CSRF token, so the data that it displays is stored."""
-    negotiated = page.accepted_renderer, page.accepted_media_type
-    view = page.renderer_context["view"]
-    renderer = page.accepted_renderer.get_default_renderer(view) or JSONRenderer()
-    page.accepted_renderer, page.accepted_media_type = renderer, renderer.media_type
-    response = FinalResponse(page.rendered_content, status=page.status_code, headers=page.headers)
-    if not page.has_header("Content-Type"):
-        del response["Content-Type"]
-    page.accepted_renderer, page.accepted_media_type = negotiated
-    return response
+def _finalize_unless(
+    finished: Any, finalize: Any, request: Any, response: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return response if response is finished else finalize(request, response, *args, **kwargs)
 
 
-# What DRF's parsers mean for a body and its fingerprint
+class DrfAdapter(Adapter):
+    def find_surroundings(self) -> Surroundings:
+        return surroundings.of_class(self.view, self.routed)
 
-# Earlier versions hand these parsers the stream, to which Django applies no limit.
-_PARSERS_OBEY_SIZE_LIMIT = get_version_tuple(rest_framework.VERSION) >= (3, 17, 2)
-# The methods through which DRF's generic views get from an HTTP method to `request.data`.
-_GENERIC_STEPS = {
-    "POST": ("post", "create"),
-    "PUT": ("put", "update"),
-    "PATCH": ("patch", "partial_update", "update"),
-}
+    def caller(self) -> tuple[Any, Any]:
+        return self.request.user, self.request.auth
+
+    def caller_so_far(self) -> tuple[Any, Any]:
+        return self.caller() if "_user" in vars(self.request) else (None, None)
+
+    def key_from(self, request: Any) -> object:
+        drf_bodies.pick_and_guard_parser(request)
+        return super().key_from(request)
+
+    def fingerprinter(self) -> fingerprints.Fingerprinter:
+        return drf_bodies.Fingerprinter(self.request)
+
+    def as_bad_request(self, error: fingerprints.UnusableBody) -> Exception:
+        return exceptions.ParseError(str(error))
+
+    def is_client_error(self, error: Exception) -> bool:
+        is_4xx = isinstance(error, exceptions.APIException) and 400 <= error.status_code < 500
+        return is_4xx or super().is_client_error(error)
+
+    def looks_up_object(self) -> bool:
+        view = self.view
+        if not isinstance(view, GenericAPIView):
+            return False
+        has_lookup = (view.lookup_url_kwarg or view.lookup_field) in view.kwargs
+        return has_lookup or getattr(view, "detail", None) is True
+
+    def copy_of_view(self) -> Any:
+        fresh = super().copy_of_view()
+        fresh.request = copy.copy(self.request)
+        return fresh
+
+    def bring_up_to_date(self, fresh_view: Any) -> None:
+        # The body can be parsed only once. Take that from the handler, but nothing that it added.
+        own = vars(fresh_view.request)
+        own.update({name: value for name, value in vars(self.request).items() if name in own})
+
+    def is_not_found(self, error: Exception) -> bool:
+        is_404 = isinstance(error, exceptions.APIException) and error.status_code == 404
+        return is_404 or super().is_not_found(error)
+
+    def has_own_meta(self, response: Any) -> bool:
+        data: Any = getattr(response, "data", None)
+        if hasattr(data, "serializer"):
+            return "meta" in getattr(data.serializer, "fields", ())
+        # A handler may have copied its serializer's data into a dictionary of its own.
+        has_meta = isinstance(data, dict) and "meta" in data
+        return has_meta and _has_meta_field(getattr(self.view, "serializer_class", None))
+
+    def keep(self, response: Any, keeper: Keeper) -> Any:
+        return drf_responses.keep(response, keeper)
+
+    def stand_in(self, status: int) -> Any:
+        return Response({"detail": _DUPLICATE}, status=status, exception=True)
+
+    def replay(self, stored: StoredResponse, command_id: str) -> Any:
+        if stored.data:
+            return drf_responses.replay(stored, command_id, self.view, self.request)
+        return stored_responses.as_bytes(stored, self.http_request, FinalResponse)
+
+    def hooks_shape_refusals(self) -> bool:
+        dialect = self.required_policy.dialect
+        return not (dialect.refusal_body or dialect._refusal_template)
+
+    def refusal_response(self, refusal: refusals.Refusal, cause: BaseException | None) -> Any:
+        if not self.hooks_shape_refusals():
+            return super().refusal_response(refusal, cause)
+        error = exceptions.APIException(refusals.default_body(refusal), refusal.code)
+        error.status_code = refusal.status
+        error.default_code = refusal.code
+        error.__cause__ = cause
+        return type(self.view).handle_exception(self.view, error)
+
+    def made_ready(self, response: Any) -> Any:
+        if isinstance(response, Response):
+            drf_responses.set_renderer(response, self.view, self.request)
+        return response
 
 
-def _pick_and_guard_parser(request: Any) -> object:
-    """The parser that DRF will pick, if any. The request gets a copy that refuses deep nesting."""
-    try:
-        picked = request.negotiator.select_parser(request, request.parsers)
-    except Exception:
-        return None  # A handler that parses meets the same error. One that does not is spared it.
-    if picked is not None:
-        guarded = _refusing_too_deep(picked)
-        request.parsers = [guarded if each is picked else each for each in request.parsers]
-    return picked
+class LoneAdapter(DrfAdapter):
+    def find_surroundings(self) -> Surroundings:
+        return surroundings.of_method(self.view, self.routed)
 
 
-def _refusing_too_deep(parser: Any) -> Any:
-    """A copy that raises ParseError where the parser would raise RecursionError.
-
-    The fingerprint does not foresee them all: the handler parses with less stack left, and in
-    other formats. A wrapper would not do, since DRF looks at the parser's class.
-    """
-
-    def parse(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return parser.parse(*args, **kwargs)
-        except RecursionError:
-            raise exceptions.ParseError(str(fingerprints.nested_too_deeply())) from None
-
-    guarded = copy.copy(parser)
-    guarded.parse = parse
-    return guarded
-
-
-class Fingerprinter(fingerprints.Fingerprinter):
-    def __init__(self, request: Any) -> None:
-        super().__init__(request._request, request.content_type)
-        self.drf_request, self.method = request, request.method
-        self.parser = _pick_and_guard_parser(request)
-        self.parses_json = isinstance(self.parser, JSONParser)
-
-    def refuse_unread(self) -> None:
-        if _PARSERS_OBEY_SIZE_LIMIT and isinstance(self.parser, JSONParser | FormParser):
-            fingerprints.require_within_limit(self.request)
-        has_body = fingerprints.announced_length(self.request)
-        if has_body and self.parser is None and self._handler_is_generic():
-            self.drf_request.data  # noqa: B018 (it raises DRF's own 415)
-
-    def _handler_is_generic(self) -> bool:
-        """Only DRF's own handlers surely parse. A project's may take any body, or ignore it."""
-        view = self.drf_request.parser_context.get("view")
-        names = _GENERIC_STEPS.get(str(self.method), ())
-        return bool(names) and all(
-            getattr(step, "__module__", "") in ("rest_framework.generics", "rest_framework.mixins")
-            and getattr(step, "__name__", "") in names
-            for step in (getattr(view, name, None) for name in names)
-        )
-
-    def describe_consumed_body(self) -> str:
-        request = self.drf_request
-        try:
-            data, files = request.data, request.FILES
-        except RawPostDataException as error:
-            raise fingerprints.stream_is_gone() from error
-        if self.media_type == fingerprints.MULTIPART:
-            if isinstance(request.POST, QueryDict) and isinstance(files, MultiValueDict):
-                return fingerprints.describe_upload(request.POST, files)
-            return fingerprints.describe_data([request.POST, files])  # As a project shaped it.
-        if list(data if files else ()) == ["file"]:  # FileUploadParser: the file is the body.
-            return fingerprints.describe_file(files["file"])
-        if isinstance(data, QueryDict) and data and isinstance(self.parser, FormParser):
-            return fingerprints.describe_form(data.urlencode().encode())
-        return fingerprints.describe_data(data)
+def _has_meta_field(serializer_class: Any) -> bool:
+    """By the class alone, since making an instance would run the project's code."""
+    model = getattr(getattr(serializer_class, "Meta", None), "model", None)
+    return "meta" in getattr(serializer_class, "_declared_fields", ()) or hasattr(model, "meta")

@@ -3,14 +3,12 @@
 import copy
 import inspect
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
 from functools import partial, wraps
 from io import BytesIO
-from typing import Any
+from typing import Any, get_args
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections, transaction
 from django.http import HttpRequest
 from ninja import decorators
 from ninja.errors import HttpError, ValidationError
@@ -18,7 +16,10 @@ from ninja.operation import AsyncOperation, Operation
 
 from .. import scopes
 from .._http import fingerprints, openapi
-from .._http.exchange import DJANGOS_CLIENT_ERRORS, Exchange
+from .._http.adapter import DJANGOS_CLIENT_ERRORS, Adapter, Surroundings
+from .._http.exchange import Exchange, Phase
+from .._http.keeping import Keeper
+from .._http.policy import Entry
 from .._http.threads import load_user
 from .._text import dotted_name, is_json
 from . import tables
@@ -66,7 +67,7 @@ def _require_ordinary(operation: Any) -> None:
 def _serving(table: tables.Table, run: Any) -> Callable[..., Any]:
     def sync_run(request: Any, **path_values: Any) -> Any:
         exchange = NinjaExchange(run.__self__, request, table)
-        return exchange.serve_operation(partial(exchange.operation.run, request, **path_values))
+        return exchange.serve(partial(exchange.operation.run, request, **path_values))
 
     async def async_run(request: Any, **path_values: Any) -> Any:
         exchange = NinjaExchange(run.__self__, request, table)
@@ -77,38 +78,25 @@ def _serving(table: tables.Table, run: Any) -> Callable[..., Any]:
 
 class NinjaExchange(Exchange):
     def __init__(self, operation: Any, request: Any, table: tables.Table) -> None:
-        if entry := table.entries.get(request.method):
+        entry = table.entries.get(request.method)
+        if entry:
             _complete_test_request(request)
-        super().__init__(inspect.unwrap(table.callback), request, entry, None)
-        self.auth_names_caller = bool(operation.auth_callbacks)
-        # A decorator above ours may check permissions, so it must run before a replay. It needs
-        # the validated arguments, so then the claim has to wait.
+        super().__init__(NinjaAdapter(operation, request, entry, table.callback))
+        # Such a decorator needs the validated arguments, so ninja validates before the claim.
         self.waits_for_handler = not tables.is_outermost(operation.view_func)
         # Ninja has no hooks at our two points, so this request gets copies that do.
-        self.operation = own = copy.copy(operation)
-        del own.run
-        own.api = copy.copy(operation.api)
-        own.api.on_exception = partial(self._handle, operation.api.on_exception)
+        self.operation = copy.copy(operation)
+        del self.operation.run
+        self.operation.api = copy.copy(operation.api)
+        self.operation.api.on_exception = partial(self._handle, operation.api.on_exception)
         if not self.waits_for_handler:
-            checks = self._arun_checks if isinstance(own, AsyncOperation) else self._run_checks
-            own._run_checks = partial(checks, operation._run_checks)
-
-    def serve_operation(self, call: Callable[[], Any]) -> Any:
-        """Ninja routes a view of its own making, so Django opens the request's transactions."""
-        is_routed = tables.is_ninja_route(self.callback) and self.policy and not self.outer
-        aliases = self.atomic_aliases if is_routed and not self.is_left_alone() else []
-        aliases = [alias for alias in aliases if connections[alias].in_atomic_block]
-        with ExitStack() as for_django:
-            for alias in aliases:
-                for_django.callback(transaction.atomic(alias).__enter__)
-            self.transactions.adopt(aliases)
-            return self.serve(call)
-
-    def begin_request(self) -> None:
-        pass
+            is_async = isinstance(operation, AsyncOperation)
+            run_checks = self._arun_checks if is_async else self._run_checks
+            self.operation._run_checks = partial(run_checks, operation._run_checks)
 
     def _run_checks(self, checks: Callable[[Any], Any], request: Any) -> Any:
-        if refusal := checks(request):
+        refusal = checks(request)
+        if refusal:
             return refusal
         try:
             return self.claim()
@@ -116,7 +104,8 @@ class NinjaExchange(Exchange):
             return self.operation.api.on_exception(request, error)
 
     async def _arun_checks(self, checks: Callable[[Any], Awaitable[Any]], request: Any) -> Any:
-        if refusal := await checks(request):
+        refusal = await checks(request)
+        if refusal:
             return refusal
         try:
             return await self.aclaim()
@@ -124,8 +113,8 @@ class NinjaExchange(Exchange):
             return self.operation.api.on_exception(request, error)
 
     def claim(self) -> None:
-        if self.is_async:
-            load_user(self.request)
+        if self.adapter.is_on_loop:
+            load_user(self.adapter.request)
         self.waits_for_handler = False
         super().claim()
 
@@ -138,12 +127,28 @@ class NinjaExchange(Exchange):
         return await handler()
 
     def _handle(self, on_exception: Callable[..., Any], request: Any, error: Exception) -> Any:
-        self.raised(error)
-        response = on_exception(request, error)
+        response = self.handle_error(error, partial(on_exception, request))
         is_traceback = settings.DEBUG and response.status_code == 500
-        if is_traceback and self.is_final(error) and isinstance(error, DJANGOS_CLIENT_ERRORS):
+        is_final = self.protected and self.protected.is_final(error)
+        if is_traceback and is_final and isinstance(error, DJANGOS_CLIENT_ERRORS):
             raise error  # Without DEBUG, ninja would have left it to Django.
         return response
+
+
+class NinjaAdapter(Adapter):
+    def __init__(self, operation: Any, request: Any, entry: Entry | None, function: Any) -> None:
+        super().__init__(inspect.unwrap(function), request, entry, None)
+        self.operation = operation
+        self.auth_names_caller = bool(operation.auth_callbacks)
+
+    def find_surroundings(self) -> Surroundings:
+        if not tables.is_ninja_route(self.routed):
+            return Surroundings.CALLER
+        # Ours is the first of the decorators that `decorate_view` and routers add to.
+        has_decorators = len(self.operation._run_decorators) > 1
+        if has_decorators or hasattr(self.routed, "__wrapped__"):
+            return Surroundings.DECORATORS
+        return Surroundings.ONLY_DJANGO
 
     def caller(self) -> tuple[Any, Any]:
         if not self.auth_names_caller:
@@ -164,19 +169,37 @@ class NinjaExchange(Exchange):
         is_4xx = isinstance(error, HttpError) and 400 <= error.status_code < 500
         return is_4xx or isinstance(error, ValidationError) or super().is_client_error(error)
 
+    def has_own_meta(self, response: Any) -> bool:
+        models = self.operation.response_models
+        model = models.get(response.status_code, models.get(...))
+        if not hasattr(model, "model_fields"):
+            return False
+        declared = model.model_fields["response"].annotation
+        schemas = get_args(declared) or [declared]
+        return any("meta" in getattr(schema, "model_fields", ()) for schema in schemas)
+
+    def hooks_shape_refusals(self) -> bool:
+        return False
+
+
+class CalledAdapter(Adapter):
+    def find_surroundings(self) -> Surroundings:
+        return Surroundings.CALLER
+
+    def keep(self, response: Any, keeper: Keeper) -> Any:
+        return response  # It is the function's own result, which its caller makes a response of.
+
 
 class CalledExchange(Exchange):
     """A decorated function on a ninja route that is not the operation's own."""
 
-    def begin_request(self) -> None:
-        pass
-
     def claim(self) -> None:
-        if self.policy and not (self.outer and self.outer.has_claimed):
-            raise tables.NOT_BELOW_NINJA.as_exception(dotted_name(self.view))
-        if self.policy:
-            self.has_claimed = True
-            self.join_caller()
+        if self.adapter.policy is None:
+            return
+        if not (self.outer and self.outer.has_claimed):
+            raise tables.NOT_BELOW_NINJA.as_exception(dotted_name(self.adapter.view))
+        self.phase = Phase.UNPROTECTED
+        self.join_caller()
 
 
 def _complete_test_request(request: Any) -> None:

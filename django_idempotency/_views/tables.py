@@ -16,7 +16,7 @@ from django.views import View
 from django.views.generic.edit import ProcessFormView
 
 from .._http.access import is_projects_own
-from .._http.fingerprints import ALL_FIELDS
+from .._http.pages import ALL_FIELDS
 from .._http.policy import WRITE_METHODS, Entry, Fault, Mark, Policy
 
 # On a decorated class or function, and on whatever `functools.wraps` has copied that to.

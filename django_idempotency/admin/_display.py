@@ -17,6 +17,7 @@ from django.utils.translation import pgettext_lazy
 
 from .._encryption import CannotDecrypt, Seal
 from .._engine.attempt import Result
+from .._http.stored_responses import StoredResponse
 from .._text import is_json, storable
 from ..models import (
     INTERRUPTED,
@@ -177,7 +178,8 @@ def _arguments(call: QueuedCall) -> Result:
 def shown(result: Result | None) -> dict[str, Any] | None:
     if result is None:
         return None
-    headers, body = json.loads(result.headers or "{}"), result.body or b""
+    headers = StoredResponse.of_result(result).headers if result.status else {}
+    body = result.body or b""
     content_type = {name.lower(): value for name, value in headers.items()}.get("content-type", "")
     try:
         charset = parse_header_parameters(content_type)[1].get("charset", "utf-8")

@@ -4,8 +4,7 @@ from django.template import Context, Library
 from django.templatetags.static import static
 from django.utils.html import format_html
 
-from .._http.keys import FORM_FIELD
-from .._http.pages import nonce
+from .._http.pages import FORM_FIELD, nonce
 
 register = Library()
 

@@ -148,7 +148,7 @@ def test_awaited_tasks_share_the_receipt(mount, run):
             group.create_task(sync_to_async(Entry.objects.create)())
         return HttpResponse(status=statuses.pop())
 
-    mount(idempotent(presets.RECEIPT)(view))
+    mount(idempotent(presets.RECEIPT, commit_client_errors=False)(view))
     assert (run(post).status_code, Entry.objects.count()) == (400, 0)
     assert (run(post).status_code, Entry.objects.count()) == (201, 2)
 
@@ -191,7 +191,7 @@ def test_requests_never_share_a_transaction(row_locks, mount):
         await both.wait()
         return HttpResponse(status=400 if fails else 201)
 
-    mount(idempotent(presets.RECEIPT)(view))
+    mount(idempotent(presets.RECEIPT, commit_client_errors=False)(view))
     responses = run(lambda: asyncio.gather(post(KEY), post(OTHER_KEY)))
     assert [response.status_code for response in responses] == [201, 400]
     assert Entry.objects.get().amount == 0
@@ -500,7 +500,7 @@ def test_a_replay_looks_for_the_object_as_adrf_does(route_viewset, alice):
     url = f"/x/{Entry.objects.create().pk}/"
     assert [alice.send("PATCH", url).status_code for _ in range(2)] == [200, 200]
     Entry.objects.update(amount=100)
-    assert alice.send("PATCH", url).status_code == 404
+    assert refusal(alice.send("PATCH", url)) == (410, "response_gone")
 
 
 def test_atomic_requests_undo_an_adrf_error_without_a_key(set_atomic_requests, mount, alice):

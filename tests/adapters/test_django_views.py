@@ -124,9 +124,6 @@ def test_each_form_protects_once_and_after_the_login_check(
     mount(form(policy))
     assert (Caller().post().status_code, Record.objects.count()) == (302, 0)
     first, second = alice.post(), alice.post()
-    if form in LONE and atomic_requests and mode == "reservation":
-        assert (first.status_code, Entry.objects.count()) == (500, 0)
-        return
     assert (first.status_code, second.content, replayed(second)) == (201, first.content, True)
     assert (Entry.objects.count(), Record.objects.get().mode) == (1, mode)
     User.objects.update(is_active=False)
@@ -240,7 +237,8 @@ def test_a_form_views_put_is_protected_as_its_post(mount, alice):
 
 
 def test_a_view_that_another_calls_shares_its_claim(mode, atomic_requests, policy, mount, alice):
-    inner = idempotent(mode="receipt")(write_then(lambda request: HttpResponse(status=409)))
+    decline = write_then(lambda request: HttpResponse(status=409))
+    inner = idempotent(mode="receipt", commit_client_errors=False)(decline)
     mount(idempotent(policy)(write_then(lambda request: HttpResponse(inner(request).status_code))))
     assert [replayed(alice.post()) for _ in range(2)] == [False, True]
     assert Entry.objects.count() == 1
@@ -429,7 +427,7 @@ def test_a_caller_who_lost_the_object_gets_no_replay(
     Entry.objects.create(pk=7, owner="alice")
     assert post_form(alice, path).status_code == 302
     Entry.objects.update(owner="bob")
-    assert post_form(alice, path).status_code == 404
+    assert refusal(post_form(alice, path)) == (410, "response_gone")
     Entry.objects.update(owner="alice")
     assert replayed(post_form(alice, path))
 

@@ -134,7 +134,8 @@ def test_an_invalid_form_commits_and_comes_back_with_a_new_key(atomic_requests, 
 
 
 def test_a_4xx_frees_the_key_and_rolls_back(serve):
-    handler = serve(write_then(lambda request: HttpResponse(status=422)))
+    decline = write_then(lambda request: HttpResponse(status=422))
+    handler = serve(decline, commit_client_errors=False)
     visitor = Visitor()
     assert (visitor.post().status_code, Entry.objects.count()) == (422, 0)
     handler.act = create_and_redirect

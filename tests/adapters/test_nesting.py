@@ -40,7 +40,7 @@ def test_an_inner_view_shares_its_callers_claim(mode, atomic_requests, serve, al
 def test_an_inner_receipt_rolls_back_only_its_own_writes(
     mode, atomic_requests, serve, alice, key, ending
 ):
-    serve(calling(function_view(write_then(ending), mode="receipt")))
+    serve(calling(function_view(write_then(ending), mode="receipt", commit_client_errors=False)))
     assert alice.post(key=key).status_code == 201
     assert Entry.objects.count() == 1
 

@@ -122,11 +122,8 @@ WHOLE = [
 def test_each_form_protects_once(mode, atomic_requests, policy, mount, alice, form):
     mount(form(policy))
     first, second = alice.post(), alice.post()
-    if form in LONE and atomic_requests and mode == "reservation":
-        assert (first.status_code, Entry.objects.count()) == (500, 0)
-    else:
-        assert (first.status_code, second.content, replayed(second)) == (201, first.content, True)
-        assert (Entry.objects.count(), Record.objects.get().mode) == (1, mode)
+    assert (first.status_code, second.content, replayed(second)) == (201, first.content, True)
+    assert (Entry.objects.count(), Record.objects.get().mode) == (1, mode)
 
 
 @pytest.mark.parametrize("with_mixin", [False, True])

@@ -156,10 +156,9 @@ def test_the_hint_names_the_projects_api_key_header(mount, settings, permission)
 
 
 @pytest.mark.parametrize("form", LONE + WHOLE)
-def test_only_a_lone_reservation_minds_atomic_requests(mode, atomic_requests, policy, mount, form):
+def test_no_placement_minds_atomic_requests(mode, atomic_requests, policy, mount, form):
     mount(form(policy))
-    cannot_commit = form in LONE and atomic_requests and mode == "reservation"
-    assert found() == (["E015"] if cannot_commit else [])
+    assert found() == []
 
 
 def test_a_project_scope_satisfies_mucanda(mount, settings):

@@ -22,10 +22,9 @@ pytestmark = pytest.mark.any_database
 
 
 @pytest.mark.parametrize("form", LONE + WHOLE)
-def test_only_a_lone_reservation_minds_atomic_requests(mode, atomic_requests, policy, mount, form):
+def test_no_placement_minds_atomic_requests(mode, atomic_requests, policy, mount, form):
     mount(form(policy))
-    cannot_commit = form in LONE and atomic_requests and mode == "reservation"
-    assert found() == (["E015"] if cannot_commit else [])
+    assert found() == []
 
 
 def overriding(parent):
@@ -76,9 +75,3 @@ def test_a_refusal_page_that_cannot_be_found(settings):
     settings.ROOT_URLCONF = "example_project.urls"
     settings.TEMPLATES = [{**settings.TEMPLATES[0], "APP_DIRS": False}]
     assert found() == ["E019"]
-
-
-def test_a_lone_resumable_handler_minds_atomic_requests(set_atomic_requests, mount):
-    set_atomic_requests()
-    mount(through_method_decorator(presets.RESUMABLE))
-    assert found() == ["E015"]

@@ -44,6 +44,12 @@ class Adapter:
     bad_request: Callable = BadRequest
     # False where Django itself refuses to serve the view under ATOMIC_REQUESTS.
     allows_atomic_requests: bool = True
+    # Its checks are a decorator around the view.
+    is_decorated: bool = False
+
+    @property
+    def is_ninja(self):
+        return self.protect in (ninja, async_ninja)
 
 
 def user_of(request):
@@ -190,10 +196,10 @@ def async_ninja(handler, policy):
 
 ADAPTERS = {
     "drf": Adapter(drf, bad_request=ValidationError),
-    "django_function": Adapter(django_function),
+    "django_function": Adapter(django_function, is_decorated=True),
     "django_class": Adapter(django_class),
-    "async_function": Adapter(async_function),
-    "async_class": Adapter(async_class),
+    "async_function": Adapter(async_function, is_decorated=True),
+    "async_class": Adapter(async_class, is_decorated=True),
     "ninja": Adapter(ninja, bad_request=partial(HttpError, 400)),
     "async_ninja": Adapter(async_ninja, partial(HttpError, 400), allows_atomic_requests=False),
     "adrf": Adapter(async_drf, bad_request=ValidationError),

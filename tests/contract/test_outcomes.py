@@ -8,6 +8,7 @@ from django.core.exceptions import (
 )
 from django.db import IntegrityError, OperationalError, connection, transaction
 from django.http import Http404, HttpResponseRedirect, StreamingHttpResponse
+from ninja.errors import HttpError
 from rest_framework.response import Response
 
 from django_idempotency import reconciliation
@@ -21,6 +22,8 @@ from tests.support.api import (
     returning,
     write_then,
 )
+
+from .adapters import ADAPTERS
 
 
 @pytest.mark.seam(status=201)
@@ -49,14 +52,18 @@ def test_a_success_commits_and_replays(mode, serve, alice, ending, status):
 )
 def test_a_client_error(adapter, mode, in_transaction, serve, alice, ending, status):
     ending = adapter.bad_request("no") if isinstance(ending, str) else ending
-    handler = serve(write_then(ending))
+    handler = serve(write_then(ending), commit_client_errors=False)
     first, second = alice.post(), alice.post()
     assert (first.status_code, second.status_code) == (status, status)
     if mode == "receipt":
         assert (handler.runs, Entry.objects.count(), Record.objects.count()) == (2, 0, 0)
     else:
-        assert (handler.runs, replayed(second), second.content) == (1, True, first.content)
-        rolled_back = in_transaction and isinstance(ending, Exception)
+        assert (handler.runs, second.content) == (1, first.content)
+        is_raised = isinstance(ending, Exception)
+        # An error that passes a decorator of the project's is raised again, for Django to answer.
+        assert replayed(second) != (is_raised and adapter.is_decorated)
+        is_answered_by_ninja = adapter.is_ninja and isinstance(ending, HttpError | Http404)
+        rolled_back = in_transaction and is_raised and not is_answered_by_ninja
         assert Entry.objects.count() == (0 if rolled_back else 1)
 
 
@@ -103,7 +110,7 @@ def test_a_passing_database_error_in_the_handler(mode, serve, alice, assert_fail
 
 
 @pytest.mark.seam(mode="receipt")
-def test_a_commit_that_fails(mode, serve, alice, assert_failed):
+def test_a_commit_that_fails(adapter, mode, atomic_requests, serve, alice, assert_failed):
     def act(request):
         with transaction.atomic():
             fail_next_commit()
@@ -111,7 +118,9 @@ def test_a_commit_that_fails(mode, serve, alice, assert_failed):
 
     handler = serve(act)
     response = alice.post()
-    assert response.status_code == (503 if mode == "receipt" else 500)
+    # A decorator shares the request's transaction, so Django commits that, after the view.
+    is_left_to_django = atomic_requests and adapter is ADAPTERS["django_function"]
+    assert response.status_code == (503 if mode == "receipt" and not is_left_to_django else 500)
     assert not Entry.objects.exists()
     assert_failed(handler)
 

@@ -239,9 +239,10 @@ class AnswersErrors(MiddlewareMixin):
 
 def test_middleware_still_sees_a_bad_request(serve, alice, settings):
     settings.MIDDLEWARE = [f"{__name__}.AnswersErrors"]
-    serve(write_then(BadRequest()))
+    handler = serve(write_then(BadRequest()))
     assert alice.post().json() == {"refused": "BadRequest"}
-    assert replayed(alice.post())
+    assert alice.post().json() == {"refused": "BadRequest"}
+    assert handler.runs == 1
 
 
 def test_a_debug_page_is_not_stored(serve, alice, settings):

@@ -5,7 +5,6 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connection, transaction
 from django.test import TestCase
 from django.utils.decorators import method_decorator
-from rest_framework.decorators import api_view
 from rest_framework.exceptions import NotFound
 from rest_framework.permissions import BasePermission
 from rest_framework.response import Response
@@ -89,18 +88,12 @@ def test_a_reservation_waits_for_the_commit_of_every_database(set_atomic_request
     assert refusal(alice.post()) == (503, "indeterminate")
 
 
-@pytest.mark.parametrize("form", ["lone method", "below api_view", "outer atomic", "other alias"])
+@pytest.mark.parametrize("alias", ["default", "other"])
 def test_a_reservation_that_cannot_commit_first_fails(
-    set_atomic_requests, mount, new_caller, policy, form
+    atomic_requests, mount, new_caller, policy, alias
 ):
     handler = Handler(create)
-    if form in ("outer atomic", "other alias"):
-        atomic = transaction.atomic("other" if form == "other alias" else "default")
-        mount(atomic(idempotent(lone_method(policy, handler)).as_view()))
-    else:
-        set_atomic_requests()
-        below = api_view(["POST"])(idempotent(lambda request: handler(request)))
-        mount(below if form == "below api_view" else lone_method(policy, handler))
+    mount(transaction.atomic(alias)(idempotent(lone_method(policy, handler)).as_view()))
     with pytest.raises(ImproperlyConfigured, match="on the class or above @api_view"):
         new_caller("bob", raise_request_exception=True).post()
     assert (handler.runs, Record.objects.count()) == (0, 0)
@@ -110,7 +103,7 @@ def test_a_reservation_that_cannot_commit_first_fails(
 def receipt_in_outer_transaction(set_atomic_requests, mount, policy):
     set_atomic_requests()
     handler = Handler(create)
-    mount(lone_method(policy.replace(mode="receipt"), handler))
+    mount(lone_method(policy.replace(mode="receipt", commit_client_errors=False), handler))
     return handler
 
 

@@ -46,7 +46,7 @@ def test_replay_authorisation_asks_the_write_database(mode, lagging_replica, pol
     path = f"/x/{Entry.objects.create().pk}/"
     assert [replayed(alice.send("PUT", path)) for _ in range(2)] == [False, True]
     Entry.objects.using("default").delete()
-    assert alice.send("PUT", path).status_code == 404
+    assert alice.send("PUT", path).status_code == 410
     assert Entry.objects.all().db == "replica"
 
 
@@ -117,11 +117,10 @@ def test_a_first_create_adds_two_statements(
     assert len(work[1]) - len(work[0]) == (4 if atomic_requests and mode == "reservation" else 2)
     if mode == "receipt":
         inside = protected[protected.index("BEGIN") : protected.index("COMMIT")]
-        assert (protected.count("COMMIT"), inside.count("INSERT"), protected[-1]) == (
-            1,
-            2,
-            "COMMIT",
-        )
+        assert inside.count("INSERT") == 2
+        # Django is left an empty transaction to end, which psycopg never sends to the server.
+        after = protected[protected.index("COMMIT") + 1 :]
+        assert after == (["BEGIN", "COMMIT"] if atomic_requests else [])
     else:
         assert statements(lambda: alice.post(key=None)) == plain
 

@@ -47,8 +47,7 @@ def test_what_the_checks_set_reaches_the_handler_or_nothing_runs(
     in_checks("SET LOCAL app.tenant = 'a'")
     handler = serve(lambda request: Response([sql("SHOW app.tenant")]))
     response = alice.post()
-    # A function's checks are a decorator, which runs before any transaction of the request.
-    if mode == "receipt" and adapter != "django_function":
+    if mode == "receipt":
         assert response.json() == ["a"]
     else:
         assert "SET LOCAL" in str(response.exc_info[1])

@@ -218,11 +218,11 @@ class Masking(MiddlewareMixin):
         return mask(response)
 
 
-def assert_masked(caller):
+def assert_masked(caller, *, is_stored_masked=True):
     first, retry = caller.post(), caller.post()
     assert (first.json()["card"], first.json()["times"]) == ("*4242", 1)
     assert (replayed(retry), retry.content) == (True, first.content)
-    assert CARD not in stored()
+    assert (CARD not in stored()) == is_stored_masked
 
 
 def test_middleware_gets_its_turn_at_the_data(adapter, mode, serve, alice, settings):
@@ -230,7 +230,8 @@ def test_middleware_gets_its_turn_at_the_data(adapter, mode, serve, alice, setti
         pytest.skip("ninja renders its own responses")
     settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.Masking"]
     serve(lambda request: Response({"card": CARD}))
-    assert_masked(alice)
+    # DRF's data is stored as it leaves the view, so that middleware can mask a replay too.
+    assert_masked(alice, is_stored_masked="drf" not in adapter)
 
 
 def test_a_dispatch_gets_its_turn_at_a_templates_context(mode, policy, mount):
@@ -302,4 +303,4 @@ def test_a_replay_is_authorised_where_dispatch_sets_the_tenant(base, mode, mount
     mount(idempotent(mode=mode)(Archive), "x/<int:pk>")
     assert [replayed(Caller().post(path=path)) for _ in range(2)] == [False, True]
     Entry.objects.update(owner="b")
-    assert Caller().post(path=path).status_code == 404
+    assert refusal(Caller().post(path=path)) == (410, "response_gone")

@@ -196,7 +196,9 @@ def test_retention(contract, serve, client):
 
 @pytest.mark.parametrize("status", [422, 502])
 def test_a_handlers_error(contract, serve, client, status):
-    handler = serve(write_then(lambda request: Response({"own": 1}, status=status)))
+    act = write_then(lambda request: Response({"own": 1}, status=status))
+    choice = {"commit_client_errors": False} if contract.preset == "RECEIPT" else {}
+    handler = serve(act, **choice)
     first = client.post(headers={"X-Request-Id": "first"})
     assert (first.status_code, first.json()) == (status, {"own": 1})
     handler.act = create

@@ -42,7 +42,7 @@ def test_envelopes_are_put_on_once(mode, serve, alice):
 def test_response_data_works_in_tests(mode, serve, alice):
     serve()
     first, second = alice.post(), alice.post()
-    assert first.data == second.data == first.json()
+    assert first.data == second.data == {"id": Entry.objects.get().pk}
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_no_page_is_stored_for_an_empty_answer_or_an_error(
             '{"a": {"meta": 1}, "m\\u0065ta": {}}',
             '{"a": {"meta": 1}, "m\\u0065ta": {"command_id":"ID"}}',
         ),
-        ('{"meta": {"command_id": 1, "b": 2}}', '{"meta": {"command_id": "ID", "b": 2}}'),
+        ('{"meta": {"command_id": 1, "b": 2}}', '{"meta": {"command_id": 1, "b": 2}}'),
         ('{"meta": null}', '{"meta": null}'),
         ('[{"a": 1}]', '[{"a": 1}]'),
         ("{not json}", "{not json}"),
@@ -150,7 +150,7 @@ def owned(policy, mount):
     return f"/x/{Entry.objects.create(owner='alice').pk}/"
 
 
-@pytest.mark.parametrize(("loss", "status"), [({"owner": "bob"}, 403), ({"archived": True}, 404)])
+@pytest.mark.parametrize(("loss", "status"), [({"owner": "bob"}, 403), ({"archived": True}, 410)])
 def test_a_caller_who_lost_access_gets_no_replay(mode, owned, alice, loss, status):
     assert alice.send("PATCH", owned).status_code == 200
     Entry.objects.update(**loss)
@@ -264,7 +264,7 @@ def test_access_that_depends_on_the_body_is_checked_again(mode, policy, mount, a
     path = f"/x/{Entry.objects.create(owner='alice').pk}/"
     assert alice.send("PATCH", path, {"owner": "alice"}).status_code == 200
     Entry.objects.update(owner="bob")
-    assert alice.send("PATCH", path, {"owner": "alice"}).status_code == 404
+    assert alice.send("PATCH", path, {"owner": "alice"}).status_code == 410
 
 
 def test_a_delete_replays_though_the_project_has_its_own_not_found(mode, policy, mount, alice):

@@ -29,7 +29,8 @@ def test_it_does_what_editing_the_parsed_body_would(document, indent, ascii_only
     body = json.dumps(document, indent=indent, ensure_ascii=ascii_only).encode()
     spliced = with_command_id(body, "id", parse=False)
     assert spliced == with_command_id(body, "id", parse=True)
-    if isinstance(meta := document.get("meta", {}), dict):
+    meta = document.get("meta", {})
+    if isinstance(meta, dict) and "command_id" not in meta:
         assert json.loads(spliced) == {**document, "meta": {**meta, "command_id": "id"}}
     else:
         assert spliced is None

@@ -44,7 +44,8 @@ def test_a_call_commits_with_its_request_and_a_replay_queues_nothing(serve, alic
 
 
 def test_a_call_rolls_back_with_its_receipt(serve, alice):
-    serve(lambda request: Response(receipt.later(1), status=400), presets.RECEIPT)
+    rolling_back = presets.RECEIPT.replace(commit_client_errors=False)
+    serve(lambda request: Response(receipt.later(1), status=400), rolling_back)
     assert alice.post().status_code == 400
     assert not QueuedCall.objects.exists()
 

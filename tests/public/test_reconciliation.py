@@ -118,7 +118,7 @@ def test_a_bad_completion_changes_nothing(make_stuck, settings, given, cause):
     assert (Reservation.objects.indeterminate().count(), Reconciliation.objects.count()) == (1, 0)
 
 
-@pytest.mark.parametrize(("given", "status"), [({}, 204), ({"object_hidden": False}, 404)])
+@pytest.mark.parametrize(("given", "status"), [({}, 204), ({"object_hidden": False}, 410)])
 def test_a_completed_delete_is_taken_to_have_hidden_its_object(mount, alice, given, status):
     @mount
     @idempotent

@@ -75,7 +75,11 @@ def test_the_five_steps(route, alice, new_caller, caplog):
 
 @pytest.mark.parametrize(
     ("fields", "kept"),
-    [({}, 1), ({"mode": "receipt"}, 0), ({"mode": "receipt", "commit_client_errors": True}, 1)],
+    [
+        ({}, 1),
+        ({"mode": "receipt", "commit_client_errors": False}, 0),
+        ({"mode": "receipt", "commit_client_errors": True}, 1),
+    ],
 )
 def test_under_a_receipt_a_4xx_without_a_key_rolls_back(fields, kept, route, policy, alice):
     decline = write_then(lambda request: Response(status=402))

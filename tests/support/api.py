@@ -9,7 +9,7 @@ from django.test import Client
 from rest_framework import serializers, viewsets
 from rest_framework.response import Response
 
-from django_idempotency._views.drf import Fingerprinter
+from django_idempotency._views.drf_bodies import Fingerprinter
 from django_idempotency.models import Record
 from tests.app.models import Entry
 

@@ -1,0 +1,102 @@
+"""What we answer in a handler's place, and the headers that name each attempt."""
+
+from typing import Any
+
+from .. import _settings, scopes, signals
+from .._engine.attempt import Attempt, Result
+from ..exceptions import Indeterminate, ResultGone
+from . import pages, refusals, rendering, stored_responses
+from .adapter import Adapter
+from .stored_responses import COMMAND_ID_HEADER, StoredResponse
+
+_STATUS_OF_DUPLICATE = 409
+
+
+def status_for_hooks(adapter: Adapter, attempt: Attempt) -> int:
+    """That of the stand-in which the view's own hooks get."""
+    if attempt.refusal is None:
+        return _STATUS_OF_DUPLICATE
+    return adapter.required_policy.dialect.statuses[attempt.refusal.code]
+
+
+def in_place_of(stand_in: Any, adapter: Adapter, attempt: Attempt) -> Any:
+    """The replay or the refusal. `stand_in` is None if the view's hooks never got one."""
+    rendering.discard(stand_in)
+    if attempt.refusal is None:
+        response = _replay(adapter, attempt)
+    else:
+        response = adapter.made_ready(refusal(adapter, attempt))
+    # Cookies are never stored, so only the hooks can set them again.
+    response.cookies.update(getattr(stand_in, "cookies", {}))
+    return response
+
+
+def _replay(adapter: Adapter, attempt: Attempt) -> Any:
+    row = attempt.row
+    if row.response_body is None:  # The policy lets the status suffice.
+        headers = {COMMAND_ID_HEADER: str(row.command_id)} if row.mode == "receipt" else {}
+        stored = StoredResponse(status=row.response_status, headers=headers, body=b"")
+    else:
+        result = Result(row.response_status, row.response_headers, row.response_body)
+        stored = pages.with_fresh_nonce(StoredResponse.of_result(result), adapter.http_request)
+    if stored.error:
+        raise stored_responses.as_error(stored)
+    response = adapter.replay(stored, str(row.command_id))
+    response[adapter.required_policy.dialect.replay_header] = "true"
+    return response
+
+
+def refusal(adapter: Adapter, attempt: Attempt) -> Any:
+    refused = attempt.refusal
+    assert refused
+    dialect = adapter.required_policy.dialect
+    worded = refusals.word(refused, attempt.row, dialect, attempt.request_id, adapter.http_request)
+    response = adapter.refusal_response(worded, refused.__cause__)
+    for name, value in refusals.headers(worded, dialect).items():
+        response[name] = value
+    return response
+
+
+def announce_refusal(adapter: Adapter, attempt: Attempt) -> None:
+    assert attempt.refusal
+    attempt.announce(signals.refused, status_for_hooks(adapter, attempt), attempt.refusal.code)
+
+
+def announce_missing_key(adapter: Adapter, attempt: Attempt, reason: str) -> None:
+    # During a rollout this is most writes, so it must cost nothing if nobody listens.
+    if signals.key_missing.has_listeners(signals.Event):
+        actor = scopes._actor(*adapter.caller_so_far())
+        unknown = dict.fromkeys(("key", "command_id", "database", "duration"))
+        attempt.announce(signals.key_missing, reason=reason, actor=actor, **unknown)
+
+
+def id_headers(adapter: Adapter, attempt: Attempt, *, was_turned_away: bool) -> dict[str, str]:
+    dialect = adapter.required_policy.dialect
+    headers = {dialect.request_id_header or _settings.request_id_header(): attempt.request_id}
+    if dialect.original_request_header:
+        original = _original_request_id(adapter, attempt, was_turned_away=was_turned_away)
+        if original:
+            headers[dialect.original_request_header] = original
+    if dialect.echo_key and dialect.key_header and attempt.key:
+        sent = adapter.request.headers.get(dialect.key_header, "")
+        # A UUID is stored in lower case, but is echoed in the case that it came in.
+        headers[dialect.key_header] = sent if sent.lower() == attempt.key else attempt.key
+    return headers
+
+
+def _original_request_id(adapter: Adapter, attempt: Attempt, *, was_turned_away: bool) -> str:
+    """That of the attempt which ran, if one has."""
+    if not was_turned_away:
+        return attempt.request_id if adapter.may_be_protected() else ""
+    if attempt.row and isinstance(attempt.refusal, Indeterminate | ResultGone | None):
+        return attempt.row.request_id
+    return ""
+
+
+def add_id_headers(
+    response: Any, headers: dict[str, str], adapter: Adapter, attempt: Attempt
+) -> None:
+    for name, value in headers.items():
+        response[name] = value
+    if adapter.required_policy.key_from and attempt.key:
+        pages.mark_answered(response, adapter.http_request, attempt.key)

@@ -1,0 +1,190 @@
+"""DRF's `Response`, which leaves the view unrendered, at first and on a replay."""
+
+import hashlib
+import json
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
+from rest_framework.response import Response
+
+from .. import _settings
+from .._http import rendering, stored_responses
+from .._http.keeping import Keeper, with_meta
+from .._http.rendering import HeaderChanges, Rendered, Rendering
+from .._http.stored_responses import DATA_IN_BODY, StoredResponse
+from .._text import dotted_name
+from . import drf_data
+
+
+class _State(NamedTuple):
+    """All that a body depends on."""
+
+    # A digest of the data and the status. None if the data cannot be written down.
+    data: str | None
+    renderer: type
+    options: tuple[object, ...]
+
+
+def keep(response: Any, keeper: Keeper) -> Any:
+    """Returns the response to send."""
+    if not (isinstance(response, Response) and rendering.has_djangos_render(response)):
+        return keeper.keep(response)
+    data = _data_to_store(response)
+    if isinstance(response.accepted_renderer, BrowsableAPIRenderer):
+        _keep_behind_page(response, data, keeper)
+        return response
+    # What a callback does with the rendered bytes could not be done again for a replay.
+    if data is None or rendering.has_callbacks(response):
+        return keeper.keep(response)
+    _keep_data(response, data, keeper)
+    return response
+
+
+def _data_to_store(response: Response) -> str | None:
+    data = drf_data.encode(response.data, response.status_code)
+    return data if data and len(data) <= _settings.max_response_bytes() else None
+
+
+def _keep_behind_page(page: Any, data: str | None, keeper: Keeper) -> None:
+    """A page of the browsable API holds a CSRF token, so the data that it displays is stored."""
+    keeper.label(page)
+    if data is None:
+        keeper.store_status(page.status_code)
+        return
+    view = page.renderer_context["view"]
+    draft = rendering.draft_of(page)
+    draft.data = drf_data.decode(data) if page.is_rendered else page.data
+    draft._is_rendered = False
+    draft.accepted_renderer = page.accepted_renderer.get_default_renderer(view) or JSONRenderer()
+    draft.accepted_media_type = draft.accepted_renderer.media_type
+    _keep_data(draft, data, keeper)
+    page.data = draft.data
+
+
+def _keep_data(response: Any, data: str, keeper: Keeper) -> None:
+    keeper.label(response)
+    is_meta_ours = not (isinstance(response.data, dict) and "meta" in response.data)
+    draft = rendering.draft_of(response)
+    if response.is_rendered:
+        rendered = Rendered(response.content, response.status_code, {})
+    else:
+        rendered = rendering.render_draft(draft)
+        _undo_changes_of_renderer(response, data)
+    is_in_body = drf_data.parses_back(rendered.body, data) and (is_meta_ours or not keeper.meta_id)
+    rendered = rendered._replace(body=with_meta(draft, rendered.body, keeper.meta_id))
+    stored = StoredResponse(
+        status=rendered.status,
+        headers=stored_responses.headers_of(draft),
+        body=rendered.body,
+        class_name="" if type(response) is Response else dotted_name(response),
+        attributes=stored_responses.attributes_of(response),
+        data=DATA_IN_BODY if is_in_body else data,
+        meta=bool(keeper.meta_id),
+        status_at_edge=0 if rendered.status == response.status_code else response.status_code,
+        is_rendered=response.is_rendered,
+    )
+    keeper.store(stored)
+    if response.is_rendered:
+        response.content = rendered.body
+    first = _FirstRendering(response, keeper, replace(stored, data=data))
+    first.remember(_state(response, data), rendered)
+
+
+def _undo_changes_of_renderer(response: Any, data: str) -> None:
+    """A renderer may take the data apart, and the code around the view has yet to see it."""
+    is_drfs_own = type(response) is Response and type(response.accepted_renderer) is JSONRenderer
+    if not is_drfs_own and drf_data.encode(response.data, response.status_code) != data:
+        response.data = drf_data.decode(data)
+
+
+def replay(stored: StoredResponse, command_id: str, view: Any, request: Any) -> Response:
+    response: Any = Response(_data_of(stored))
+    stored_responses.take_on(response, stored)
+    response.status_code = stored.status_at_edge or stored.status
+    set_renderer(response, view, request)
+    _use_first_renderer(response, view)
+    rendered = Rendered(stored.body, stored.status, {})
+    again = _DataRendering(response, command_id if stored.meta else None)
+    state = again.state()
+    again.remember(state, rendered)
+    if stored.changed_data:
+        again.remember(state._replace(data=stored.changed_data), rendered)
+    if stored.is_rendered:
+        response.render()
+    return response
+
+
+def set_renderer(response: Any, view: Any, request: Any) -> None:
+    """As `finalize_response` does, for a response that is made after that has run."""
+    response.accepted_renderer = request.accepted_renderer
+    response.accepted_media_type = request.accepted_media_type
+    response.renderer_context = view.get_renderer_context()
+
+
+def _use_first_renderer(response: Any, view: Any) -> None:
+    """A replay has the format of the first response, whatever the retry's `Accept` says."""
+    media_type = response.get("Content-Type", "").partition(";")[0]
+    if response.accepted_renderer.media_type == media_type:
+        return
+    renderers = [each for each in view.get_renderers() if each.media_type == media_type]
+    if renderers or isinstance(response.accepted_renderer, BrowsableAPIRenderer):
+        response.accepted_renderer = renderers[0] if renderers else JSONRenderer()
+        response.accepted_media_type = response.accepted_renderer.media_type
+
+
+def _data_of(stored: StoredResponse) -> Any:
+    if stored.data != DATA_IN_BODY:
+        return drf_data.decode(stored.data)
+    data = json.loads(stored.body)
+    if stored.meta and isinstance(data, dict):
+        data.pop("meta", None)
+    return data
+
+
+def _state(response: Any, data: str | None) -> _State:
+    text = f"{response.status_code} {data}".encode(errors="surrogatepass")
+    return _State(
+        data=None if data is None else hashlib.sha256(text).hexdigest(),
+        renderer=type(response.accepted_renderer),
+        options=(response.accepted_media_type, response.content_type, response.template_name),
+    )
+
+
+class _DataRendering(Rendering):
+    def __init__(self, response: Any, meta_id: str | None) -> None:
+        super().__init__(response)
+        self._meta_id = meta_id
+
+    def state(self) -> _State:
+        response = self.response
+        return _state(response, drf_data.encode(response.data, response.status_code))
+
+    def finish_body(self, body: bytes) -> bytes:
+        return with_meta(self.response, body, self._meta_id)
+
+
+class _FirstRendering(_DataRendering):
+    """If the data is changed, the bytes that go out are stored beside it.
+
+    A replay's data has no serializer behind it, so middleware or the renderer may make something
+    else of it. It then still gets these bytes.
+    """
+
+    def __init__(self, response: Any, keeper: Keeper, stored: StoredResponse) -> None:
+        super().__init__(response, keeper.meta_id)
+        self._keeper = keeper
+        self._stored = replace(stored, status_at_edge=response.status_code)
+        self._renderer = type(response.accepted_renderer)
+
+    def rendered_otherwise(self, response: Any, headers: HeaderChanges, state: object) -> None:
+        assert isinstance(state, _State)
+        if state.renderer is self._renderer:
+            amended = replace(
+                self._stored,
+                status=response.status_code,
+                headers=rendering.with_changes(self._stored.headers, headers),
+                body=response.content,
+                changed_data=state.data or "",
+            )
+            self._keeper.store(amended)
