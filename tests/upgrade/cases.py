@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from pathlib import Path
 
-TABLES = ("record", "reconciliation")
+TABLES = ("record", "reconciliation", "queuedcall")
 
 
 @dataclass
@@ -19,8 +19,10 @@ class Case:
     state: str = "completed"
     request: str = "plain"
     encrypted: bool = False
+    queued: bool = False  # If so, the target is a function, and the state is that of its call.
     key: str = field(default="", repr=False)
     downstream_key: str = field(default="", repr=False)
+    step_keys: dict = field(default_factory=dict, repr=False)  # From `downstream_key()`, by step.
     answer: dict | None = field(default=None, repr=False)  # None if the first attempt gave none.
     replay: dict | None = field(default=None, repr=False)  # The release's, if not that answer.
     rows: dict = field(default_factory=lambda: {table: [] for table in TABLES}, repr=False)
@@ -31,6 +33,15 @@ class Case:
 
 
 def read(release):
+    """The requests and the direct calls."""
+    return [case for case in read_all(release) if not case.queued]
+
+
+def read_queued(release):
+    return [case for case in read_all(release) if case.queued]
+
+
+def read_all(release):
     cases = []
     for line in _file(release).read_text("utf-8").splitlines():
         [(kind, values)] = json.loads(line).items()

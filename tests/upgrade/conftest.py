@@ -9,16 +9,31 @@ def release(request):
     return request.param
 
 
+def migrate_rows(release, chosen):
+    with tables.left_by(release, chosen):
+        pass
+    rows = {model: list(model.objects.all()) for model in tables.raw_models().values()}
+    for model in rows:
+        model.objects.all().delete()
+    return rows
+
+
+def insert(migrated):
+    for model, rows in migrated.items():
+        model.objects.bulk_create(rows)
+
+
 @pytest.fixture(scope="package")
 def migrated_rows(release, django_db_setup, django_db_blocker):
     """Migrating takes long, so it happens once, and each test gets a copy of what it gave."""
     with django_db_blocker.unblock():
-        with tables.left_by(release, cases.read(release)):
-            pass
-        rows = {model: list(model.objects.all()) for model in tables.raw_models().values()}
-        for model in rows:
-            model.objects.all().delete()
-    return rows
+        return migrate_rows(release, cases.read(release))
+
+
+@pytest.fixture(scope="package")
+def migrated_queue(release, django_db_setup, django_db_blocker):
+    with django_db_blocker.unblock():
+        return migrate_rows(release, cases.read_queued(release))
 
 
 @pytest.fixture
@@ -31,14 +46,21 @@ def alice(settings):
 @pytest.fixture
 def all_stored(release, migrated_rows, alice):
     """The release's cases. Their rows are in the tables, as `migrate` left them."""
-    for model, rows in migrated_rows.items():
-        model.objects.bulk_create(rows)
+    insert(migrated_rows)
     return cases.read(release)
 
 
 @pytest.fixture
+def queued(release, migrated_queue, alice, settings):
+    """The release's queued calls. One worker runs them all, so it has the encryption key."""
+    settings.IDEMPOTENCY_ENCRYPTION_KEYS = [project.ENCRYPTION_KEY]
+    insert(migrated_queue)
+    return cases.read_queued(release)
+
+
+@pytest.fixture
 def stored(all_stored):
-    """Without the stranded receipts, which only a migration can repair."""
+    """Without the stranded receipts, which only a migration can repair before 2.0."""
     stranded = [case.command_id for case in all_stored if case.state == "stranded"]
     tables.raw_models()["record"].objects.filter(command_id__in=stranded).delete()
     return [case for case in all_stored if case.state != "stranded"]

@@ -15,6 +15,7 @@ SETTINGS = {
     "TIME_ZONE": "UTC",
     "ROOT_URLCONF": "tests.upgrade.project",
     "MIDDLEWARE": ["django.middleware.csrf.CsrfViewMiddleware"],
+    "TEMPLATES": [{"BACKEND": "django.template.backends.django.DjangoTemplates"}],
     "LOGGING": {"version": 1, "root": {"level": "CRITICAL"}, "disable_existing_loggers": True},
     "INSTALLED_APPS": [
         "django.contrib.auth",

@@ -3,15 +3,18 @@
 The stored rows hash its paths, bodies, callers and arguments, so those may not change.
 """
 
+from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 from django.contrib.auth.models import User
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.http import HttpResponseRedirect
+from django.template import engines
+from django.template.response import TemplateResponse
 from django.test import Client, override_settings
 from django.test.client import BOUNDARY, MULTIPART_CONTENT, encode_multipart
 from django.urls import path
@@ -21,7 +24,7 @@ from rest_framework.permissions import AllowAny
 from rest_framework.response import Response
 
 import django_idempotency
-from django_idempotency import idempotent, presets, scopes, signals
+from django_idempotency import idempotent, maintenance, models, presets, scopes, signals
 from django_idempotency.models import CommandReceipt, Reservation
 
 TOKEN = "a11ce" * 8
@@ -29,6 +32,24 @@ ENCRYPTION_KEY = "AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8="
 STEPS = {"order": "receipt", "charge": "resumable", "mail": "reservation"}
 MONTH = timedelta(days=30)
 LEASE = timedelta(minutes=5)  # Outlasts the tests, so that a running operation stays so.
+PAGE = '<!doctype html>\r\n<p>{{ id }}: {{ payee }}</p><script nonce="{{ nonce }}"></script>\n'
+HAS_QUEUE = hasattr(models, "QueuedCall")  # Since 2.0.
+
+# What a typed function gets after its key: each type that JSON lacks, and a secret.
+ARGUMENTS = {
+    "amount": Decimal("10.00"),
+    "account": UUID("5d2c1f0e-7b3a-4c69-8e41-0a9b8c7d6e5f"),
+    "due": datetime(2030, 1, 2, 9, 30, tzinfo=timezone(timedelta(hours=-3))),
+    "instalments": (1, date(2030, 2, 2)),
+    "details": {"payee": "João", "$type": "gift"},
+    "pin": "1234",
+}
+# How the arguments of each call differ from those.
+CALLS = {
+    "plain": {},
+    "other_secret": {"pin": "4321"},
+    "respelt": {"amount": Decimal("10"), "due": datetime(2030, 1, 2, 12, 30, tzinfo=UTC)},
+}
 
 
 @dataclass
@@ -42,6 +63,9 @@ class Attempt:
     downstream_key: str | None = None  # None if the handler did not run.
     steps_run: list = field(default_factory=list)
     step_results: dict = field(default_factory=dict)
+    step_keys: dict = field(default_factory=dict)  # What `downstream_key()` gave each typed step.
+    step_changes: dict = field(default_factory=dict)  # How typed steps' arguments are to differ.
+    arguments: dict | None = None  # What a typed function got.
 
     def reach(self, place):
         if self.fault and place == self.fault_in:
@@ -49,34 +73,45 @@ class Attempt:
 
 
 _attempts = [Attempt()]  # The first is for steps that are taken outside `send`.
+_queued_attempts = defaultdict(Attempt)  # By key, since one `run_due` runs many calls.
 
 
 def result_of(step):
     return {"step": step, "payee": "João", "total": Decimal("10.50")}
 
 
-def take_step(name):
+def take_step(name, *, typed=False):
+    """A typed step has arguments, and takes a downstream key without naming it."""
+    context = django_idempotency.current()
+
     def run():
         _attempts[-1].steps_run.append(name)
         _attempts[-1].reach(name)
         return result_of(name)
 
-    return django_idempotency.current().step(name, run, mode=STEPS[name])
+    def run_typed(amount, account, due, instalments, details, pin):
+        _attempts[-1].step_keys[name] = django_idempotency.current().downstream_key()
+        return run()
+
+    if not typed:
+        return context.step(name, run, mode=STEPS[name])
+    arguments = ARGUMENTS | _attempts[-1].step_changes
+    return context.step(name, run_typed, *arguments.values(), mode=STEPS[name])
 
 
-def work(context, *, in_steps=False):
+def work(context, *, in_steps=False, typed=False):
     attempt = _attempts[-1]
     attempt.outcome, attempt.downstream_key = "ran", context.downstream_key("provider")
     context.note(reference="pay_77")
     for name in STEPS if in_steps else ():
-        attempt.step_results[name] = take_step(name)
+        attempt.step_results[name] = take_step(name, typed=typed)
     attempt.reach("handler")
     return {"id": uuid4().hex[:6], "payee": "João"}
 
 
-def view(policy, *, for_guests=False):
+def view(policy, *, for_guests=False, typed=False):
     def pay(request):
-        payment = work(request.idempotency, in_steps=policy.mode == "resumable")
+        payment = work(request.idempotency, in_steps=policy.mode == "resumable", typed=typed)
         return Response(payment, 201, headers={"Location": f"/{payment['id']}/"})
 
     handler = permission_classes([AllowAny])(pay) if for_guests else pay
@@ -87,6 +122,25 @@ def form(request):
     return HttpResponseRedirect(f"/{work(request.idempotency)['id']}/")
 
 
+def page(request):
+    request.csp_nonce = request.headers.get("X-Nonce")  # As django-csp's middleware sets it.
+    policy = presets.RECEIPT.replace(scope=scopes.shared("shop"))
+    return idempotent(policy)(render_page)(request)
+
+
+def render_page(request):
+    context = work(request.idempotency) | {"nonce": request.csp_nonce}
+    return TemplateResponse(request, engines["django"].from_string(PAGE), context, status=201)
+
+
+def queueing_view(target):
+    def order(request):
+        FUNCTIONS[target].later(request.idempotency.key, **ARGUMENTS)
+        return Response({"payee": "João"}, 202)
+
+    return idempotent(presets.RECEIPT)(api_view(["POST"])(order))
+
+
 def function(mode):
     @django_idempotency.once(f"pay.{mode}", key=lambda key, *_: key, mode=mode, retention=MONTH)
     def pay(key, amount, due):
@@ -94,6 +148,43 @@ def function(mode):
         return {**payment, "amount": amount, "due": due}
 
     return pay
+
+
+def remit(key, **arguments):
+    """The typed functions. It is at the top level, as a queued function must be."""
+    return _remit(key, arguments, in_steps=False)
+
+
+def remit_in_steps(key, **arguments):
+    return _remit(key, arguments, in_steps=True)
+
+
+def _remit(key, arguments, in_steps):
+    is_direct = len(_attempts) > 1
+    attempt = _attempts[-1] if is_direct else _queued_attempts[key]
+    attempt.arguments = arguments
+    _attempts.append(attempt)
+    try:
+        payment = work(django_idempotency.current(), in_steps=in_steps, typed=True)
+    finally:
+        _attempts.pop()
+    return {**payment, "account": arguments["account"], "due": arguments["due"]}
+
+
+def typed_function(name, mode, **options):
+    decorate = django_idempotency.once(
+        f"remit.{name}", key=lambda key, **_: key, mode=mode, retention=MONTH, **options
+    )
+    return decorate(remit_in_steps if mode == "resumable" else remit)
+
+
+def as_written(key, **arguments):
+    """A worker gets the tuple as a list, so it could not work this fingerprint out again."""
+    return [str(arguments["amount"]), type(arguments["instalments"]).__name__]
+
+
+def event_and_amount(request):
+    return request.headers["X-Event-Id"], request.data["amount"]
 
 
 COMPANY = scopes.per_header("X-Company")
@@ -124,6 +215,18 @@ if hasattr(django_idempotency, "once"):  # Since 1.1.
         "not-stored": view(presets.RECEIPT.replace(store_response=False)),
         "form": idempotent(presets.FORM)(form),
     }
+if HAS_QUEUE:
+    for mode in STEPS.values():
+        FUNCTIONS[f"once-typed-{mode}"] = typed_function(mode, mode)
+        VIEWS[f"queue-once-typed-{mode}"] = queueing_view(f"once-typed-{mode}")
+    FUNCTIONS["once-typed-own-fingerprint"] = typed_function(
+        "own-fingerprint", "receipt", fingerprint=as_written
+    )
+    VIEWS |= {
+        "typed-resumable": view(presets.RESUMABLE.replace(abandon_after=LEASE), typed=True),
+        "webhook-tuple": view(WEBHOOK.replace(key_from=event_and_amount)),
+        "page": page,
+    }
 urlpatterns = [path(f"{name}/", each, name=name) for name, each in VIEWS.items()]
 
 _FORM = "application/x-www-form-urlencoded"
@@ -138,11 +241,15 @@ REQUESTS = {
     "bytes": {"body": b"\x00\xff", "type": "application/octet-stream"},
     "no_body": {"body": b""},
     "secret": {"body": '{"amount": 10, "card": {"cvv": "123"}}'},
+    "other_secret": {"body": '{"amount": 10, "card": {"cvv": "321"}}'},
     "upper_case_key": {"key": str.upper},
     "quoted_key": {"key": '"{}"'.format},
     "repeated_key": {"key": "{0}, {0}".format},
     "repeated_scope": {"headers": {"X-Company": "acme, acme"}},
     "stripe_account": {"headers": {"Stripe-Account": "acct_1"}},
+    "other_stripe_account": {"headers": {"Stripe-Account": "acct_2"}},
+    "nonce": {"headers": {"X-Nonce": "first-nonce"}},
+    "other_nonce": {"headers": {"X-Nonce": "second-nonce"}},
 }
 
 
@@ -184,10 +291,22 @@ def send(case, attempt=None, *, altered=False):
     return attempt
 
 
+def run_due(planned=()):
+    """Run the due calls. Gives the attempts by key: those planned, and any others that ran."""
+    _queued_attempts.clear()
+    _queued_attempts.update(planned)
+    maintenance.run_due()
+    return dict(_queued_attempts)
+
+
 def _call(case, altered):
     amount = Decimal("11.00" if altered else "10.00")
     try:
-        result = FUNCTIONS[case.target](case.key, amount, datetime(2030, 1, 2, tzinfo=UTC))
+        if "typed" in case.target:
+            arguments = ARGUMENTS | {"amount": amount} | CALLS[case.request]
+            result = FUNCTIONS[case.target](case.key, **arguments)
+        else:
+            result = FUNCTIONS[case.target](case.key, amount, datetime(2030, 1, 2, tzinfo=UTC))
     except django_idempotency.exceptions.Refused as refusal:
         _attempts[-1].outcome = refusal.code.removeprefix("idempotency_")
         return None

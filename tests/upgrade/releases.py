@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import pytest
+
 from tests.support.servers import ROOT
 
 
@@ -17,10 +19,19 @@ class Release(NamedTuple):
     migration: str
 
 
-RELEASES = V1_0, V1_1 = (
-    Release("1.0", "e4e6ffa8c7be5bbb129e60d72247224ef722500c", "0001_initial"),
-    Release("1.1", "bec980335baa8225c6a834b8c18e5a972f8760ff", "0004_search_indexes"),
-)
+V1_0 = Release("1.0", "e4e6ffa8c7be5bbb129e60d72247224ef722500c", "0001_initial")
+V1_1 = Release("1.1", "bec980335baa8225c6a834b8c18e5a972f8760ff", "0004_search_indexes")
+V2_0 = Release("2.0", "b706fab412e8d6909da3633e7e727d7211430cf3", "0006_one_spelling")
+RELEASES = (V1_0, V1_1, V2_0)
+FORMAT_1 = (V1_0, V1_1)
+SINCE_1_1 = RELEASES[RELEASES.index(V1_1) :]
+SINCE_2_0 = RELEASES[RELEASES.index(V2_0) :]
+
+
+def only(releases):
+    """A mark that keeps a test to these releases."""
+    versions = [release.version for release in releases]
+    return pytest.mark.parametrize("release", releases, ids=versions, indirect=True)
 
 
 class NoHistory(Exception):

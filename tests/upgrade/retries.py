@@ -4,7 +4,7 @@ from .project import STEPS, result_of, send
 
 REPLAYED = {"completed", "client_error", "hook_failed", "reconciled", "late_result"}
 GONE = {"erased", "user_erased", "not_stored"}
-FREE = {"expired", "released"}
+FREE = {"expired", "released", "late_success"}
 RUNNING = {"running", "charge_running"}
 BLOCKED = {"abandoned", "indeterminate", "stranded", "mail_failed", "overdue"}
 # The steps that an interrupted operation has yet to run.
@@ -38,6 +38,8 @@ def assert_resumes(case, steps_left):
     assert (retry.outcome, retry.steps_run) == ("ran", steps_left), case
     assert retry.step_results == {name: result_of(name) for name in STEPS}, case
     assert retry.downstream_key == case.downstream_key, case
+    for name in retry.step_keys.keys() & case.step_keys.keys():
+        assert retry.step_keys[name] == case.step_keys[name], case
     assert_replays(case, retry.answer)
 
 
@@ -60,7 +62,7 @@ def assert_gets_its_due(case, state=None):
         assert_resumes(case, INTERRUPTED[state])
     elif state in FREE:
         assert_runs_anew(case)
-    elif (case.target, state) == ("webhook", "erased"):  # Its sender is spared a 410.
+    elif case.target.startswith("webhook") and state == "erased":  # Its sender is spared a 410.
         assert_replays_with(case, {"status": 201, "body": ""})
     else:
         assert send(case).outcome == _REFUSALS[state], case

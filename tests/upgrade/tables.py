@@ -25,7 +25,7 @@ def sql(statement):
 
 
 def drop():
-    for table in (*TABLES, "queuedcall"):
+    for table in TABLES:
         sql(f"DROP TABLE IF EXISTS {APP}_{table}")
     MigrationRecorder(connection).migration_qs.filter(app=APP).delete()
 
@@ -36,7 +36,8 @@ def raw_models(migration=None):
     loader = MigrationLoader(None)
     node = (APP, migration) if migration else loader.graph.leaf_nodes(APP)[0]
     apps = loader.project_state(node).apps
-    return {table: apps.get_model(APP, table) for table in TABLES}
+    models = apps.all_models[APP]
+    return {table: models[table] for table in TABLES if table in models}
 
 
 def load(release, cases):
@@ -61,9 +62,9 @@ def left_by(release, cases):
         migrate()
 
 
-def contents():
-    """Every value of every row, by table."""
-    found = {table: sql(f"SELECT * FROM {APP}_{table}") for table in TABLES}
+def contents(migration=None):
+    """Every value of every row, by table, as of a migration or the latest."""
+    found = {table: sql(f"SELECT * FROM {APP}_{table}") for table in raw_models(migration)}
     return {
         table: sorted(repr([bytes(v) if type(v) is memoryview else v for v in row]) for row in rows)
         for table, rows in found.items()

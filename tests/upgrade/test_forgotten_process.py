@@ -1,4 +1,4 @@
-"""A process of an earlier release can do nothing on the migrated tables."""
+"""A process of a release before 2.0 can do nothing on the migrated tables."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,7 +10,7 @@ from django.db import connection
 from tests.support.servers import IN_CI
 
 from . import cases, tables
-from .releases import NoHistory, process_of
+from .releases import FORMAT_1, NoHistory, only, process_of
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +25,8 @@ def call(release):
         yield lambda name, *arguments: in_release(f"tests.upgrade.forgotten:{name}", *arguments)
 
 
+# No migration has yet shut out a process of 2.0.
+@only(FORMAT_1)
 def test_it_fails_runs_no_handler_and_changes_no_row(release, alice, call):
     stored = cases.read(release)
     with tables.left_by(release, stored):

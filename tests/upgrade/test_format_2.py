@@ -12,7 +12,7 @@ from django_idempotency.models import CommandReceipt, Reservation
 
 from . import cases, tables
 from .project import record_of
-from .releases import V1_0, V1_1
+from .releases import FORMAT_1, V1_0, V1_1, only
 from .retries import assert_gets_its_due, assert_runs_anew
 from .tables import APP, sql
 
@@ -35,6 +35,7 @@ def matching(**conditions):
     return {str(record.command_id) for records in found for record in records}
 
 
+@only(FORMAT_1)
 def test_each_mode_and_state_has_one_spelling(stored):
     rows = [row for case in stored for row in case.rows["record"]]
     for column, values in SPELLINGS.items():
@@ -55,12 +56,12 @@ def test_a_stranded_receipt_waits_to_be_reconciled(all_stored):
         assert_runs_anew(case)
 
 
+@only(FORMAT_1)
 def test_postgresql_rewrites_only_the_respelled_and_the_stranded(postgresql, release):
     def places():
         select = "SELECT command_id::text, pg_relation_filenode(tableoid), ctid::text, xmin::text"
-        return {
-            (table, *row) for table in cases.TABLES for row in sql(f"{select} FROM {APP}_{table}")
-        }
+        names = tables.raw_models(release.migration)
+        return {(table, *row) for table in names for row in sql(f"{select} FROM {APP}_{table}")}
 
     stored = cases.read(release)
     with tables.left_by(release, stored):

@@ -102,7 +102,7 @@ def test_a_migration_can_run_again_after_any_statement_failed(no_tables, migrati
         earlier = MIGRATIONS[: MIGRATIONS.index(migration)]
         for release in [each for each in RELEASES if each.migration in earlier][-1:]:
             apply(release.migration)
-            tables.load(release, cases.read(release))
+            tables.load(release, cases.read_all(release))
             apply(earlier[-1])
 
     def finish():
@@ -131,15 +131,16 @@ def test_the_whole_chain_runs_inside_a_transaction(postgresql, no_tables, alice)
     assert_retries_get_their_due(stored)
 
 
-def partition():
+def partition(release):
+    digest = tables.raw_models(release.migration)["record"]._meta.pk.column
     indexes = sql(
         f"SELECT pg_get_indexdef(indexrelid) FROM pg_index "
         f"WHERE indrelid = '{RECORDS}'::regclass AND NOT indisprimary"
     )
-    sql(f"CREATE TABLE parted (LIKE {RECORDS} INCLUDING CONSTRAINTS) PARTITION BY HASH (digest)")
+    sql(f"CREATE TABLE parted (LIKE {RECORDS} INCLUDING CONSTRAINTS) PARTITION BY HASH ({digest})")
     sql(f"DROP TABLE {RECORDS}")
     sql(f"ALTER TABLE parted RENAME TO {RECORDS}")
-    sql(f"ALTER TABLE {RECORDS} ADD PRIMARY KEY (digest)")
+    sql(f"ALTER TABLE {RECORDS} ADD PRIMARY KEY ({digest})")
     for part in range(2):
         bounds = f"FOR VALUES WITH (MODULUS 2, REMAINDER {part})"
         sql(f"CREATE TABLE {RECORDS}_{part} PARTITION OF {RECORDS} {bounds}")
@@ -154,7 +155,7 @@ def search_indexes(schema_name):
 
 def test_a_partitioned_table_is_migrated(postgresql, no_tables, alice, release):
     tables.migrate(release.migration)
-    partition()
+    partition(release)
     tables.load(release, stored := cases.read(release))
     tables.migrate()
     assert search_indexes("public") == []
@@ -173,7 +174,7 @@ def public_catalogue():
 def test_a_second_schema_is_migrated_without_touching_public(postgresql, no_tables, alice):
     tables.migrate(V1_1.migration)
     tables.load(V1_1, stored := cases.read(V1_1))
-    public = public_catalogue(), tables.contents()
+    public = public_catalogue(), tables.contents(V1_1.migration)
     assert len(search_indexes("public")) == 2
     sql("CREATE SCHEMA tenant")
     try:
@@ -189,4 +190,4 @@ def test_a_second_schema_is_migrated_without_touching_public(postgresql, no_tabl
     finally:
         sql("RESET search_path")
         sql("DROP SCHEMA tenant CASCADE")
-    assert (public_catalogue(), tables.contents()) == public
+    assert (public_catalogue(), tables.contents(V1_1.migration)) == public

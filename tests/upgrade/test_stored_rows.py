@@ -1,16 +1,21 @@
 """What each release stored, once it is migrated."""
 
+from dataclasses import replace
+from datetime import timedelta
+from decimal import Decimal
+from functools import partial
 from io import StringIO
 
 import pytest
 from django.core.management import call_command
 
-from django_idempotency import maintenance, reconciliation
+from django_idempotency import exceptions, maintenance, reconciliation, testing
 from django_idempotency.models import CommandReceipt, Reconciliation, Reservation
 
 from . import tables
-from .project import ENCRYPTION_KEY, STEPS, keys_for, record_of, result_of, send, take_step
-from .releases import V1_0, V1_1
+from .process import SETTINGS
+from .project import ENCRYPTION_KEY, STEPS, Attempt, keys_for, record_of, result_of, send, take_step
+from .releases import SINCE_1_1, SINCE_2_0, V1_0, only
 from .retries import (
     BLOCKED,
     GONE,
@@ -24,7 +29,6 @@ from .retries import (
 
 NEW_KEY = "4OHi4-Tl5ufo6err7O3u7_Dx8vP09fb3-Pn6-_z9_v8="
 NOTE = {"note": "Ticket 13"}
-since_1_1 = pytest.mark.parametrize("release", [V1_1], ids=["1.1"], indirect=True)
 
 
 def each(cases, *states):
@@ -58,7 +62,7 @@ def test_a_retry_replays_resumes_or_is_refused(stored):
 
 def test_another_request_under_a_stored_key_is_a_conflict(stored):
     for case in each(stored, "completed", "indeterminate", *INTERRUPTED):
-        if case.target != "webhook":  # Its event id alone decides.
+        if not case.target.startswith("webhook"):  # Its key alone decides.
             assert send(case, altered=True).outcome == "conflict", case
 
 
@@ -78,7 +82,7 @@ def test_the_models_show_what_was_stored(stored):
 
 def test_a_record_and_its_steps_give_the_downstream_key_that_the_handler_got(stored):
     for case in each(stored):
-        if case.state not in ("released", "user_erased"):
+        if case.state not in ("released", "late_success", "user_erased"):
             record = record_of(case.command_id)
             steps = list(record.steps) if "resumable" in case.target else []
             assert len(steps) == len(case.rows["record"]) - 1, case
@@ -119,7 +123,7 @@ def test_what_is_blocked_can_be_completed(stored):
             assert_replays_with(case, answer)
 
 
-@since_1_1
+@only(SINCE_1_1)
 def test_an_overdue_operation_resumes_once_it_is_released(stored):
     for case in each(stored, "overdue"):
         operation = record_of(case.command_id)
@@ -129,21 +133,41 @@ def test_an_overdue_operation_resumes_once_it_is_released(stored):
         assert_resumes(case, ["charge", "mail"])
 
 
-@since_1_1
-def test_an_interrupted_operation_can_be_finished_without_its_client(stored):
+def finish(typed, results):
+    assert results["order"] == result_of("order")
+    for name in STEPS:
+        assert take_step(name, typed=typed) == result_of(name)
+    return {"by": "hand"}
+
+
+def assert_can_be_finished(case):
+    operation = record_of(case.command_id)
+    options, answer = settlement(operation)
+    typed = "typed" in case.target
+    reconciliation.resume(operation, partial(finish, typed), **options, **NOTE)
+    assert_replays_with(case, answer)
+
+
+@only(SINCE_1_1)
+def test_an_interrupted_operation_can_be_finished_without_its_client(stored, settings):
+    settings.SECRET_KEY_FALLBACKS = [SETTINGS["SECRET_KEY"]]
     interrupted = {case.command_id for case in stored if case.state in INTERRUPTED}
     assert ids(Reservation.objects.interrupted()) == interrupted
 
-    def finish(results):
-        assert results["order"] == result_of("order")
-        assert [take_step(name) for name in STEPS] == [result_of(name) for name in STEPS]
-        return {"by": "hand"}
-
     for case in each(stored, *INTERRUPTED.keys() - {"order_failed"}):
-        operation = record_of(case.command_id)
-        options, answer = settlement(operation)
-        reconciliation.resume(operation, finish, **options, **NOTE)
-        assert_replays_with(case, answer)
+        assert_can_be_finished(case)
+
+
+@only(SINCE_2_0)
+@pytest.mark.xfail(
+    reason="resume() does not know that the operation had a secret, so its steps seem changed.",
+    raises=exceptions.Indeterminate,
+    strict=True,
+)
+def test_an_operation_with_a_secret_can_be_finished_under_a_new_secret_key(stored):
+    for case in each(stored, "charge_failed"):
+        if case.target == "once-typed-resumable":
+            assert_can_be_finished(case)
 
 
 def test_an_erased_response_is_gone_and_its_key_stays_used(stored):
@@ -151,7 +175,8 @@ def test_an_erased_response_is_gone_and_its_key_stays_used(stored):
         reconciliation.erase_response(record_of(case.command_id), **NOTE)
         assert_gets_its_due(case, "erased")
     with_steps = {row["command_id"] for row in rows_of(each(stored, *REPLAYED))}
-    for model in tables.raw_models().values():
+    for table in ("record", "reconciliation"):
+        model = tables.raw_models()[table]
         bodies = model.objects.filter(command_id__in=with_steps).values_list("response_body")
         assert set(bodies) == {(None,)}
 
@@ -196,3 +221,102 @@ def test_everything_can_be_encrypted_under_a_new_key(stored, settings):
     settings.IDEMPOTENCY_ENCRYPTION_KEYS = [NEW_KEY]
     for case in stored:
         assert_gets_its_due(case)
+
+
+def with_secrets(stored):
+    """Each case that has a secret, and the same with another value of it."""
+    for case in each(stored, "completed", "indeterminate", *INTERRUPTED):
+        if case.request == "secret" or case.target.startswith("once-typed"):
+            yield case, replace(case, request="other_secret")
+
+
+@only(SINCE_2_0)
+def test_the_secret_key_of_the_release_tells_another_secret_from_a_retry(stored, settings):
+    settings.SECRET_KEY = SETTINGS["SECRET_KEY"]
+    for case, other in with_secrets(stored):
+        assert send(other).outcome == "conflict", case
+        assert_gets_its_due(case)
+
+
+@only(SINCE_2_0)
+def test_a_fallback_secret_key_does_so_too(stored, settings):
+    settings.SECRET_KEY_FALLBACKS = [SETTINGS["SECRET_KEY"]]
+    for case, other in with_secrets(stored):
+        assert send(other).outcome == "conflict", case
+        assert_gets_its_due(case)
+
+
+@only(SINCE_2_0)
+def test_without_that_secret_key_secrets_are_not_compared(stored):
+    for _case, other in with_secrets(stored):
+        assert_gets_its_due(other)
+
+
+@only(SINCE_2_0)
+def test_equal_arguments_that_are_written_differently_replay(stored, settings):
+    settings.SECRET_KEY = SETTINGS["SECRET_KEY"]
+    typed = [case for case in stored if case.target.startswith("once-typed")]
+    for case in each(typed, "completed"):
+        assert_gets_its_due(replace(case, request="respelt"))
+
+
+@only(SINCE_2_0)
+def test_a_step_gives_the_downstream_key_that_it_took_without_a_name(stored):
+    for case in each([case for case in stored if case.step_keys]):
+        steps = record_of(case.command_id).steps
+        assert {step.step_name: step.downstream_key() for step in steps} == case.step_keys, case
+
+
+@only(SINCE_2_0)
+def test_a_step_with_other_arguments_stops_its_operation(stored, settings):
+    settings.SECRET_KEY = SETTINGS["SECRET_KEY"]  # Under a secret, steps have only keyed hashes.
+    for case in each([case for case in stored if case.step_keys], "charge_failed"):
+        attempt = Attempt(step_changes={"amount": Decimal("11.00")})
+        send(case, attempt)
+        assert attempt.steps_run == [], case
+        assert case.command_id in ids(Reservation.objects.indeterminate()), case
+
+
+@only(SINCE_2_0)
+def test_a_freed_key_gives_the_same_downstream_key_again(stored):
+    for case in each(stored, "expired", "released"):
+        assert send(case).downstream_key == case.downstream_key, case
+
+
+@only(SINCE_2_0)
+def test_each_part_of_a_tuple_belongs_to_the_key(stored):
+    [case] = [case for case in stored if case.target == "webhook-tuple"]
+    assert send(case, altered=True).outcome == "ran"
+    assert send(replace(case, key="another-event")).outcome == "ran"
+    assert_gets_its_due(case)
+
+
+@only(SINCE_2_0)
+def test_a_key_belongs_to_its_stripe_account(stored):
+    for case in each([case for case in stored if case.request == "stripe_account"]):
+        assert send(replace(case, request="other_stripe_account")).outcome == "ran", case
+        assert send(replace(case, request="plain")).outcome == "ran", case
+        assert_gets_its_due(case)
+
+
+@only(SINCE_2_0)
+def test_a_stored_page_gets_the_nonce_of_its_retry(stored):
+    [case] = [case for case in stored if case.request == "nonce"]
+    assert "first-nonce" in case.answer["body"]
+    body = case.answer["body"].replace("first-nonce", "second-nonce")
+    assert_replays_with(replace(case, request="other_nonce"), {"body": body})
+
+
+@only(SINCE_2_0)
+def test_a_success_after_a_release_is_kept_until_it_is_acknowledged(stored, settings):
+    settings.IDEMPOTENCY_AUDIT_RETENTION = timedelta(days=1)
+    testing.advance(timedelta(days=2))
+    maintenance.purge_expired()
+    entries = list(Reconciliation.objects.all())
+    late = [case.key for case in stored if case.state == "late_success"]
+    assert sorted(entry.key for entry in entries) == sorted(late)
+
+    for entry in entries:
+        reconciliation.acknowledge(entry, **NOTE)
+    maintenance.purge_expired()
+    assert [entry.action for entry in Reconciliation.objects.all()] == ["noted", "noted"]
