@@ -12,7 +12,7 @@ from django_idempotency.models import CommandReceipt, Reservation
 
 from . import cases, tables
 from .project import record_of
-from .releases import FORMAT_1, V1_0, V1_1, only
+from .releases import FORMAT_1, V1_0, V1_1, V2_0, only
 from .retries import assert_gets_its_due, assert_runs_anew
 from .tables import APP, sql
 
@@ -110,10 +110,9 @@ def test_more_rows_than_a_batch_are_respelled():
 
 def test_there_is_no_way_back():
     applied = "SELECT name FROM django_migrations ORDER BY id"
-    before = sql(applied)
-    try:
+    # It starts from 2.0, because a later migration may well be reversible.
+    with tables.left_by(V2_0, []):
+        before = sql(applied)
         with pytest.raises(IrreversibleError):
             tables.migrate(V1_1.migration)
         assert sql(applied) == before
-    finally:
-        tables.migrate()
