@@ -35,7 +35,7 @@ from . import tenants, transactions
 from .attempt import Attempt, Completed, OtherTenant, OutOfReach, Result, Row
 from .steps import Steps
 from .store import Store
-from .trail import audit_late_result
+from .trail import LATE_SUCCESS, audit_late_result
 from .transactions import in_transaction, is_contention, is_transient, with_retries
 
 _Claim = Callable[[], Row | None]
@@ -193,7 +193,10 @@ def _refusal_for(row: Row, attempt: Attempt) -> type[Refused] | None:
     if attempt.is_of_other_tenant(row):
         return OtherTenant
     if attempt.kind != "step" and not attempt.is_retry_of(row):
-        return Conflict if row.fingerprint else ResultGone  # An erasure leaves nothing to compare.
+        if row.fingerprint:
+            return Conflict
+        # An erasure leaves nothing to compare.
+        return Indeterminate if row.state in UNRESOLVED else ResultGone
     if is_alive:
         return InProgress
     if row.state in UNRESOLVED:
@@ -339,7 +342,8 @@ def _settle(store: Store) -> None:
         attempt.is_late = not _write_outcome(store)
         # A resumable step may run twice at once, and its operation's entry tells of that.
         if attempt.is_late and not (attempt.kind == "step" and attempt.lease):
-            audit_late_result(attempt, store.operation)
+            if audit_late_result(store):
+                attempt.announce(signals.became_indeterminate, reason=LATE_SUCCESS)
             attempt.log(
                 "a handler ended after its key was reconciled or taken over; see the audit trail"
             )

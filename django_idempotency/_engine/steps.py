@@ -100,6 +100,13 @@ class StepStore(Store):
                 return None
             return row
 
+    def block_again(self, **columns: Any) -> bool:
+        """Unless its operation has ended, after which no attempt would run the step."""
+        operation_id = self.operation.command_id
+        if not self._lease.store.with_key(command_id=operation_id, state__in=UNRESOLVED).exists():
+            return False
+        return super().block_again(operation_id=operation_id, step_name=self._name, **columns)
+
     def find_half_committed(self, command_id: object) -> bool:
         return self.lost_transaction and self._add()
 

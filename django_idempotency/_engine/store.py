@@ -9,6 +9,7 @@ from django.db.models.functions import Coalesce
 
 from .. import _settings
 from .._encryption import CannotDecrypt, Seal, keyring
+from .._ids import new_id
 from ..models import (
     EXPIRED,
     FINISHED,
@@ -163,6 +164,16 @@ class Store:
     def mark_indeterminate(self, failure: str) -> bool:
         columns = {"state": State.INDETERMINATE, "failure": failure, "notes": self.attempt.notes}
         return bool(self.running().update(**columns, retention=self._retention()))
+
+    def block_again(self, **columns: Any) -> bool:
+        """Put back the record of a key that was released. False if a retry has taken it."""
+        try:
+            with transaction.atomic(self.alias):
+                # With a lease, so that a decision about the released record does not reach it.
+                self._create(state=State.INDETERMINATE, lease=new_id(), **columns)
+        except IntegrityError:
+            return False
+        return True
 
     def mark_hook_failed(self, failure: str) -> None:
         unless_erased = Case(When(key="", then=Value("")), default=Value(failure))

@@ -15,10 +15,11 @@ from django.db.models import F, Q
 
 from .._ids import new_id, step_digests
 from ..models import FINISHED, UNRESOLVED, Reconciliation, Record, UtcNow, of_this_tenant
-from .attempt import Attempt, Result, running
-from .store import IDENTITY, finished_steps, sealed
+from .attempt import Result, running
+from .store import IDENTITY, Store, finished_steps, sealed
 from .transactions import with_retries
 
+LATE_SUCCESS = "it succeeded after its key was released"
 _Action = Reconciliation.Action
 _NO_RESPONSE: dict[str, Any] = {"response_body": None, "response_headers": "", "notes": {}}
 _NO_CALLER: dict[str, Any] = dict.fromkeys(("actor", "caller_id", "key", "path"), "")
@@ -43,8 +44,9 @@ def audit(
     Reconciliation.objects.using(alias).bulk_create([entry])
 
 
-def audit_late_result(attempt: Attempt, operation: Attempt) -> None:
-    """The entry holds nothing that was erased while the handler ran."""
+def audit_late_result(store: Store) -> bool:
+    """True if the result has blocked its key again. Nothing that was erased meanwhile is stored."""
+    attempt, operation = store.attempt, store.operation
     alias, result = attempt.alias, attempt.result
     failure = "mark_no_effect()" if attempt.no_effect else attempt.failure
     columns: Any = {"mode": attempt.rules.mode, "failure": failure, "notes": attempt.notes}
@@ -68,8 +70,11 @@ def audit_late_result(attempt: Attempt, operation: Attempt) -> None:
         # Whoever released it took it not to have happened, and a retry may do it again.
         is_success = result and not failure and (result.status or 0) < 400
         releases = trail.filter(command_id=attempt.command_id, action=_Action.RELEASED)
-        columns["needs_attention"] = True if is_success and releases.exists() else None
+        contradicts_release = bool(is_success) and releases.exists()
+        columns["needs_attention"] = True if contradicts_release else None
         audit(alias, attempt, _Action.LATE_RESULT, result, **columns)
+        kept = _ERASED_RECORD if caller_is_erased else {"notes": columns["notes"]}
+        return contradicts_release and store.block_again(**kept | {"failure": LATE_SUCCESS})
 
 
 def erase_responses(finished: Any, subject: Record | Reconciliation) -> int:
@@ -99,7 +104,9 @@ def as_it_stands(finished: Any, subject: Record | Reconciliation) -> Record | Re
 
 def erase_caller(alias: str, caller_id: str, names: Collection[str]) -> tuple[int, int]:
     """How many of the caller's records were erased, and how many are unresolved."""
-    records, erased, unresolved = Record.objects.using(alias), 0, 0
+    records = Record.objects.using(alias)
+    erased = 0
+    unresolved: set[object] = set()
     context = running.get(None)
     for own in context._attempt.with_outer() if context else ():
         has_completed = own.result or own.is_stored  # As it has in a commit hook.
@@ -111,12 +118,19 @@ def erase_caller(alias: str, caller_id: str, names: Collection[str]) -> tuple[in
             records = records.exclude(Q(command_id=own.command_id) | Q(operation_id=own.command_id))
             erased += 1
     for command_ids in _of_caller(records, caller_id, names):
-        counts = with_retries(alias, partial(_erase_records, alias, command_ids))
-        erased, unresolved = erased + counts[0], unresolved + counts[1]
+        erased += with_retries(alias, partial(_erase_records, alias, command_ids))
+        unresolved |= _unresolved(records, command_ids)
     # Second, since a record that is released meanwhile leaves an entry.
     for command_ids in _of_caller(Reconciliation.objects.using(alias), caller_id, names):
         with_retries(alias, partial(_erase_entries, alias, command_ids))
-    return erased, unresolved
+        # A late success may have put a released record back since the records were read.
+        unresolved |= _unresolved(records, command_ids)
+    return erased, len(unresolved)
+
+
+def _unresolved(records: Any, command_ids: list[Any]) -> set[object]:
+    found = records.filter(command_id__in=command_ids, state__in=UNRESOLVED)
+    return set(found.values_list("command_id", flat=True))
 
 
 def _of_caller(rows: Any, caller_id: str, names: Collection[str]) -> Iterator[list[Any]]:
@@ -138,7 +152,7 @@ def _of_caller(rows: Any, caller_id: str, names: Collection[str]) -> Iterator[li
             yield command_ids
 
 
-def _erase_records(alias: str, command_ids: list[Any]) -> tuple[int, int]:
+def _erase_records(alias: str, command_ids: list[Any]) -> int:
     records = Record.objects.using(alias)
     found = records.filter(command_id__in=command_ids)
     with transaction.atomic(alias):
@@ -152,7 +166,7 @@ def _erase_records(alias: str, command_ids: list[Any]) -> tuple[int, int]:
         for rows in (finished, finished_steps(finished)):
             erased += rows.exclude(caller_id="").update(**_ERASED_RECORD)
         _erase_entries(alias, command_ids)  # In format 1 they have no caller id.
-        return erased, found.filter(state__in=UNRESOLVED).count()
+        return erased
 
 
 def _erase_entries(alias: str, command_ids: list[Any]) -> None:

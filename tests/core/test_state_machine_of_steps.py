@@ -78,6 +78,8 @@ class History:
         self.dice, self.reached, self.workers = random.Random(seed), reached, []
         self.operation, self.unfinished, self.results = None, {}, {}
         self.begun = set()
+        # The workers whose steps were released.
+        self.released = set()
 
     def play(self):
         events = [*[self.work] * 4, self.send, self.send, self.time_passes, self.reconcile]
@@ -141,6 +143,8 @@ class History:
         if name == "mail" and owns_step:
             self.reached["stale reservation completes"] += not holds
             return self.finish(worker, name)
+        if (where, name) == ("in", "mail") and worker in self.released:
+            self.block_again(name)
         if not holds or (where == "in" and not owns_step):
             return self.seen(f"stale {where} a step", self.stop(worker, InProgress))
         self.operation.is_alive = True
@@ -151,6 +155,10 @@ class History:
             return self.stop(worker, Indeterminate)
         self.unfinished[name] = Held(worker, is_too_old=self.operation.is_too_old)
         return "in", name
+
+    def block_again(self, name):
+        if not {name, "end"} & {*self.unfinished, *self.results}:
+            self.unfinished[name] = self.seen("late success", Held(None, is_alive=False))
 
     def finish(self, worker, name):
         self.unfinished.pop(name, None)
@@ -178,6 +186,7 @@ class History:
                 self.results[name] = "settled"
             else:
                 reconciliation.release(step(name), worker_stopped=True, note="checked")
+                self.released.add(self.unfinished[name].by)
             del self.unfinished[name]
             self.reached["step settled"] += 1
 
@@ -216,5 +225,5 @@ def test_any_interleaving_agrees_with_the_model():
     assert set(+reached) == {
         *("replay", "in progress", "takeover", "past resume_within", "blocked by a step"),
         *("stale before a step", "stale in a step", "stale reservation completes"),
-        *("step settled", "operation released"),
+        *("step settled", "operation released", "late success"),
     }

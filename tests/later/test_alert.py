@@ -9,7 +9,7 @@ from django.core.management import CommandError, call_command
 from django_idempotency import reconciliation
 from django_idempotency.exceptions import GiveUp
 from django_idempotency.maintenance import purge_expired, run_due
-from django_idempotency.models import Reconciliation
+from django_idempotency.models import Reconciliation, Reservation
 from django_idempotency.testing import advance
 from tests.support.checkout import stalled
 
@@ -68,8 +68,10 @@ def test_a_late_success_after_a_release_needs_someone_to_note_it(body, settings,
     advance(timedelta(days=2))
     settings.IDEMPOTENCY_AUDIT_RETENTION = timedelta(days=1)
     purge_expired()
-    assert alarm() == ({"late_results": 1} if succeeds else None)
-    for entry in Reconciliation.objects.all():
+    assert alarm() == ({"late_results": 1, "indeterminate": 1} if succeeds else None)
+    for record in Reservation.objects.indeterminate():
+        reconciliation.complete(record, result=None, note="Paid")
+    for entry in Reconciliation.objects.filter(needs_attention=True):
         reconciliation.acknowledge(entry, note="Refunded")
         with pytest.raises(reconciliation.StateChanged):
             reconciliation.acknowledge(entry, note="Twice")

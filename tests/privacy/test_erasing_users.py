@@ -244,8 +244,12 @@ def test_an_erasure_races_a_late_result(serve, alice, how, turn):
         return tell_secret(request)
 
     serve(end)
-    at_once(alice.post, lambda: (barrier.wait(), erase(alice)))
+    erasures = []
+    at_once(alice.post, lambda: (barrier.wait(), erasures.append(erase(alice))))
     assert Reconciliation.objects.filter(action="late_result").exists()
+    if erasures[0].unresolved:  # The late success came first, and has blocked its key again.
+        reconciliation.complete(Reservation.objects.get(), status=201, note="Paid.")
+        erase(alice)
     assert what_remains() == []
 
 
