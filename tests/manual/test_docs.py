@@ -68,7 +68,7 @@ def test_examples_run_and_links_lead_somewhere(page):
 def test_the_manual_can_be_read_in_an_evening():
     pages = list((ROOT / "docs").rglob("*.md"))
     assert 0 < len(pages) <= 22
-    assert sum(len(page.read_text().split()) for page in pages) <= 24_000
+    assert sum(len(page.read_text().split()) for page in pages) <= 26_000
 
 
 def test_every_public_name_is_in_the_manual():

@@ -61,3 +61,14 @@ def _fails(call):
     except (reconciliation.StateChanged, reconciliation.WorkerMayBeRunning):
         pass  # It could read the table.
     return False
+
+
+def answers_to(cases):
+    """What each retry got, or None if it raised."""
+    answers = []
+    for case in cases:
+        try:
+            answers.append(project.send(case).answer)
+        except Exception:
+            answers.append(None)
+    return answers

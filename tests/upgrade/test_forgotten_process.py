@@ -1,4 +1,4 @@
-"""A process of a release before 2.0 can do nothing on the migrated tables."""
+"""A process that nobody stopped for the upgrade repeats no effect, and gives no wrong answer."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,8 +9,8 @@ from django.db import connection
 
 from tests.support.servers import IN_CI
 
-from . import cases, tables
-from .releases import FORMAT_1, NoHistory, only, process_of
+from . import cases, project, tables
+from .releases import FORMAT_1, V2_0, NoHistory, only, process_of
 
 pytestmark = pytest.mark.slow
 
@@ -38,3 +38,12 @@ def test_it_fails_runs_no_handler_and_changes_no_row(release, alice, call):
     assert call("send_all", [replace(case, key=str(uuid4())) for case in stored]) == []
     assert call("operate") == []
     assert tables.contents() == migrated
+
+
+@only([V2_0])
+def test_it_cannot_replay_a_response_past_the_middleware_that_masks_it(release, alice, call):
+    case = cases.Case("receipt", key=str(uuid4()))
+    assert project.send(case).outcome == "ran"
+    before = tables.contents()
+    assert call("answers_to", [case]) == [None]
+    assert tables.contents() == before
