@@ -7,7 +7,7 @@ from django.db import connection, connections, transaction
 from django_tasks import task
 
 from django_idempotency import once
-from django_idempotency._engine.worker import Shift
+from django_idempotency._calls.worker import Shift
 from django_idempotency.models import QueuedCall
 from tests.app.models import Entry
 

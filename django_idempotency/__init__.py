@@ -4,10 +4,10 @@
 # so nothing reachable from here may import models or DRF's views at import time.
 from . import exceptions, presets, scopes
 from ._engine.attempt import IdempotencyContext, current
-from ._engine.functions import once
 from ._http.keys import KeyFormat
 from ._http.policy import Policy
 from ._http.refusals import Dialect, Refusal
+from ._once import once
 from ._views.decorators import IdempotentMixin, idempotency_exempt, idempotent
 from ._views.routes import protect
 from ._views.status import status_of

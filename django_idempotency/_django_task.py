@@ -4,7 +4,7 @@ from importlib import import_module
 
 from django import VERSION
 
-from ._engine import worker
+from ._calls import worker
 
 _tasks = import_module("django.tasks" if VERSION >= (6, 0) else "django_tasks")
 

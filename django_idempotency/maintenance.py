@@ -13,7 +13,8 @@ from django.db.models import BooleanField, Count, Max, Min, Q
 from django.db.models.expressions import RawSQL
 
 from . import _settings
-from ._engine import tenants, worker
+from ._calls import worker
+from ._engine import tenants
 from ._engine.store import delete_rows, finished_steps
 from .models import (
     FINISHED,

@@ -11,7 +11,7 @@ _PATIENCE_SECONDS = 1
 
 def run(call_id: str) -> None:
     """Make an attempt at the call, if it is still there and due."""
-    from ._engine import worker
+    from ._calls import worker
 
     worker.run_by_id(str(call_id))
 

@@ -17,7 +17,8 @@ from django.db.models import Q
 from django.http import HttpResponse
 
 from . import _settings, signals
-from ._engine import calls, modes, store, trail, values
+from ._calls import schedule
+from ._engine import modes, store, trail, values
 from ._engine.attempt import Attempt, Completed, IdempotencyContext, Result, Row, running
 from ._engine.fingerprints import Fingerprint
 from ._engine.rules import Rules
@@ -190,7 +191,7 @@ def retry(call: QueuedCall, *, note: str, by: object = None) -> None:
     """Make a given-up or failing call due now, with all of `give_up_after` before it."""
     as_read = _call_as_read(call)
     with transaction.atomic(as_read.db):
-        if not (as_read.given_up() | as_read.failing()).update(**calls.afresh()):
+        if not (as_read.given_up() | as_read.failing()).update(**schedule.afresh()):
             raise StateChanged(f"The call {call.pk} has not failed, or has been tried again.")
         _account_for(_as_entry(call), _Action.RETRIED, note, by)
 
@@ -344,7 +345,7 @@ def _wake_calls(record: Record) -> None:
     operation = record.operation or record
     for alias in _settings.databases() if operation.kind == Kind.FUNCTION else ():
         waiting = QueuedCall.objects.using(alias).filter(waits_for=operation.digest)
-        waiting.exclude(due_at=None).update(**calls.afresh())
+        waiting.exclude(due_at=None).update(**schedule.afresh())
 
 
 def _require_note(note: str) -> None:

@@ -25,7 +25,8 @@ from django.utils.crypto import get_random_string
 from django.utils.encoding import force_bytes
 
 from . import _settings, exceptions, signals
-from ._engine import tenants, worker
+from ._calls import worker
+from ._engine import tenants
 from ._http.fingerprints import FORM
 from ._http.keys import key_from_field
 from ._http.pages import FORM_FIELD

@@ -1,4 +1,4 @@
-"""`once`: a function that runs once for each key, for tasks, consumers and cron."""
+"""One call of a `once` function: its key, its fingerprint, and running it in its mode."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
-from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from django.core.exceptions import ImproperlyConfigured
@@ -26,93 +26,13 @@ from .attempt import (
     running,
 )
 from .fingerprints import of_arguments
-from .rules import DURATION, NAME, REQUIREMENTS, ModeName, Rules, validate
+from .rules import Rules
 from .transactions import aliases_in_transaction
 
 if TYPE_CHECKING:
     from ..models import Reservation
 
-_P = ParamSpec("_P")
-_Q = ParamSpec("_Q")
-_R = TypeVar("_R", covariant=True)
-_Owner = TypeVar("_Owner")
-
 GIVE_UP_AFTER = timedelta(days=3)
-# The functions that a worker may run, by their lasting name and then by their module.
-registry: dict[str, dict[str, Function]] = {}
-
-_REQUIREMENTS = {
-    **REQUIREMENTS,
-    "name": NAME,
-    "give_up_after": DURATION,
-    "key": (callable, "a callable that gets the function's arguments"),
-    "fingerprint": (lambda value: value is None or callable(value), "None or a callable"),
-}
-
-
-class _OnceFunction(Protocol[_P, _R]):
-    __name__: str
-
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
-
-    def later(self, *args: _P.args, **kwargs: _P.kwargs) -> None: ...
-
-    def after(self, delay: timedelta, /, *args: _P.args, **kwargs: _P.kwargs) -> None: ...
-
-    def record(self, *args: _P.args, **kwargs: _P.kwargs) -> Reservation | None: ...
-
-    @overload
-    def __get__(self, instance: None, owner: type, /) -> Self: ...
-    @overload
-    def __get__(
-        self: _OnceFunction[Concatenate[_Owner, _Q], _R], instance: _Owner, owner: type, /
-    ) -> Callable[_Q, _R]: ...
-
-
-def once(
-    name: str,
-    *,
-    key: Callable[..., object],
-    mode: ModeName,
-    fingerprint: Callable[..., object] | None = None,
-    retention: timedelta | None = None,
-    wait: timedelta = Rules.wait,
-    abandon_after: timedelta = Rules.abandon_after,
-    resume_within: timedelta = Rules.resume_within,
-    give_up_after: timedelta = GIVE_UP_AFTER,
-    using: str | Callable[..., str] | None = None,
-) -> Callable[[Callable[_P, _R]], _OnceFunction[_P, _R]]:
-    """Run the function once for each key, and give later calls its stored result.
-
-    `name` is its lasting identity. `key`, `fingerprint` and a callable `using` get its arguments.
-    """
-    rules = Rules(
-        mode=mode,
-        retention=retention,
-        wait=wait,
-        abandon_after=abandon_after,
-        resume_within=resume_within,
-        using=using,
-    )
-    given = {"key": key, "fingerprint": fingerprint, "give_up_after": give_up_after}
-    validate("once(): ", _REQUIREMENTS, name=name, **given, **vars(rules))
-
-    def decorate(body: Callable[..., Any]) -> Any:
-        values.require_plain(body)
-        signature = inspect.signature(body)
-        compared = fingerprint or partial(_by_name, signature)
-        function = Function(name, body, signature, key, compared, rules, give_up_after)
-        if function.is_top_level:
-            registry.setdefault(name, {})[body.__module__] = function
-
-        @wraps(body)  # A plain function, since task queues take nothing else.
-        def call_once(*args: Any, **kwargs: Any) -> Any:
-            return run(function.attempt(args, kwargs), partial(body, *args, **kwargs))
-
-        vars(call_once).update(later=function.later, after=function.after, record=function.record)
-        return call_once
-
-    return decorate
 
 
 @dataclass(frozen=True)
@@ -124,16 +44,6 @@ class Function:
     compared: Callable[..., object]
     rules: Rules
     give_up_after: timedelta
-
-    @property
-    def is_top_level(self) -> bool:
-        """If so, importing its module defines it, and it has no closure and no `self`."""
-        return "." not in getattr(self.body, "__qualname__", ".")
-
-    def hidden_by(self) -> str | None:
-        """A later function of its module that has the same lasting name."""
-        found = registry.get(self.name, {}).get(self.body.__module__, self).body.__qualname__
-        return None if found == self.body.__qualname__ else found
 
     def require_fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.signature.bind(*args, **kwargs)
@@ -152,16 +62,6 @@ class Function:
             outer=caller,
             parent_id=parent_of(caller),
         )
-
-    def later(self, /, *args: Any, **kwargs: Any) -> None:
-        """Queue the call, in whatever transaction is open on the function's database."""
-        self.after(timedelta(0), *args, **kwargs)
-
-    def after(self, delay: timedelta, /, *args: Any, **kwargs: Any) -> None:
-        """`later`, for a call that is not to run before the delay has passed."""
-        from . import calls
-
-        calls.queue(self, delay, args, kwargs)
 
     def record(self, /, *args: Any, **kwargs: Any) -> Reservation | None:
         from ..models import Reservation, of_this_tenant
@@ -221,7 +121,7 @@ def _as_text(part: object) -> str:
     )
 
 
-def _by_name(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+def by_name(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
     """Without those at their default, so that a new optional parameter changes no fingerprint."""
     given = signature.bind(*args, **kwargs).arguments
     parameters = signature.parameters

@@ -21,15 +21,15 @@ _WORKERS = 2
 
 
 def _shorten_waits():
-    from django_idempotency._engine import calls, functions, worker
+    from django_idempotency._calls import registry, schedule
     from example_project.ledger import checkout
 
-    worker.import_functions()
-    for by_module in functions.registry.values():
+    registry.import_functions()
+    for by_module in registry.registry.values():
         for module, function in by_module.items():
             rules = replace(function.rules, abandon_after=settings.ABANDON_AFTER)
             by_module[module] = replace(function, rules=rules)
-    calls._FIRST_PAUSE, calls._LONGEST_PAUSE = timedelta(seconds=0.5), timedelta(seconds=2)
+    schedule._FIRST_PAUSE, schedule._LONGEST_PAUSE = timedelta(seconds=0.5), timedelta(seconds=2)
     checkout.TIME_TO_CONFIRM = timedelta(seconds=1)
 
 
@@ -46,7 +46,7 @@ def _dropping(run, call):
 
 def supervise():
     django.setup()
-    from django_idempotency._engine import worker
+    from django_idempotency._calls import worker
 
     _shorten_waits()
     worker._attempt_at = partial(_signed, worker._attempt_at)

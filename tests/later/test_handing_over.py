@@ -7,7 +7,7 @@ import pytest
 from django.db import transaction
 
 from django_idempotency import presets, queues
-from django_idempotency._engine import calls
+from django_idempotency._calls import handing_over, queueing
 from django_idempotency.maintenance import run_due
 from django_idempotency.models import QueuedCall
 from tests.app.models import Entry
@@ -80,7 +80,7 @@ def test_an_id_is_enough_to_find_a_shard(messages, shards):
 
 def test_a_call_is_found_even_if_its_id_looks_like_another_places(messages, shards):
     sharded.later(1, "other")
-    misleading = messages[0][:-4] + calls.place_mark("default", "")
+    misleading = messages[0][:-4] + queueing.place_mark("default", "")
     QueuedCall.objects.using("other").update(id=misleading)
     queues.run(misleading)
     assert sharded.record(1, "other").state == "completed"
@@ -90,7 +90,9 @@ def test_a_call_is_found_even_if_its_id_looks_like_another_places(messages, shar
 def test_a_slow_queue_is_left_to_the_worker(settings, monkeypatch, seconds, handed):
     sent = []
     settings.IDEMPOTENCY_QUEUE = lambda call_id: sent.append(call_id)
-    monkeypatch.setattr(calls, "time", SimpleNamespace(monotonic=lambda: len(sent) * seconds))
+    monkeypatch.setattr(
+        handing_over, "time", SimpleNamespace(monotonic=lambda: len(sent) * seconds)
+    )
     with transaction.atomic():
         for key in range(50):
             receipt.later(key)

@@ -8,7 +8,7 @@ from django.core.management import call_command
 from django.db import connections
 
 from django_idempotency import current, once, reconciliation
-from django_idempotency._engine.functions import registry
+from django_idempotency._calls.registry import registry
 from django_idempotency.maintenance import purge_expired, run_due
 from django_idempotency.models import QueuedCall, Reservation
 from django_idempotency.testing import advance

@@ -11,7 +11,7 @@ from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 
 from django_idempotency import current, reconciliation
-from django_idempotency._engine.functions import registry
+from django_idempotency._calls.registry import registry
 from django_idempotency.exceptions import GiveUp
 from django_idempotency.maintenance import run_due
 from django_idempotency.models import QueuedCall, Reconciliation, Record, Reservation

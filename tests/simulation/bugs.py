@@ -3,7 +3,6 @@
 import json
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from datetime import timedelta
 
 from django.db import Error, transaction
 
@@ -35,8 +34,8 @@ def _take_off_the_queue(call, function):
     return bool(type(call).objects.filter(pk=call.pk).delete()[0])
 
 
-def _queue_after_commit(function, *args, **kwargs):
-    transaction.on_commit(lambda: function.after(timedelta(0), *args, **kwargs), robust=True)
+def _queue_after_commit(call, alias):
+    transaction.on_commit(lambda: type(call).objects.bulk_create([call]), robust=True)
 
 
 class _QuietCommits(ExitStack):
@@ -58,6 +57,6 @@ BUGS = {
     "lost-commit-as-success": ("_engine.modes.ExitStack", _QuietCommits),
     "abandoned-not-listed": ("models.RecordQuerySet.indeterminate", lambda found: found.failed()),
     "steps-not-purged": ("maintenance.finished_steps", lambda operations: operations.none()),
-    "call-dropped-when-taken": ("_engine.worker._take", _take_off_the_queue),
-    "call-queued-after-commit": ("_engine.functions.Function.later", _queue_after_commit),
+    "call-dropped-when-taken": ("_calls.worker._take", _take_off_the_queue),
+    "call-queued-after-commit": ("_calls.queueing._insert", _queue_after_commit),
 }

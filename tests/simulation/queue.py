@@ -5,7 +5,7 @@ from unittest import mock
 
 from django.db import connection
 
-from django_idempotency._engine import worker
+from django_idempotency._calls import worker
 
 from .model import Call
 

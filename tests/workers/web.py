@@ -13,7 +13,8 @@ from django.db import connection, connections
 from django.test import Client, override_settings
 
 from django_idempotency import maintenance, queues, reconciliation, testing
-from django_idempotency._engine import calls, tenants
+from django_idempotency._calls import handing_over
+from django_idempotency._engine import tenants
 from django_idempotency.models import QueuedCall, Reconciliation, Record, Reservation
 
 from . import shop
@@ -50,7 +51,7 @@ def add_tenant(name):
 
 
 def reset():
-    calls._overdrawn_until.clear()
+    handing_over._overdrawn_until.clear()
     for _alias, schema in tenants.places(["default"]):
         with in_schema(schema):
             for model in (QueuedCall, Record, Reconciliation):

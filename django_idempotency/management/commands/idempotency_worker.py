@@ -7,7 +7,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandParser
 from django.db import close_old_connections, connections
 
-from ..._engine import worker
+from ..._calls import registry, worker
 from ..._text import dotted_name
 
 _IDLE_SECONDS = 1
@@ -27,7 +27,7 @@ class Command(BaseCommand):
             if once:
                 worker.serve_all(lambda: self._is_stopping)
                 return
-            worker.import_functions()
+            registry.import_functions()
             while not self._is_stopping:
                 if not self._serve_round():
                     time.sleep(_IDLE_SECONDS)

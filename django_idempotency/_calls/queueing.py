@@ -1,46 +1,29 @@
-"""Queueing a call of a `once` function, and handing its id to the project's own queue."""
+"""Queueing a call of a `once` function."""
 
 from __future__ import annotations
 
-import logging
-import time
 import zlib
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from .. import _ids, _settings, signals
+from .. import _ids, _settings
 from .._encryption import Seal
+from .._engine import tenants, values
+from .._engine.attempt import Attempt
+from .._engine.functions import Function
+from .._engine.rules import DURATION
+from .._engine.transactions import aliases_in_transaction, in_transaction, when_committed
 from .._text import dotted_name
 from ..models import QueuedCall, Record, UtcNow
-from . import tenants, values
-from .attempt import Attempt
-from .rules import DURATION
-from .transactions import aliases_in_transaction, in_transaction, when_committed
-
-if TYPE_CHECKING:
-    from .functions import Function
+from . import registry
+from .handing_over import hand_over_early
+from .schedule import due, pause_after
 
 _MAX_ARGUMENT_BYTES = 1024 * 1024
-_FIRST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=5), timedelta(hours=1)
-
-
-def pause_after(tries: int) -> timedelta:
-    return min(_FIRST_PAUSE * 2 ** min(tries - 1, 10), _LONGEST_PAUSE)
-
-
-def due(when: Any) -> dict[str, Any]:
-    """The columns that say when a call is next to run. None gives it up."""
-    return {"due_at": when, "hand_over_at": when, "handovers": 0}
-
-
-def afresh() -> dict[str, Any]:
-    """The columns of a call that a person has let go on."""
-    cleared = {"failure": "", "failing_since": None, "waits_for": None}
-    return {**due(UtcNow()), **cleared, "waiting_since": UtcNow()}
 
 
 def queue(function: Function, delay: timedelta, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -73,11 +56,15 @@ def queue(function: Function, delay: timedelta, args: tuple, kwargs: dict[str, A
         waiting_since=_retention_began(attempt),
         **columns,
     )
-    # Unlike save(), this is one statement, and hands nothing to the project's receivers.
-    QueuedCall.objects.using(alias).bulk_create([call])
+    _insert(call, alias)
     _count_as_effect(attempt, call_id)
     if is_handed_over:
-        when_committed(alias, partial(_hand_over_early, call_id))
+        when_committed(alias, partial(hand_over_early, call_id))
+
+
+def _insert(call: QueuedCall, alias: str) -> None:
+    # Unlike save(), this is one statement, and hands nothing to the project's receivers.
+    QueuedCall.objects.using(alias).bulk_create([call])
 
 
 def _retention_began(call: Attempt) -> Any:
@@ -95,12 +82,12 @@ def place_mark(alias: str, schema: str) -> str:
 
 
 def _require_runnable(function: Function, delay: timedelta) -> None:
-    if not function.is_top_level:
+    if not registry.is_top_level(function):
         raise ImproperlyConfigured(
             f"{dotted_name(function.body)} cannot be queued, since a worker could not import it. "
             "Define it at the top level of a module."
         )
-    if namesake := function.hidden_by():
+    if namesake := registry.namesake_of(function):
         raise ImproperlyConfigured(
             f"{dotted_name(function.body)} cannot be queued, since {namesake} has the same name, "
             f"{function.name!r}, and a worker would run that. Give each its own."
@@ -149,35 +136,3 @@ class _Commit:
         # The row may have been run and deleted, and a hook is skipped if an earlier one raises.
         row = QueuedCall.objects.using(self.alias).filter(pk=self.call_id)
         return self.is_heard or (not in_transaction(self.alias) and row.exists())
-
-
-# The project's queue. The table stays the truth, so a message may be lost, late or repeated.
-
-# For each queue, a time that runs ahead of the clock as this process's requests wait for it.
-_overdrawn_until: dict[object, float] = {}
-_CREDIT_SECONDS = 1
-
-
-def hand_over(call_id: str) -> bool:
-    hand = _settings.queue()
-    assert hand
-    try:
-        hand(call_id)
-    except Exception as error:
-        signals._raise_if_time_limit(error)
-        message = "the queue did not take the call %s (%s); the worker will hand it over again"
-        signals._log(logging.WARNING, message, call_id, dotted_name(error))
-        return False
-    return True
-
-
-def _hand_over_early(call_id: str) -> None:
-    """Requests spend at most half their time on a slow queue, and a tenth on one that fails."""
-    if aliases := aliases_in_transaction():  # A queue's failed INSERT would roll that back.
-        when_committed(aliases[0], partial(_hand_over_early, call_id))
-        return
-    began, hand = time.monotonic(), _settings.queue()
-    if _overdrawn_until.get(hand, 0) < began + _CREDIT_SECONDS:
-        weight = 2 if hand_over(call_id) else 10
-        cost = weight * (time.monotonic() - began)
-        _overdrawn_until[hand] = max(_overdrawn_until.get(hand, 0), began) + cost

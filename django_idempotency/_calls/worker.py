@@ -9,32 +9,32 @@ due --an attempt is counted, and the next one set--> run --its record is complet
 import logging
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from importlib import import_module
 from typing import Any
 from uuid import UUID
 
-from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connections
 from django.db.models import Case, Exists, Q, When
 from django.db.models.functions import Coalesce
-from django.utils.module_loading import autodiscover_modules
 
 from .. import _ids, _settings, signals
 from .._encryption import Seal
+from .._engine import functions, tenants, values
+from .._engine.attempt import Attempt
+from .._engine.fingerprints import Fingerprint
+from .._engine.functions import Function
+from .._engine.store import delete_rows
+from .._engine.transactions import aliases_in_transaction, reconnect_if_lost, with_retries
 from .._text import dotted_name
 from ..exceptions import Conflict, GiveUp, ResultGone
 from ..models import QueuedCall, Record, UtcNow
-from . import calls, functions, tenants, values
-from .attempt import Attempt
-from .fingerprints import Fingerprint
-from .functions import Function
-from .store import delete_rows
-from .transactions import aliases_in_transaction, reconnect_if_lost, with_retries
+from . import registry, schedule
+from .handing_over import hand_over
+from .queueing import place_mark
 
 _BATCH_SIZE = 20
 # A record that expires within this time may be gone before a call that counts on it has run.
@@ -43,7 +43,7 @@ _EXPIRY_MARGIN = timedelta(minutes=1)
 
 def serve_all(is_stopping: Callable[[], bool] = bool) -> int:
     """Serve each due call once, and those that they queue in turn."""
-    import_functions()
+    registry.import_functions()
     shift = Shift(is_stopping)
     while shift.serve_round():
         pass
@@ -91,9 +91,9 @@ class Shift:
 
 
 def run_by_id(call_id: str) -> None:
-    import_functions()
+    registry.import_functions()
     places = tenants.places(_settings.databases())
-    marked = [place for place in places if call_id.endswith(calls.place_mark(*place))]
+    marked = [place for place in places if call_id.endswith(place_mark(*place))]
     # A call in a shared table bears its tenant's mark, which may be another place's by chance.
     shared = [(alias, schema) for alias, schema in places if tenants.is_shared(schema)]
     for alias, schema in dict.fromkeys(marked + shared) if marked else places:
@@ -104,10 +104,10 @@ def run_by_id(call_id: str) -> None:
 
 
 def _relay(call: QueuedCall) -> bool:
-    again = UtcNow() + calls.pause_after(call.handovers + 1)
+    again = UtcNow() + schedule.pause_after(call.handovers + 1)
     as_read = _row(call).filter(handovers=call.handovers, hand_over_at__lte=UtcNow())
     if as_read.update(hand_over_at=again, handovers=call.handovers + 1):
-        calls.hand_over(str(call.pk))
+        hand_over(str(call.pk))
     return False
 
 
@@ -117,7 +117,7 @@ def run(call: QueuedCall) -> bool:
         raise ImproperlyConfigured(
             f"Each queued call must commit by itself, but a transaction is open on {aliases[0]!r}."
         )
-    function, alias = _function_of(call), str(call._state.db)
+    function, alias = registry.find(call.name, call.module), str(call._state.db)
     if not _take(call, function):
         return False
     attempt, error = _attempt_at(call, function), None
@@ -141,21 +141,6 @@ def _row(call: QueuedCall) -> Any:
     return QueuedCall.objects.using(call._state.db).filter(pk=call.pk)
 
 
-def _function_of(call: QueuedCall) -> Function | None:
-    if call.module not in functions.registry.get(call.name, ()):
-        # It may have moved. If it is broken, the call is tried again.
-        with suppress(Exception, SystemExit):
-            import_module(call.module)
-    found = functions.registry.get(call.name, {})
-    return found.get(call.module) or next(iter(found.values()), None)
-
-
-def import_functions() -> None:
-    if urls := getattr(settings, "ROOT_URLCONF", None):
-        import_module(urls)
-    autodiscover_modules("tasks")
-
-
 def _take(call: QueuedCall, function: Function | None) -> bool:
     """Count the attempt as failed before it runs, since it may kill this process."""
     as_read = _row(call).due().filter(attempts=call.attempts)
@@ -165,7 +150,7 @@ def _take(call: QueuedCall, function: Function | None) -> bool:
         remembered = own.exclude(expires_at__lte=UtcNow() + _EXPIRY_MARGIN)
         too_old = as_read.filter(~Exists(remembered), waiting_since__lte=UtcNow() - retention)
         why = "it waited for longer than its retention, so an earlier run may be forgotten"
-        if too_old.update(**calls.due(None), **failing, failure=why):
+        if too_old.update(**schedule.due(None), **failing, failure=why):
             _log(call, f"given up: {why}", logging.ERROR)
             return False
     call.attempts += 1
@@ -176,7 +161,9 @@ def _take(call: QueuedCall, function: Function | None) -> bool:
 def _due_again(call: QueuedCall, function: Function | None) -> dict[str, Any]:
     patience = function.give_up_after if function else functions.GIVE_UP_AFTER
     out_of_patience = When(failing_since__lte=UtcNow() - patience, then=None)
-    return calls.due(Case(out_of_patience, default=UtcNow() + calls.pause_after(call.attempts)))
+    return schedule.due(
+        Case(out_of_patience, default=UtcNow() + schedule.pause_after(call.attempts))
+    )
 
 
 def _attempt_at(call: QueuedCall, function: Function | None) -> Attempt:
@@ -220,10 +207,13 @@ def _record_failure(
     elif attempt.no_effect and not cause:
         failure = "mark_no_effect()"
     if final:
-        row.update(**calls.due(None), failure=failure)
+        row.update(**schedule.due(None), failure=failure)
     elif blocked_by := attempt.blocked_by or _left_indeterminate(attempt):
         # Reconciling wakes it. It is still tried, in case that happened a moment ago.
-        waiting = {**calls.afresh(), **calls.due(UtcNow() + calls.pause_after(call.attempts))}
+        waiting = {
+            **schedule.afresh(),
+            **schedule.due(UtcNow() + schedule.pause_after(call.attempts)),
+        }
         row.update(**waiting | {"failure": failure, "waits_for": blocked_by})
     elif not row.exclude(due_at=None).update(**_due_again(call, function), failure=failure):
         row.update(failure=failure)

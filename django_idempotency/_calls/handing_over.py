@@ -1,0 +1,41 @@
+"""Hands a call's id to the project's own queue.
+
+The table stays the truth, so a message may be lost, late or repeated.
+"""
+
+import logging
+import time
+from functools import partial
+
+from .. import _settings, signals
+from .._engine.transactions import aliases_in_transaction, when_committed
+from .._text import dotted_name
+
+# For each queue, a time that runs ahead of the clock as this process's requests wait for it.
+_overdrawn_until: dict[object, float] = {}
+_CREDIT_SECONDS = 1
+
+
+def hand_over(call_id: str) -> bool:
+    hand = _settings.queue()
+    assert hand
+    try:
+        hand(call_id)
+    except Exception as error:
+        signals._raise_if_time_limit(error)
+        message = "the queue did not take the call %s (%s); the worker will hand it over again"
+        signals._log(logging.WARNING, message, call_id, dotted_name(error))
+        return False
+    return True
+
+
+def hand_over_early(call_id: str) -> None:
+    """Requests spend at most half their time on a slow queue, and a tenth on one that fails."""
+    if aliases := aliases_in_transaction():  # A queue's failed INSERT would roll that back.
+        when_committed(aliases[0], partial(hand_over_early, call_id))
+        return
+    began, hand = time.monotonic(), _settings.queue()
+    if _overdrawn_until.get(hand, 0) < began + _CREDIT_SECONDS:
+        weight = 2 if hand_over(call_id) else 10
+        cost = weight * (time.monotonic() - began)
+        _overdrawn_until[hand] = max(_overdrawn_until.get(hand, 0), began) + cost
