@@ -9,7 +9,8 @@ from django.core.management import call_command
 from django.db import connections
 from django.test import override_settings
 
-from django_idempotency.models import FINISHED, Record
+from django_idempotency._phases import FINISHED
+from django_idempotency.models import Record
 from django_idempotency.reconciliation import erase_user
 
 from .growth import Table

@@ -3,7 +3,7 @@
 # Django imports this before its apps are ready, and a settings module may import it too,
 # so nothing reachable from here may import models or DRF's views at import time.
 from . import exceptions, presets, scopes
-from ._engine.attempt import IdempotencyContext, current
+from ._engine.context import IdempotencyContext, current
 from ._http.keys import KeyFormat
 from ._http.policy import Policy
 from ._http.refusals import Dialect, Refusal

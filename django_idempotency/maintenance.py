@@ -14,18 +14,12 @@ from django.db.models.expressions import RawSQL
 
 from . import _settings
 from ._calls import worker
+from ._clock import UtcNow
 from ._engine import tenants
 from ._engine.store import delete_rows, finished_steps
-from .models import (
-    FINISHED,
-    UNRESOLVED,
-    QueuedCall,
-    Reconciliation,
-    Record,
-    Reservation,
-    UtcNow,
-    seen_from_here,
-)
+from ._engine.tenants import seen_from_here
+from ._phases import FINISHED, UNRESOLVED
+from .models import QueuedCall, Reconciliation, Record, Reservation
 
 __all__ = ["PurgeResult", "purge_expired", "run_due"]
 

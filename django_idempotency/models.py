@@ -2,56 +2,21 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
 from typing import Any, ClassVar, Self, TypeVar
 
-from django.conf import settings
-from django.db import connections, models, router
+from django.db import models, router
 from django.db.models import Case, Q, Value, When
-from django.db.models.functions import Now
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from . import _ids, _settings
+from ._clock import UtcDateTimeField, UtcNow
 from ._encryption import Seal
+from ._phases import ABANDONED, EXPIRED, FAILED, INTERRUPTED, UNRESOLVED, Kind, Mode, State
 
 __all__ = ["CommandReceipt", "QueuedCall", "Reconciliation", "Record", "Reservation"]
 
 _Model = TypeVar("_Model", bound=models.Model)
-
-
-class UtcDateTimeField(models.DateTimeField):
-    """Holds UTC. Django takes a column without a zone to be in the project's or the database's."""
-
-    def from_db_value(self, value: datetime | None, expression: Any, connection: Any) -> Any:
-        if value is None or connection.features.supports_timezones:
-            return value
-        moment = value.replace(tzinfo=UTC)
-        if settings.USE_TZ:
-            return moment
-        return timezone.make_naive(moment, timezone.get_default_timezone())
-
-    def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> Any:
-        value = value if prepared else self.get_prep_value(value)
-        if isinstance(value, datetime) and not connection.features.supports_timezones:
-            if timezone.is_naive(value):
-                value = timezone.make_aware(value, timezone.get_default_timezone())
-            value = timezone.make_naive(value, UTC)
-        return super().get_db_prep_value(value, connection, prepared=True)
-
-    def deconstruct(self) -> Any:
-        # The column is an ordinary one, so migrations need not know.
-        name, _path, args, kwargs = super().deconstruct()
-        return name, "django.db.models.DateTimeField", args, kwargs
-
-
-class UtcNow(Now):
-    """The database's clock. App servers' clocks disagree, so none of them decides anything."""
-
-    output_field = UtcDateTimeField()
-
-    def as_mysql(self, compiler: Any, connection: Any, **context: Any) -> Any:
-        return self.as_sql(compiler, connection, template="UTC_TIMESTAMP(6)", **context)
 
 
 class SparseIndex(models.Index):
@@ -62,62 +27,6 @@ class SparseIndex(models.Index):
         is_set = Q((f"{self.fields[0]}__isnull", False)) if can_skip else None
         index = models.Index(fields=self.fields, name=self.name, condition=is_set)
         return index.create_sql(model, schema_editor, *args, **kwargs)
-
-
-class Kind(models.TextChoices):
-    REQUEST = "request"
-    FUNCTION = "function"
-    STEP = "step"
-
-
-class Mode(models.TextChoices):
-    RESERVATION = "reservation"
-    RECEIPT = "receipt"
-    RESUMABLE = "resumable"
-
-
-class State(models.TextChoices):
-    """What is stored. "Abandoned", "interrupted" and "expired" are these plus the clock."""
-
-    RUNNING = "running"
-    INDETERMINATE = "indeterminate"
-    COMPLETED = "completed"
-    # A completed receipt, one of whose on_commit hooks then raised.
-    HOOK_FAILED = "hook_failed"
-
-
-UNRESOLVED = (State.RUNNING, State.INDETERMINATE)
-FINISHED = (State.COMPLETED, State.HOOK_FAILED)
-
-_OVERDUE = Q(state=State.RUNNING, abandon_at__lte=UtcNow())
-ABANDONED = _OVERDUE & Q(resume_until=None)
-FAILED = Q(state=State.INDETERMINATE) | _OVERDUE & Q(resume_until__lte=UtcNow())
-INTERRUPTED = _OVERDUE & Q(resume_until__gt=UtcNow())
-# No attempt is known to be running it, and it has no result.
-STOPPED = Q(Q(state=State.INDETERMINATE) | _OVERDUE, state__in=UNRESOLVED)
-EXPIRED = Q(state__in=FINISHED, expires_at__lte=UtcNow())
-
-
-def _public_schema() -> str:
-    return getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
-
-
-def tenant_schema(alias: str) -> str:
-    """Empty without django-tenants, which switches only one connection unless told otherwise."""
-    own = getattr(connections[alias], "schema_name", "")
-    if own and own != _public_schema():
-        return own
-    return getattr(connections[_settings.tenant_database()], "schema_name", own)
-
-
-def of_this_tenant(alias: str) -> Q:
-    """With the rows that name no tenant."""
-    return Q(schema_name=None) | Q(schema_name__in=("", tenant_schema(alias)))
-
-
-def seen_from_here(alias: str) -> Q:
-    """What an operator may see of a table that tenants share. From the public schema, all."""
-    return Q() if tenant_schema(alias) in ("", _public_schema()) else of_this_tenant(alias)
 
 
 class RecordQuerySet(models.QuerySet[_Model]):

@@ -18,28 +18,20 @@ from django.http import HttpResponse
 
 from . import _settings, signals
 from ._calls import schedule
+from ._clock import UtcNow
 from ._engine import modes, store, trail, values
-from ._engine.attempt import Attempt, Completed, IdempotencyContext, Result, Row, running
+from ._engine.attempt import Attempt, Completed
+from ._engine.context import IdempotencyContext, running
 from ._engine.fingerprints import Fingerprint
+from ._engine.rows import Result, Row
 from ._engine.rules import Rules
 from ._engine.transactions import when_committed
 from ._http.given_response import given_response
 from ._ids import new_id
+from ._phases import ABANDONED, FINISHED, STOPPED, UNRESOLVED, Kind, State
 from ._text import storable
 from .exceptions import Refused, Unavailable
-from .models import (
-    ABANDONED,
-    FINISHED,
-    STOPPED,
-    UNRESOLVED,
-    Kind,
-    QueuedCall,
-    Reconciliation,
-    Record,
-    Reservation,
-    State,
-    UtcNow,
-)
+from .models import QueuedCall, Reconciliation, Record, Reservation
 from .scopes import _actor, _caller_id
 
 __all__ = [

@@ -26,21 +26,15 @@ from django.utils.encoding import force_bytes
 
 from . import _settings, exceptions, signals
 from ._calls import worker
+from ._clock import UtcDateTimeField, UtcNow
 from ._engine import tenants
 from ._http.fingerprints import FORM
 from ._http.keys import key_from_field
 from ._http.pages import FORM_FIELD
 from ._http.policy import WRITE_METHODS, Policy
+from ._phases import UNRESOLVED
 from ._views.routes import writes
-from .models import (
-    UNRESOLVED,
-    QueuedCall,
-    Reconciliation,
-    Record,
-    Reservation,
-    UtcDateTimeField,
-    UtcNow,
-)
+from .models import QueuedCall, Reconciliation, Record, Reservation
 
 if TYPE_CHECKING:
     from django.test import AsyncClient, Client

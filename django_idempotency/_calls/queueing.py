@@ -11,6 +11,7 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 
 from .. import _ids, _settings
+from .._clock import UtcNow
 from .._encryption import Seal
 from .._engine import tenants, values
 from .._engine.attempt import Attempt
@@ -18,7 +19,7 @@ from .._engine.functions import Function
 from .._engine.rules import DURATION
 from .._engine.transactions import aliases_in_transaction, in_transaction, when_committed
 from .._text import dotted_name
-from ..models import QueuedCall, Record, UtcNow
+from ..models import QueuedCall, Record
 from . import registry
 from .handing_over import hand_over_early
 from .schedule import due, pause_after

@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
-from ..models import UtcNow
+from .._clock import UtcNow
 
 _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=5), timedelta(hours=1)
 

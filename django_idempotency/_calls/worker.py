@@ -22,6 +22,7 @@ from django.db.models import Case, Exists, Q, When
 from django.db.models.functions import Coalesce
 
 from .. import _ids, _settings, signals
+from .._clock import UtcNow
 from .._encryption import Seal
 from .._engine import functions, tenants, values
 from .._engine.attempt import Attempt
@@ -31,7 +32,7 @@ from .._engine.store import delete_rows
 from .._engine.transactions import aliases_in_transaction, reconnect_if_lost, with_retries
 from .._text import dotted_name
 from ..exceptions import Conflict, GiveUp, ResultGone
-from ..models import QueuedCall, Record, UtcNow
+from ..models import QueuedCall, Record
 from . import registry, schedule
 from .handing_over import hand_over
 from .queueing import place_mark

@@ -2,66 +2,27 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
-from typing import Any, NamedTuple, TypeVar, TypeVarTuple
-from uuid import UUID
+from typing import Any
 
-from asgiref.sync import sync_to_async
-from django.core.exceptions import ImproperlyConfigured
-from django.core.serializers.json import DjangoJSONEncoder
 from django.db import Error
-from django.db.transaction import TransactionManagementError
 from django.dispatch import Signal
 
 from .. import _ids, signals
-from .._text import storable
 from ..exceptions import Conflict, Refused, Retryable, Unavailable
 from .fingerprints import Fingerprint
-from .rules import DefaultRetention, ModeName, Rules
+from .rows import Result, Row
+from .rules import DefaultRetention, Rules
 from .transactions import is_transient
 
-MAX_NOTES_BYTES = 16 * 1024
 # Longer than providers keep keys. Were a record to go first, a new order would get an old charge.
 _OUTLASTING_PROVIDERS = timedelta(days=45)
-_Result = TypeVar("_Result")
-_Arguments = TypeVarTuple("_Arguments")
-
-
-class Result(NamedTuple):
-    """What a retry is to get. A function's has only a body."""
-
-    status: int | None
-    headers: str
-    body: bytes | None
-
-
-class Row(NamedTuple):
-    """The record that has the key, as much of it as the answer to a duplicate needs."""
-
-    state: str
-    mode: str
-    fingerprint: str = ""
-    keyed_fingerprint: str | None = None
-    schema_name: str | None = ""
-    method: str = ""
-    path: str = ""
-    command_id: UUID | str = ""
-    request_id: str = ""
-    response_status: int | None = None
-    response_headers: str = ""
-    response_body: bytes | None = None
-    object_hidden: bool = False
-    is_abandoned: bool | None = None
-    is_expired: bool | None = None
-    is_interrupted: bool | None = None
 
 
 class Completed(Exception):
@@ -215,126 +176,4 @@ class Attempt:
         signals._log(level, message, what, self.view_name, self.request_id, self.command_id)
 
 
-running: ContextVar[IdempotencyContext] = ContextVar("idempotency")
 running_step: ContextVar[Attempt] = ContextVar("step")
-
-
-def call_with(variable: ContextVar[Any], value: object, call: Callable[[], _Result]) -> _Result:
-    """Only `call` sees the value.
-
-    A plain `set` would not do: when an await of `sync_to_async` times out, asgiref may copy the
-    context of the thread, which is still running, to the code that gave up on it.
-    """
-    context = copy_context()
-    context.run(variable.set, value)
-    try:
-        return context.run(call)
-    finally:
-        for each, left in context.items():
-            if each is not variable:
-                each.set(left)  # Such as the language that it activated.
-
-
-def current() -> IdempotencyContext:
-    """The context of the innermost running operation."""
-    if (context := running.get(None)) is None:
-        raise LookupError(
-            "No operation is running. current() works inside a protected view or a once function."
-        )
-    return context
-
-
-def calling_attempt() -> Attempt | None:
-    """The one whose code is running: an operation's, or its step's."""
-    return context._attempt.innermost if (context := running.get(None)) else None
-
-
-def parent_of(caller: Attempt | None) -> str | None:
-    """The command id of the nearest operation that has a record."""
-    callers = caller.with_outer() if caller else ()
-    return next((each.command_id for each in callers if each.digest and not each.step_name), None)
-
-
-class IdempotencyContext:
-    """The type of `current()` and of `request.idempotency`."""
-
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-
-    @property
-    def key(self) -> str | None:
-        """The client's key, if it sent one that counts."""
-        return self._attempt.key
-
-    @property
-    def command_id(self) -> UUID:
-        """Names the stored record. Business rows may keep it."""
-        return UUID(self._attempt.command_id)
-
-    @property
-    def request_id(self) -> str:
-        """Names this attempt."""
-        return self._attempt.request_id
-
-    def downstream_key(self, name: str | None = None) -> str:
-        """A key to send to a provider: the same whenever this operation comes with this key.
-
-        Inside a step, `name` is the step's by default.
-        """
-        attempt = self._attempt
-        if (name := attempt.innermost.step_name if name is None else name) is None:
-            raise TypeError('Outside a step, downstream_key() needs a name, such as "charge".')
-        attempt.took_downstream_key = True
-        if keep_longer := attempt.keep_longer:
-            keep_longer()
-            attempt.keep_longer = None
-        digest = attempt.former_digest or attempt.digest or attempt.command_id
-        schema = "" if attempt.former_digest else attempt.schema_name
-        return _ids.downstream_key(digest, attempt.fingerprint.public, name, schema)
-
-    def note(self, **facts: Any) -> None:
-        """Save evidence for whoever reconciles this operation."""
-        attempt = self._attempt.innermost
-        text = json.dumps({**attempt.notes, **facts}, cls=DjangoJSONEncoder, allow_nan=False)
-        if len(text) > MAX_NOTES_BYTES:
-            raise ValueError(
-                f"An operation's notes may take {MAX_NOTES_BYTES} bytes as JSON, and these would "
-                f"take {len(text)}. Note a reference to the data instead."
-            )
-        attempt.notes = storable(json.loads(text))
-        if attempt.save_notes:
-            attempt.save_notes()
-
-    async def anote(self, **facts: Any) -> None:
-        """`note`, for async code."""
-        await sync_to_async(partial(self.note, **facts))()
-
-    def mark_no_effect(self) -> None:
-        """Vouch that nothing happened, so that the key is freed however the handler ends."""
-        if (attempt := self._attempt.innermost).has_queued:
-            raise TransactionManagementError(
-                "mark_no_effect() came after a call that later() or after() had committed, which "
-                "is an effect. Queue it only once the operation is sure to go ahead."
-            )
-        attempt.no_effect = True
-
-    def step(
-        self,
-        name: str,
-        fn: Callable[[*_Arguments], _Result],
-        *args: *_Arguments,
-        mode: ModeName,
-        abandon_after: timedelta | None = None,
-    ) -> _Result:
-        """Run `fn(*args)` as a step of this resumable operation, or give its earlier result.
-
-        An attempt whose `args` differ from those that the step had stops the operation.
-        """
-        if (steps := self._attempt.steps) is None:
-            raise self._attempt.misused(
-                ImproperlyConfigured(
-                    f"The step {name!r} is outside a resumable operation. Give the view "
-                    'presets.RESUMABLE, or the function mode="resumable".'
-                )
-            )
-        return steps.run(name, fn, args, mode, abandon_after)

@@ -16,15 +16,8 @@ from .. import _ids, _settings, signals
 from .._text import storable
 from ..exceptions import Indeterminate, Refused
 from . import values
-from .attempt import (
-    Attempt,
-    Completed,
-    IdempotencyContext,
-    call_with,
-    calling_attempt,
-    parent_of,
-    running,
-)
+from .attempt import Attempt, Completed
+from .context import IdempotencyContext, call_with, calling_attempt, parent_of, running
 from .fingerprints import of_arguments
 from .rules import Rules
 from .transactions import aliases_in_transaction
@@ -64,7 +57,8 @@ class Function:
         )
 
     def record(self, /, *args: Any, **kwargs: Any) -> Reservation | None:
-        from ..models import Reservation, of_this_tenant
+        from ..models import Reservation
+        from .tenants import of_this_tenant
 
         digest = _ids.function_digest(self.name, _key_parts(self.key(*args, **kwargs)))
         records = Reservation.objects.using(_settings.database(self.rules.using, *args, **kwargs))

@@ -28,11 +28,12 @@ from django.db.transaction import TransactionManagementError
 
 from .. import _ids, signals
 from .._encryption import CannotDecrypt
+from .._phases import UNRESOLVED, Mode, State
 from .._text import dotted_name
 from ..exceptions import Conflict, Indeterminate, InProgress, Refused, ResultGone, Unavailable
-from ..models import UNRESOLVED, Mode, State
 from . import tenants, transactions
-from .attempt import Attempt, Completed, OtherTenant, OutOfReach, Result, Row
+from .attempt import Attempt, Completed, OtherTenant, OutOfReach
+from .rows import Result, Row
 from .steps import Steps
 from .store import Store
 from .trail import LATE_SUCCESS, audit_late_result

@@ -13,13 +13,17 @@ from django.db.models import Q
 from django.db.transaction import TransactionManagementError
 
 from .. import _ids, signals
+from .._clock import UtcNow
 from .._encryption import CannotDecrypt
+from .._phases import UNRESOLVED, Kind, Mode, State
 from ..exceptions import Indeterminate, InProgress, Refused, Unavailable
-from ..models import UNRESOLVED, Kind, Mode, Record, State, UtcNow
+from ..models import Record
 from . import values
-from .attempt import Attempt, Completed, OutOfReach, Result, Row, call_with, running_step
+from .attempt import Attempt, Completed, OutOfReach, running_step
 from .backends import store_for
+from .context import call_with
 from .fingerprints import of_step_arguments
+from .rows import Result, Row
 from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
 from .store import UNCOMMITTED, Store, as_rows, expire_if_orphaned
 from .transactions import aliases_in_transaction, reconnect_if_lost

@@ -8,21 +8,15 @@ from django.db.models import Case, Q, Value, When
 from django.db.models.functions import Coalesce
 
 from .. import _settings
+from .._clock import UtcNow
 from .._encryption import CannotDecrypt, Seal, keyring
 from .._ids import new_id
-from ..models import (
-    EXPIRED,
-    FINISHED,
-    INTERRUPTED,
-    Mode,
-    Reconciliation,
-    Record,
-    State,
-    UtcNow,
-    tenant_schema,
-)
-from .attempt import Attempt, Result, Row
+from .._phases import EXPIRED, FINISHED, INTERRUPTED, Mode, State
+from ..models import Reconciliation, Record
+from .attempt import Attempt
+from .rows import Result, Row
 from .rules import DefaultRetention
+from .tenants import tenant_schema
 from .transactions import Savepoint, savepoint
 
 # Whoever is in the way but cannot be seen has not committed yet.

@@ -5,10 +5,34 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from django.apps import apps
+from django.conf import settings
 from django.db import connections
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
+from .. import _settings
 from ..models import QueuedCall
+
+
+def _public_schema() -> str:
+    return getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+
+
+def tenant_schema(alias: str) -> str:
+    """Empty without django-tenants, which switches only one connection unless told otherwise."""
+    own = getattr(connections[alias], "schema_name", "")
+    if own and own != _public_schema():
+        return own
+    return getattr(connections[_settings.tenant_database()], "schema_name", own)
+
+
+def of_this_tenant(alias: str) -> Q:
+    """With the rows that name no tenant."""
+    return Q(schema_name=None) | Q(schema_name__in=("", tenant_schema(alias)))
+
+
+def seen_from_here(alias: str) -> Q:
+    """What an operator may see of a table that tenants share. From the public schema, all."""
+    return Q() if tenant_schema(alias) in ("", _public_schema()) else of_this_tenant(alias)
 
 
 def current_schema() -> str:

@@ -13,10 +13,14 @@ from typing import Any
 from django.db import transaction
 from django.db.models import F, Q
 
+from .._clock import UtcNow
 from .._ids import new_id, step_digests
-from ..models import FINISHED, UNRESOLVED, Reconciliation, Record, UtcNow, of_this_tenant
-from .attempt import Result, running
+from .._phases import FINISHED, UNRESOLVED
+from ..models import Reconciliation, Record
+from .context import running
+from .rows import Result
 from .store import IDENTITY, Store, finished_steps, sealed
+from .tenants import of_this_tenant
 from .transactions import with_retries
 
 LATE_SUCCESS = "it succeeded after its key was released"

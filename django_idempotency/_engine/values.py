@@ -16,7 +16,8 @@ from django.db.models import Model
 from .. import _settings
 from .._text import dotted_name
 from ..exceptions import Refused
-from .attempt import Attempt, Result
+from .attempt import Attempt
+from .rows import Result
 
 # Part of the stored format: {"$type": "decimal", "value": "1.10"}.
 _TAG = "$type"

@@ -10,7 +10,8 @@ from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist
 from django.db import Error, connections, router, transaction
 
-from .._engine.attempt import OutOfReach, Row
+from .._engine.attempt import OutOfReach
+from .._engine.rows import Row
 from .adapter import Adapter
 from .threads import awaited
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from .. import _settings, scopes, signals
-from .._engine.attempt import Attempt, Result
+from .._engine.attempt import Attempt
+from .._engine.rows import Result
 from ..exceptions import Indeterminate, ResultGone
 from . import pages, refusals, rendering, stored_responses
 from .adapter import Adapter

@@ -30,7 +30,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpResponseBase
 
 from .. import _settings, signals
-from .._engine.attempt import Completed, running
+from .._engine.attempt import Completed
+from .._engine.context import running
 from ..exceptions import Refused
 from . import answers, atomic_requests, identity, refusals, threads
 from .adapter import Adapter, Surroundings

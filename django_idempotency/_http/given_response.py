@@ -16,7 +16,7 @@ from django.utils.http import parse_header_parameters
 from django.utils.translation import gettext as _
 
 from .. import _settings
-from .._engine.attempt import Result
+from .._engine.rows import Result
 from .refusals import is_header_name
 
 _JSON = "application/json"

@@ -8,8 +8,9 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils.encoding import escape_uri_path
 
 from .. import _ids, _settings, scopes
-from .._engine.attempt import Attempt, IdempotencyContext
+from .._engine.attempt import Attempt
 from .._engine.backends import store_for
+from .._engine.context import IdempotencyContext
 from . import access, fingerprints, keys
 from .adapter import Adapter
 from .refusals import KeyInvalid

@@ -19,7 +19,7 @@ from django.http import Http404, QueryDict
 from django.urls import get_resolver, get_urlconf
 
 from .. import _settings
-from .._engine.attempt import Result
+from .._engine.rows import Result
 from .._text import dotted_name, is_json
 from . import contexts, middleware, pages, rendering, splicing, stored_responses, threads
 from .adapter import Adapter, Surroundings

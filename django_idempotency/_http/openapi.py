@@ -10,7 +10,7 @@ from typing import Any
 from django.template.defaultfilters import pluralize
 
 from .. import _settings
-from .._engine.attempt import Row
+from .._engine.rows import Row
 from ..exceptions import Conflict, Indeterminate, InProgress, ResultGone, Unavailable
 from . import keys, refusals
 from .policy import Policy

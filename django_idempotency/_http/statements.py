@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import request_started
 from django.db import connections
 
-from .._engine.attempt import running
+from .._engine.context import running
 
 # Comments may come first, as sqlcommenter and hints put them.
 _START = r"(?:\s|/\*.*?\*/|--[^\n]*)*+"

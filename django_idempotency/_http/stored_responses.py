@@ -21,7 +21,7 @@ from django.utils.functional import Promise
 from django.utils.module_loading import import_string
 from django.utils.text import compress_string
 
-from .._engine.attempt import Result
+from .._engine.rows import Result
 from .._text import dotted_name, is_json
 
 COMMAND_ID_HEADER = "Command-Id"

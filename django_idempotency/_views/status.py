@@ -26,16 +26,10 @@ class KeyStatus:
 
 def status_of(request: Any, key: str | int | UUID, policy: Policy) -> KeyStatus | None:
     """None if this caller has no record under the key. `policy` is that of the view it went to."""
-    from ..models import (
-        ABANDONED,
-        FAILED,
-        FINISHED,
-        INTERRUPTED,
-        Mode,
-        Record,
-        UtcNow,
-        of_this_tenant,
-    )
+    from .._clock import UtcNow
+    from .._engine.tenants import of_this_tenant
+    from .._phases import ABANDONED, FAILED, FINISHED, INTERRUPTED, Mode
+    from ..models import Record
 
     load_user(request)
     reading = keys.Reading(

@@ -23,7 +23,8 @@ from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
 
 from .. import _settings
-from ..models import CommandReceipt, Kind, Mode, Record, Reservation
+from .._phases import Kind, Mode
+from ..models import CommandReceipt, Record, Reservation
 from . import _display, _lists
 
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"

@@ -12,7 +12,8 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
 from .. import _ids, reconciliation
-from ..models import UNRESOLVED, Reconciliation, Record
+from .._phases import UNRESOLVED
+from ..models import Reconciliation, Record
 from . import _display, _lists
 from ._base import ConsoleAdmin, bare, database
 from ._forms import NoteForm, posted

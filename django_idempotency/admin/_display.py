@@ -15,20 +15,13 @@ from django.utils.timezone import template_localtime  # type: ignore[attr-define
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import pgettext_lazy
 
+from .._clock import UtcNow
 from .._encryption import CannotDecrypt, Seal
-from .._engine.attempt import Result
+from .._engine.rows import Result
 from .._http.stored_responses import StoredResponse
+from .._phases import INTERRUPTED, UNRESOLVED, Mode, State
 from .._text import is_json, storable
-from ..models import (
-    INTERRUPTED,
-    UNRESOLVED,
-    Mode,
-    QueuedCall,
-    Reconciliation,
-    Record,
-    State,
-    UtcNow,
-)
+from ..models import QueuedCall, Reconciliation, Record
 
 WAITING = ("indeterminate", "abandoned")
 # An interrupted operation of this age needs attention: its retries fail, or do not come.

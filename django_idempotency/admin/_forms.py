@@ -14,7 +14,7 @@ from django.utils.translation import gettext_lazy as _
 from .. import _settings
 from .._encryption import keyring
 from .._engine import values
-from .._engine.attempt import Result
+from .._engine.rows import Result
 from .._http.given_response import InvalidResponse, given_response
 from ._display import condition
 

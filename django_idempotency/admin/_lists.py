@@ -16,17 +16,10 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import pgettext_lazy
 
 from .. import _settings
-from ..models import (
-    FINISHED,
-    UNRESOLVED,
-    CommandReceipt,
-    Kind,
-    Mode,
-    Record,
-    State,
-    UtcNow,
-    seen_from_here,
-)
+from .._clock import UtcNow
+from .._engine.tenants import seen_from_here
+from .._phases import FINISHED, UNRESOLVED, Kind, Mode, State
+from ..models import CommandReceipt, Record
 from ._display import CALL_LABELS, LABELS, OVERDUE, RECEIPT_LABELS
 
 MAX_LISTED = 1000

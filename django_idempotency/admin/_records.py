@@ -14,8 +14,9 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
 from .. import _ids, _settings, reconciliation
+from .._phases import FINISHED, UNRESOLVED
 from .._text import storable
-from ..models import FINISHED, UNRESOLVED, QueuedCall, Reconciliation, Record
+from ..models import QueuedCall, Reconciliation, Record
 from . import _display, _lists
 from ._base import ConsoleAdmin, bare, database
 from ._forms import NoteForm, posted

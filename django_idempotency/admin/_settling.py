@@ -12,7 +12,8 @@ from django.utils.translation import gettext_lazy as _
 
 from .. import reconciliation
 from .._encryption import CannotDecrypt
-from ..models import FINISHED, Reservation, State
+from .._phases import FINISHED, State
+from ..models import Reservation
 from . import _display, _forms, _lists
 from ._records import RecordAdmin, gone, who_settled
 

@@ -20,7 +20,7 @@ def _owned_by_anyone(store, **lookups):
 
 
 def _store_with_late_deadline(attempt):
-    from django_idempotency._engine.backends import PostgresStore
+    from django_idempotency._engine.postgres import PostgresStore
 
     attempt.rules = replace(attempt.rules, resume_within=attempt.rules.resume_within * 100)
     return PostgresStore(attempt)
@@ -47,7 +47,7 @@ class _QuietCommits(ExitStack):
 
 BUGS = {
     # A worker that was taken over goes on with its steps.
-    "no-fence-on-steps": ("_engine.backends._renewal", _held_by_anyone),
+    "no-fence-on-steps": ("_engine.postgres._renewal", _held_by_anyone),
     # A worker that lost its key writes to its successor's record.
     "no-fence-on-records": ("_engine.store.Store._own", _owned_by_anyone),
     "no-retracing": ("_engine.steps.Steps._require_retraced", lambda steps: None),

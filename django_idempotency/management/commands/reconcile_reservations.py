@@ -7,10 +7,12 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db.models import F
 
 from ... import _settings
+from ..._clock import UtcNow
 from ..._engine.transactions import reconnect_if_lost
+from ..._phases import UNRESOLVED
 from ..._text import dotted_name
 from ...exceptions import InProgress
-from ...models import UNRESOLVED, Reservation, UtcNow
+from ...models import Reservation
 from ...reconciliation import StateChanged, WorkerMayBeRunning, _default_operator
 
 _OUTCOMES = ("released", "completed", "left", "skipped", "failed")
