@@ -10,6 +10,7 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 MAX_KEY_LENGTH = 255
 UUID_PATTERN = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
@@ -28,8 +29,27 @@ def step_digests(command_id: object, names: Iterable[str]) -> list[str]:
     return [_hashed("step", str(command_id), name) for name in names]
 
 
-def downstream_key(key_digest: str, fingerprint: str, name: str, schema: str | None = "") -> str:
-    return _hashed("downstream", key_digest, fingerprint, name, *([schema] if schema else []))
+class DownstreamKeys(NamedTuple):
+    """What an operation's keys for providers derive from."""
+
+    digest: str
+    fingerprint: str
+    schema: str = ""
+
+    @classmethod
+    def of(
+        cls, digest: object, fingerprint: str, schema: str | None, *, inherited_from: object = None
+    ) -> "DownstreamKeys":
+        """By a record's columns. Inherited keys date from before a schema was part of them."""
+        if inherited_from:
+            return cls(str(inherited_from), fingerprint)
+        return cls(str(digest), fingerprint, schema or "")
+
+    def named(self, name: str) -> str:
+        parts = ["downstream", self.digest, self.fingerprint, name]
+        if self.schema:
+            parts.append(self.schema)
+        return _hashed(*parts)
 
 
 def new_id() -> str:

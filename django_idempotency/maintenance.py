@@ -139,9 +139,9 @@ def _backlog(aliases: Sequence[str], *, every_schema: bool = False) -> _Backlog:
 
 
 def _count(total: _Backlog, alias: str, seen: Q) -> None:
-    records, entries, calls = (
-        model.objects.using(alias).filter(seen) for model in (Record, Reconciliation, QueuedCall)
-    )
+    records = Record.objects.using(alias).filter(seen)
+    entries = Reconciliation.objects.using(alias).filter(seen)
+    calls = QueuedCall.objects.using(alias).filter(seen)
     # A committed receipt is never unresolved, so the index on the state is all these need.
     unresolved = records.filter(state__in=UNRESOLVED)
     running = unresolved.running().filter(operation_id=None)

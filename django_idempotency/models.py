@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from uuid import UUID
 
 from django.db import models, router
 from django.db.models import Case, Q, Value, When
@@ -12,57 +13,92 @@ from django.utils.translation import gettext_lazy as _
 from . import _ids, _settings
 from ._clock import UtcDateTimeField, UtcNow
 from ._encryption import Seal
-from ._phases import ABANDONED, EXPIRED, FAILED, INTERRUPTED, UNRESOLVED, Kind, Mode, State
+from ._phases import (
+    CALL_PHASE,
+    IN_DOUBT,
+    OWN_PHASE,
+    CallPhase,
+    Kind,
+    Mode,
+    Phase,
+    State,
+    in_call_phase,
+    in_phase,
+)
 
 __all__ = ["CommandReceipt", "QueuedCall", "Reconciliation", "Record", "Reservation"]
 
 _Model = TypeVar("_Model", bound=models.Model)
+
+# What the blanks in a record or an audit entry mean.
+IS_ERASED = Q(key="")
+IS_OF_FORMAT_1 = Q(schema_name=None)
+CALLER_IS_UNKNOWN = Q(caller_id=None)
+IS_STEP = Q(operation_id__isnull=False)
 
 
 class SparseIndex(models.Index):
     """Leaves out the rows whose column is NULL, on the databases that can."""
 
     def create_sql(self, model: Any, schema_editor: Any, *args: Any, **kwargs: Any) -> Any:
-        can_skip = schema_editor.connection.features.supports_partial_indexes
-        is_set = Q((f"{self.fields[0]}__isnull", False)) if can_skip else None
-        index = models.Index(fields=self.fields, name=self.name, condition=is_set)
+        index = models.Index(fields=self.fields, name=self.name)
+        if schema_editor.connection.features.supports_partial_indexes:
+            is_set = Q((f"{self.fields[0]}__isnull", False))
+            index = models.Index(fields=self.fields, name=self.name, condition=is_set)
         return index.create_sql(model, schema_editor, *args, **kwargs)
 
 
 class RecordQuerySet(models.QuerySet[_Model]):
     def running(self) -> Self:
-        return self.filter(state=State.RUNNING, abandon_at__gt=UtcNow())
+        """Those whose attempts still have time to report back."""
+        return self.filter(in_phase(Phase.RUNNING))
 
     def failed(self) -> Self:
-        return self.filter(FAILED, state__in=UNRESOLVED)
+        """Those whose attempts failed, or that were not resumed in time."""
+        return self.filter(in_phase(Phase.INDETERMINATE))
 
     def abandoned(self) -> Self:
-        return self.filter(ABANDONED)
+        """The reservations that have been running for too long. Their workers may be alive."""
+        return self.filter(in_phase(Phase.ABANDONED))
 
     def indeterminate(self) -> Self:
         """Those that wait to be reconciled: the failed and the abandoned."""
-        return self.filter(FAILED | ABANDONED, state__in=UNRESOLVED)
+        return self.filter(in_phase(*IN_DOUBT))
 
     def interrupted(self) -> Self:
         """The operations that a retry would resume. An indeterminate step blocks its own."""
-        blocking = Record.objects.using(self.db).indeterminate().exclude(operation_id=None)
-        operations = self.filter(INTERRUPTED, operation_id=None)
-        return operations.exclude(command_id__in=blocking.values("operation_id"))
+        operations = self.filter(in_phase(Phase.INTERRUPTED)).exclude(IS_STEP)
+        return operations.exclude(self._has_blocking_step())
 
     def expired(self) -> Self:
-        return self.filter(EXPIRED)
+        """Those past their retention, which the purge deletes."""
+        return self.filter(in_phase(Phase.EXPIRED))
+
+    def with_phase(self) -> Self:
+        """Each record with its `phase`, as the text of a `Phase`."""
+        is_blocked = in_phase(Phase.INTERRUPTED) & self._has_blocking_step()
+        blocked = When(is_blocked, then=Value(Phase.BLOCKED.value))
+        return self.annotate(phase=Case(blocked, default=OWN_PHASE))
+
+    def _has_blocking_step(self) -> Q:
+        steps = Record.objects.using(self.db).indeterminate().filter(IS_STEP)
+        return Q(command_id__in=steps.values("operation_id"))
 
 
 class WriteDatabaseManager(models.Manager[_Model]):
     """Reads from the write database: a replica may not know yet that a key is taken."""
 
-    def get_queryset(self) -> Any:
+    def get_queryset(self) -> models.QuerySet[_Model]:
         return super().get_queryset().using(self._db or router.db_for_write(self.model))
 
 
-class RecordManager(WriteDatabaseManager.from_queryset(RecordQuerySet)):  # type: ignore[misc]
-    def get_queryset(self) -> Any:
-        return super().get_queryset().filter(self.model.condition)
+class _NarrowingManager(WriteDatabaseManager[_Model]):
+    def get_queryset(self) -> models.QuerySet[_Model]:
+        model: Any = self.model
+        return super().get_queryset().filter(model.condition)
+
+
+RecordManager = _NarrowingManager.from_queryset(RecordQuerySet)
 
 
 class _Columns(models.Model):
@@ -72,9 +108,9 @@ class _Columns(models.Model):
     command_id = models.UUIDField(_("command id"))
     request_id = models.CharField(_("request id"), max_length=128)
     actor = models.TextField(_("caller"))
-    # Finds a user's rows after a change of name. Empty without a user, and NULL in format 1.
+    # Finds a user's rows after a change of name. Empty without a user, and NULL if unknown.
     caller_id = models.TextField(null=True)  # noqa: DJ001
-    # The tenant's schema, or empty without django-tenants. NULL marks a row of format 1.
+    # The tenant's schema, or empty without django-tenants. NULL in a row of format 1.
     schema_name = models.TextField(null=True)  # noqa: DJ001
     view_name = models.TextField(_("view"))
     method = models.TextField(_("method"))
@@ -92,9 +128,17 @@ class _Columns(models.Model):
     def refresh_from_db(self, using: str | None = None, *args: Any, **kwargs: Any) -> None:
         super().refresh_from_db(using or self._state.db, *args, **kwargs)
 
+    @property
+    def is_erased(self) -> bool:
+        """Whether `erase_user` has blanked it. Nothing else has an empty key."""
+        return not self.key
+
 
 class Record(_Columns):
-    """Every operation, of any mode, and every step."""
+    """Every operation, of any mode, and every step. Change one only through `reconciliation`."""
+
+    if TYPE_CHECKING:
+        phase: str  # Only from a queryset's `with_phase()`.
 
     # Which records a proxy shows.
     condition: ClassVar[Q] = Q()
@@ -105,15 +149,15 @@ class Record(_Columns):
 
     kind = models.CharField(max_length=8, choices=Kind, db_default="request")
     fingerprint = models.TextField()
-    # Compares what the fingerprint leaves out, such as a PIN.
+    # It compares what the fingerprint leaves out, such as a PIN.
     keyed_fingerprint = models.TextField(null=True)  # noqa: DJ001
-    # Under which format 1 had this operation before it was released. Downstream keys follow it.
+    # The digest of a released record whose downstream keys it has inherited.
     former_digest = models.UUIDField(null=True)
     mode = models.CharField(max_length=11, choices=Mode)
     state = models.CharField(max_length=13, choices=State)
     # The operation itself put its object out of the caller's reach.
     object_hidden = models.BooleanField(default=False)
-    # Both kept here, so that a reservation can be completed without its view.
+    # These two are kept here, so that a reservation can be completed without its view.
     retention = models.DurationField(null=True)
     store_response = models.BooleanField(null=True)
     created_at = UtcDateTimeField(_("start time"), default=timezone.now)
@@ -139,7 +183,7 @@ class Record(_Columns):
     operation_id = models.UUIDField(null=True)
     step_name = models.TextField(null=True)  # noqa: DJ001 (MySQL cannot add a default at once)
 
-    objects: ClassVar[Any] = RecordManager()
+    objects = RecordManager()
 
     class Meta:
         default_permissions = ()
@@ -159,16 +203,28 @@ class Record(_Columns):
         return self.key
 
     def downstream_key(self, name: str | None = None) -> str:
-        """What `current().downstream_key(name)` gave the user's code."""
-        if (name := self.step_name if name is None else name) is None:
+        """The key that `current().downstream_key(name)` gave the handler, to ask a provider with.
+
+        Args:
+            name: The name that the handler used. For a step's record it is the step's by default.
+
+        Raises:
+            LookupError: The record's caller was erased, or the step's operation is gone.
+        """
+        if name is None:
+            name = self.step_name
+        if name is None:
             raise TypeError("This record is not a step's, so downstream_key() needs a name.")
-        if (owner := self.operation if self.operation_id else self) is None:
+        owner = self.operation if self.operation_id else self
+        if owner is None:
             raise LookupError(f"The operation of the step {self.step_name!r} is gone.")
-        if not (fingerprint := Seal.of(owner).open_fingerprint(owner.fingerprint)):
+        fingerprint = Seal.of(owner).open_fingerprint(owner.fingerprint)
+        if not fingerprint:
             raise LookupError(f"{owner.command_id} was erased, and its downstream keys with it.")
-        schema = "" if owner.former_digest else owner.schema_name
-        digest = str(owner.former_digest or owner.digest)
-        return _ids.downstream_key(digest, fingerprint, name, schema)
+        keys = _ids.DownstreamKeys.of(
+            owner.digest, fingerprint, owner.schema_name, inherited_from=owner.former_digest
+        )
+        return keys.named(name)
 
     @property
     def parent(self) -> Record | None:
@@ -193,23 +249,31 @@ class Record(_Columns):
     def steps(self) -> RecordQuerySet[Reservation]:
         """The records of this operation's steps, in the order in which they began."""
         records = Reservation.objects.using(self._state.db)
-        names = records.filter(command_id=self.command_id).values_list("step_names", flat=True)
-        digests = _ids.step_digests(self.command_id, names.first() or ())
-        places = (When(digest=digest, then=place) for place, digest in enumerate(digests))
-        order = [Case(*places, default=Value(len(digests) - 2))] if digests else []
+        stored = records.filter(command_id=self.command_id)
+        names = stored.values_list("step_names", flat=True).first() or ()
+        digests = _ids.step_digests(self.command_id, names)
         steps = records.filter(operation_id=self.command_id)
-        return steps.order_by(*order, "created_at", "command_id")
+        if not digests:
+            return steps.order_by("created_at", "command_id")
+        # A step that was released and began again keeps its place. A long list of names lacks its
+        # middle, and the steps from there come just before the last one.
+        places = [When(digest=digest, then=place) for place, digest in enumerate(digests)]
+        place = Case(*places, default=Value(len(digests) - 2))
+        return steps.order_by(place, "created_at", "command_id")
 
 
-def _with_command_id(command_id: object, likely_alias: str | None) -> Record | None:
-    for alias in dict.fromkeys([likely_alias, *_settings.databases()]) if command_id else ():
-        if record := Record.objects.using(alias).filter(command_id=command_id).first():
+def _with_command_id(command_id: UUID | None, likely_alias: str | None) -> Record | None:
+    if command_id is None:
+        return None
+    for alias in dict.fromkeys([likely_alias, *_settings.databases()]):
+        record = Record.objects.using(alias).filter(command_id=command_id).first()
+        if record:
             return record
     return None
 
 
 class Reservation(Record):
-    """Every record but the receipts of requests."""
+    """Every record but the receipts of requests. `objects.indeterminate()` wait for a decision."""
 
     condition = ~Q(mode=Mode.RECEIPT, kind=Kind.REQUEST)
 
@@ -226,6 +290,8 @@ class Reservation(Record):
 
 
 class CommandReceipt(Record):
+    """The records in receipt mode, of requests, functions and steps."""
+
     condition = Q(mode=Mode.RECEIPT)
 
     class Meta:
@@ -237,19 +303,30 @@ class CommandReceipt(Record):
 
 class QueuedCallQuerySet(models.QuerySet["QueuedCall"]):
     def due(self) -> Self:
+        """Those that a worker may take now, whether or not they have failed before."""
         return self.filter(due_at__lte=UtcNow())
 
     def failing(self) -> Self:
-        """Those that will be tried again. A first attempt that is under way has not failed."""
-        tried = self.filter(failing_since__isnull=False, due_at__isnull=False)
-        return tried.exclude(attempts=1, failure="")
+        """Those that have failed, and will be tried again."""
+        return self.filter(in_call_phase(CallPhase.FAILING))
 
     def given_up(self) -> Self:
-        return self.filter(due_at=None)
+        """Those that wait for a person to retry or discard them."""
+        return self.filter(in_call_phase(CallPhase.GIVEN_UP))
+
+    def with_phase(self) -> Self:
+        """Each call with its `phase`, as the text of a `CallPhase`."""
+        return self.annotate(phase=CALL_PHASE)
+
+
+_QueuedCallManager = WriteDatabaseManager.from_queryset(QueuedCallQuerySet)
 
 
 class QueuedCall(models.Model):
-    """A call of a `once` function that is yet to succeed."""
+    """A call of a `once` function that is yet to succeed. It is deleted once it has."""
+
+    if TYPE_CHECKING:
+        phase: str  # Only from a queryset's `with_phase()`.
 
     id = models.UUIDField(primary_key=True)
     name = models.TextField(_("function"))
@@ -278,7 +355,7 @@ class QueuedCall(models.Model):
     hand_over_at = UtcDateTimeField(null=True)
     handovers = models.IntegerField(default=0)
 
-    objects: ClassVar[Any] = WriteDatabaseManager.from_queryset(QueuedCallQuerySet)()
+    objects = _QueuedCallManager()
 
     class Meta:
         verbose_name = _("queued call")
@@ -301,6 +378,7 @@ class QueuedCall(models.Model):
 
     @property
     def parent(self) -> Record | None:
+        """The operation whose code queued it, while its record lasts."""
         return _with_command_id(self.parent_id, self._state.db)
 
 
@@ -327,7 +405,7 @@ class Reconciliation(_Columns):
     # True for a success that came after a release, until someone has noted it. Otherwise NULL.
     needs_attention = models.BooleanField(null=True)
 
-    objects: ClassVar[Any] = WriteDatabaseManager()
+    objects = WriteDatabaseManager()
 
     class Meta:
         verbose_name = _("audit entry")

@@ -28,7 +28,7 @@ from ._engine.rules import Rules
 from ._engine.transactions import when_committed
 from ._http.given_response import given_response
 from ._ids import new_id
-from ._phases import ABANDONED, FINISHED, STOPPED, UNRESOLVED, Kind, State
+from ._phases import FINISHED, STOPPED, UNRESOLVED, Kind, Phase, State, in_phase
 from ._text import storable
 from .exceptions import Refused, Unavailable
 from .models import QueuedCall, Reconciliation, Record, Reservation
@@ -85,7 +85,9 @@ def release(
     _require_steps(reservation, reached)
     stopped = _stopped_as_read(reservation)
     # A worker that failed since the record was read may have had its effect since then, too.
-    surely_ended = _stopped_as_read(reservation, state=reservation.state).exclude(ABANDONED)
+    surely_ended = _stopped_as_read(reservation, state=reservation.state).exclude(
+        in_phase(Phase.ABANDONED)
+    )
     notes = reservation.notes  # If they were deferred, they cannot be read after the DELETE.
     with transaction.atomic(stopped.db):
         if reservation.resume_within:
@@ -312,7 +314,7 @@ def _is_hidden(record: Record, object_hidden: bool | None) -> bool:
 
 def _stopped_as_read(record: Record, **lookups: Any) -> Any:
     """Its row, unless an attempt is running it or has begun since it was read."""
-    return _stored(record, STOPPED, lease=record.lease, **lookups)
+    return _stored(record, in_phase(*STOPPED), lease=record.lease, **lookups)
 
 
 def _stored(record: Record | Reconciliation, *conditions: Q, **lookups: Any) -> Any:

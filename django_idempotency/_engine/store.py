@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from typing import Any
+from uuid import UUID
 
 from django.db import IntegrityError, connections, transaction
 from django.db.models import Case, Q, Value, When
@@ -11,7 +12,7 @@ from .. import _settings
 from .._clock import UtcNow
 from .._encryption import CannotDecrypt, Seal, keyring
 from .._ids import new_id
-from .._phases import EXPIRED, FINISHED, INTERRUPTED, Mode, State
+from .._phases import FINISHED, Mode, Phase, State, in_phase
 from ..models import Reconciliation, Record
 from .attempt import Attempt
 from .rows import Result, Row
@@ -74,7 +75,7 @@ class Store:
         if row := self.find():
             if not row.is_expired:
                 return row
-            delete_rows(finished_steps(self.with_key(EXPIRED)))
+            delete_rows(finished_steps(self.with_key(in_phase(Phase.EXPIRED))))
             self._delete_expired()
         return None if self._insert() else UNCOMMITTED
 
@@ -206,7 +207,7 @@ class Store:
         return self.with_key(command_id=self.attempt.command_id, **lookups)
 
     def _open_to_takeover(self) -> Q:
-        return INTERRUPTED
+        return in_phase(Phase.INTERRUPTED)
 
     def _retention(self) -> timedelta | None:
         took_key = self.took_over or self.attempt.took_downstream_key
@@ -286,7 +287,7 @@ class Store:
         return next(map(Row._make, as_rows(self.with_key())), None)
 
     def _delete_expired(self) -> None:
-        delete_rows(self.with_key(EXPIRED))
+        delete_rows(self.with_key(in_phase(Phase.EXPIRED)))
 
     def _complete(self, result: Result, *, hidden: bool) -> bool:
         return bool(self.running().update(**self._completion(result, hidden=hidden)))
@@ -306,7 +307,7 @@ def as_rows(records: Any, *more_columns: str) -> Any:
     return records.annotate(
         is_abandoned=Q(abandon_at__lte=UtcNow()),
         is_expired=Q(expires_at__lte=UtcNow()),
-        is_interrupted=INTERRUPTED,
+        is_interrupted=in_phase(Phase.INTERRUPTED),
     ).values_list(*Row._fields, *more_columns)
 
 
@@ -356,7 +357,7 @@ def finished_steps(operations: Any) -> Any:
     )
 
 
-def expire_if_orphaned(steps: Any, operation_id: object) -> None:
+def expire_if_orphaned(steps: Any, operation_id: UUID | str) -> None:
     """A step is purged with its operation, so one that finishes after that needs its own expiry."""
     operation = Record.objects.using(steps.db).filter(command_id=operation_id)
     # An expired operation counts as gone, since a purge may be deleting it just now.

@@ -62,7 +62,7 @@ def audit_late_result(store: Store) -> bool:
         # Both before any read: under REPEATABLE READ, InnoDB's first read fixes what the rest see.
         _lock(record)
         _lock(trail)
-        keys = []
+        keys: list[str] = []
         for rows in (record, trail):
             keys += rows.filter(command_id=attempt.command_id).values_list("key", flat=True)
         # With no trace left, a purge may have taken the marks of an erasure.
@@ -85,7 +85,7 @@ def erase_responses(finished: Any, subject: Record | Reconciliation) -> int:
     """Those of the record in `finished`, if any, of its steps and of its key's audit entries."""
     _lock(finished)
     names, steps = finished.values_list("step_names", flat=True).first(), finished_steps(finished)
-    digests = [subject.digest, *step_digests(subject.command_id, names or ())]
+    digests = [str(subject.digest), *step_digests(subject.command_id, names or ())]
     digests += steps.values_list("digest", flat=True)
     trail = Reconciliation.objects.using(finished.db).filter(digest__in=digests)
     erased = 0
@@ -162,7 +162,9 @@ def _erase_records(alias: str, command_ids: list[Any]) -> int:
     with transaction.atomic(alias):
         _lock(found)
         # An unresolved operation still needs its finished steps.
-        parents = set(found.exclude(operation_id=None).values_list("operation_id", flat=True))
+        parents: set[Any] = set(
+            found.exclude(operation_id=None).values_list("operation_id", flat=True)
+        )
         unresolved_parents = records.filter(command_id__in=parents, state__in=UNRESOLVED)
         needed = list(unresolved_parents.values_list("command_id", flat=True))
         finished = found.filter(state__in=FINISHED).exclude(operation_id__in=needed)

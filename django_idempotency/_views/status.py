@@ -28,7 +28,7 @@ def status_of(request: Any, key: str | int | UUID, policy: Policy) -> KeyStatus 
     """None if this caller has no record under the key. `policy` is that of the view it went to."""
     from .._clock import UtcNow
     from .._engine.tenants import of_this_tenant
-    from .._phases import ABANDONED, FAILED, FINISHED, INTERRUPTED, Mode
+    from .._phases import FINISHED, Mode, Phase, in_phase
     from ..models import Record
 
     load_user(request)
@@ -41,8 +41,10 @@ def status_of(request: Any, key: str | int | UUID, policy: Policy) -> KeyStatus 
     records = Record.objects.using(_settings.database(policy.using, request))
     state = Case(
         When(state__in=FINISHED, then=Value("completed")),
-        When(FAILED | ABANDONED, then=Value("indeterminate")),
-        When(INTERRUPTED, then=Value("interrupted")),
+        When(
+            in_phase(Phase.INDETERMINATE) | in_phase(Phase.ABANDONED), then=Value("indeterminate")
+        ),
+        When(in_phase(Phase.INTERRUPTED), then=Value("interrupted")),
         default=Value("running"),
     )
     # A running receipt may yet roll back, and an expired key is free.

@@ -19,7 +19,7 @@ from .._clock import UtcNow
 from .._encryption import CannotDecrypt, Seal
 from .._engine.rows import Result
 from .._http.stored_responses import StoredResponse
-from .._phases import INTERRUPTED, UNRESOLVED, Mode, State
+from .._phases import UNRESOLVED, Mode, Phase, State, in_phase
 from .._text import is_json, storable
 from ..models import QueuedCall, Reconciliation, Record
 
@@ -59,7 +59,7 @@ def annotated(rows: Any) -> Any:
     if not issubclass(rows.model, Record):
         return rows
     waiting = Record.objects.using(rows.db).indeterminate().values("operation_id")
-    is_blocked = When(INTERRUPTED & Q(command_id__in=waiting), then=True)
+    is_blocked = When(in_phase(Phase.INTERRUPTED) & Q(command_id__in=waiting), then=True)
     return rows.annotate(is_blocked=Case(is_blocked, default=False))
 
 
