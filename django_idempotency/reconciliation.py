@@ -19,7 +19,7 @@ from django.http import HttpResponse
 from . import _settings, signals
 from ._calls import schedule
 from ._clock import UtcNow
-from ._engine import modes, store, trail, values
+from ._engine import handlers, modes, store, trail, values
 from ._engine.attempt import Attempt, Completed
 from ._engine.context import IdempotencyContext, running
 from ._engine.fingerprints import Fingerprint
@@ -170,7 +170,7 @@ def resume(
     try:
         with modes.resumable(resumption, reached):
             results = attempt.steps.earlier_results()
-            result = as_result(values.run(attempt, partial(fn, results)))
+            result = as_result(handlers.run(attempt, partial(fn, results)))
             kept = attempt.rules.store_response
             attempt.result = result if kept else Result(result.status, "", None)
     except (Completed, Refused) as error:
@@ -382,7 +382,7 @@ class _Resumption(store.Store):
 
     def claim(self) -> Row:
         row = self.find() or store.UNCOMMITTED
-        self.attempt.fingerprint = Fingerprint(whole=row.fingerprint)  # There is none to compare.
+        self.attempt.fingerprint = Fingerprint(raw=row.fingerprint)  # There is none to compare.
         return row
 
     def complete(self, result: Result, *, hidden: bool) -> bool:

@@ -98,7 +98,7 @@ class IdempotencyContext:
             attempt.keep_longer = None
         digest = attempt.former_digest or attempt.digest or attempt.command_id
         schema = "" if attempt.former_digest else attempt.schema_name
-        return _ids.DownstreamKeys(digest, attempt.fingerprint.public, schema).named(name)
+        return _ids.DownstreamKeys(digest, attempt.fingerprint.redacted, schema).named(name)
 
     def note(self, **facts: Any) -> None:
         """Save evidence for whoever reconciles this operation."""

@@ -32,54 +32,91 @@ _SALT = "django_idempotency.fingerprint"
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 
 
+# What a step stores in place of a hash of its arguments, if any of them may hold a secret.
+_ONLY_KEYED = "f1:keyed"
+
+
 class Fingerprint(NamedTuple):
-    # Without secrets. It is what a record stores, and what downstream keys derive from.
-    public: str = ""
-    # Of everything as it was written, which is what format 1 stored.
-    whole: str = ""
+    # Without the values of secrets. A record stores it, and downstream keys derive from it.
+    redacted: str = ""
+    # Of everything, as it was written.
+    raw: str = ""
     # Of everything, with equal values written alike.
-    meaning: str = ""
+    normalised: str = ""
 
     @classmethod
     def of(cls, version: str, text: str, secret_names: Collection[str] = ()) -> "Fingerprint":
         """`text` holds canonical data."""
-        whole, public = f"{version}:{sha256([text.encode()])}", _less_secrets(text, secret_names)
-        return cls(f"{version}:{sha256([public.encode()])}" if public else whole, whole, whole)
+        raw = _hashed(version, text)
+        without_secrets = _less_secrets(text, secret_names)
+        redacted = _hashed(version, without_secrets) if without_secrets else raw
+        return cls(redacted, raw, raw)
 
-    def keyed(self, digest: str, secret: str | bytes | None = None) -> str | None:
-        """None if the public one tells as much."""
-        if secret is None and self.public == self.meaning:
+    @property
+    def has_secrets(self) -> bool:
+        return self.redacted != self.raw
+
+    def keyed(self, digest: str) -> str | None:
+        """The second hash, or None if the redacted one tells as much."""
+        if self.redacted == self.normalised:
             return None
-        which, value = (
-            salted_hmac(_SALT, text, secret, algorithm="sha256").hexdigest()
-            for text in ("", f"{digest}:{self.meaning}")
-        )
-        return f"{which[:8]}:{value[:32]}"
+        return self._keyed_with(settings.SECRET_KEY, digest)
 
-    def matches(self, digest: str, public: str, keyed: str | None) -> bool:
-        """Whether a record with these columns is of the same request or call."""
-        if public in (self.whole, self.meaning):
+    def matches(self, digest: str, stored: str, stored_keyed: str | None) -> bool:
+        """Whether a record with these two columns is of the same request or call."""
+        if stored in (self.raw, self.normalised):
             return True
-        for secret in (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS) if keyed else ():
-            if str(own := self.keyed(digest, secret))[:8] == str(keyed)[:8]:
-                return own == keyed
-        return public == self.public  # A new SECRET_KEY must not turn retries away.
+        if stored_keyed:
+            for secret in (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS):
+                keyed = self._keyed_with(secret, digest)
+                if _secret_id(keyed) == _secret_id(stored_keyed):
+                    return keyed == stored_keyed
+        # SECRET_KEY may have changed without a fallback, and that must not turn retries away.
+        return stored in (self.redacted, _ONLY_KEYED)
+
+    def _keyed_with(self, secret: str | bytes, digest: str) -> str:
+        def hmac(text: str) -> str:
+            return salted_hmac(_SALT, text, secret, algorithm="sha256").hexdigest()
+
+        secret_id = hmac("")[:8]
+        return f"{secret_id}:{hmac(f'{digest}:{self.normalised}')[:32]}"
 
 
-def _less_secrets(text: str, names: Collection[str]) -> str | None:
-    """None if it has none."""
-    lowered, named = text.lower(), set(map(canonical, names))
-    hints = list(filter(lowered.__contains__, (*_SECRET_WORDS, *map(str.lower, named))))
+def _secret_id(keyed: str) -> str:
+    return keyed.partition(":")[0]
+
+
+def _hashed(version: str, text: str) -> str:
+    return f"{version}:{sha256([text.encode()])}"
+
+
+def _less_secrets(text: str, marked_names: Collection[str]) -> str | None:
+    """The canonical text with `*` for the value of each secret member. None if it has none."""
+    lowered = text.lower()
+    quoted_names = {canonical(name) for name in marked_names}
+    words = (*_SECRET_WORDS, *(name.lower() for name in quoted_names))
+    hints = [word for word in words if word in lowered]
     if not hints:
         return None
-    ends = (re.escape(hint) + (":" if hint.endswith('"') else _REST_OF_NAME) for hint in hints)
-    pieces, position = [], 0
-    for found in re.finditer("|".join(ends), lowered):
-        name = text[text.rfind('"', 0, found.start() + 1) : found.end() - 1]
-        if found.start() >= position and (name in named or is_secret(name[-250:])):
-            pieces.append(text[position : found.end()])
+    kept = []
+    position = 0
+    for found in re.finditer("|".join(map(_up_to_value, hints)), lowered):
+        if found.start() < position:
+            continue  # It is inside a value that has been left out already.
+        opening_quote = text.rfind('"', 0, found.start() + 1)
+        name = text[opening_quote : found.end() - 1]
+        if name in quoted_names or is_secret(name[-250:]):
+            kept.append(text[position : found.end()])
             position = _end_of_value(text, found.end())
-    return "*".join([*pieces, text[position:]]) if pieces else None
+    if not kept:
+        return None
+    return "*".join([*kept, text[position:]])
+
+
+def _up_to_value(hint: str) -> str:
+    """A pattern from this part of a member's name to the colon before its value."""
+    is_whole_name = hint.endswith('"')
+    return re.escape(hint) + (":" if is_whole_name else _REST_OF_NAME)
 
 
 @lru_cache(maxsize=1024)
@@ -91,7 +128,10 @@ def is_secret(name: str) -> bool:
 def _end_of_value(text: str, position: int) -> int:
     depth = 0
     for token in _TOKEN.finditer(text, position):
-        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        if token[0] in ("[", "{"):
+            depth += 1
+        elif token[0] in ("]", "}"):
+            depth -= 1
         if depth <= 0:
             return token.end()
     return len(text)
@@ -100,32 +140,33 @@ def _end_of_value(text: str, position: int) -> int:
 def of_arguments(arguments: object) -> Fingerprint:
     """Raises `TypeError` for what cannot be compared."""
     try:
-        written, meant = (canonical(_comparable(arguments, 0, alike)) for alike in (False, True))
+        as_written = canonical(_comparable(arguments, 0, normalise=False))
+        normalised = canonical(_comparable(arguments, 0, normalise=True))
     except (TypeError, TooDeep) as error:
         cause = str(error).partition(".")[0] or "They are nested too deeply"
         raise TypeError(
             f"This call's arguments cannot be compared. {cause}. "
             "Give once() a fingerprint=, a callable that gives plain data in their place."
         ) from None
-    return Fingerprint.of("f1", written)._replace(meaning="f1:" + sha256([meant.encode()]))
+    return Fingerprint.of("f1", as_written)._replace(normalised=_hashed("f1", normalised))
 
 
 def of_step_arguments(
-    function: Callable[..., object], args: tuple, operation: Fingerprint
+    function: Callable[..., object], args: tuple[object, ...], *, may_hold_secrets: bool
 ) -> Fingerprint:
     """By position. The parameters' names serve only to tell which are secrets."""
     fingerprint = of_arguments(args)
-    if operation.public != operation.whole:  # It has a secret, which any argument may hold.
-        return fingerprint._replace(public="f1:keyed")
+    if may_hold_secrets:
+        return fingerprint._replace(redacted=_ONLY_KEYED)
     with suppress(ValueError):  # Some built-in functions have no signature.
         named = dict(zip(inspect.signature(function).parameters, args, strict=False))
         if any(map(is_secret, named)):
-            return fingerprint._replace(public=of_arguments(named).public)
+            return fingerprint._replace(redacted=of_arguments(named).redacted)
     return fingerprint
 
 
-def _comparable(value: object, depth: int, alike: bool) -> object:
-    """With `alike`, 10.00 is written as 10 is, and an instant as it is in UTC."""
+def _comparable(value: object, depth: int, normalise: bool) -> object:
+    """With `normalise`, 10.00 is written as 10 is, and an instant as it is in UTC."""
     if depth > MAX_DEPTH:
         raise TooDeep
     match value:
@@ -134,11 +175,11 @@ def _comparable(value: object, depth: int, alike: bool) -> object:
                 raise TypeError(f"An unsaved {type(value).__name__} has no primary key.")
             return [(value._meta.concrete_model or value)._meta.label_lower, value.pk]
         case list() | tuple():
-            return [_comparable(item, depth + 1, alike) for item in value]
+            return [_comparable(item, depth + 1, normalise) for item in value]
         case Mapping() if not hasattr(value, "lists"):
-            return {name: _comparable(item, depth + 1, alike) for name, item in value.items()}
-        case Decimal() if alike and value.is_finite():
+            return {name: _comparable(item, depth + 1, normalise) for name, item in value.items()}
+        case Decimal() if normalise and value.is_finite():
             return value.normalize(_EXACT)
-        case datetime() if alike and value.utcoffset():
+        case datetime() if normalise and value.utcoffset():
             return value.astimezone(UTC)
     return value

@@ -15,7 +15,7 @@ from django.core.exceptions import ImproperlyConfigured
 from .. import _ids, _settings, signals
 from .._text import storable
 from ..exceptions import Indeterminate, Refused
-from . import values
+from . import handlers, values
 from .attempt import Attempt, Completed
 from .context import IdempotencyContext, call_with, calling_attempt, parent_of, running
 from .fingerprints import of_arguments
@@ -84,7 +84,7 @@ def _run(attempt: Attempt, function: Callable[[], Any]) -> Any:
     try:
         try:
             with claim(store_for(attempt)):
-                return values.call(attempt, function)
+                return handlers.call(attempt, function)
         except Completed:
             return values.decode(replay(attempt).response_body or b"")
     except Refused as refusal:

@@ -18,7 +18,7 @@ from .._encryption import CannotDecrypt
 from .._phases import UNRESOLVED, Kind, Mode, State
 from ..exceptions import Indeterminate, InProgress, Refused, Unavailable
 from ..models import Record
-from . import values
+from . import handlers, values
 from .attempt import Attempt, Completed, OutOfReach, running_step
 from .backends import store_for
 from .context import call_with
@@ -226,7 +226,7 @@ class Steps:
         excused = {*(waived or ()), *self._reached}
         self._unreached = [n for n in self._lease.step_names if n in stored and n not in excused]
         # Downstream keys must be those that the first attempt had.
-        attempt.fingerprint = attempt.fingerprint._replace(public=row.fingerprint)
+        attempt.fingerprint = attempt.fingerprint._replace(redacted=row.fingerprint)
         former_digest = attempt.digest if row.schema_name is None else former_digest
         attempt.former_digest, attempt.notes = former_digest and str(former_digest), notes
 
@@ -288,7 +288,9 @@ class Steps:
                 step = self._new_step(name, mode, limit)
                 if args:
                     values.encode(args)  # Only these types compare alike in every attempt.
-                    step.fingerprint = of_step_arguments(function, args, self._attempt.fingerprint)
+                    step.fingerprint = of_step_arguments(
+                        function, args, may_hold_secrets=self._attempt.fingerprint.has_secrets
+                    )
             except Exception as misuse:
                 self._attempt.misused(misuse)
                 raise
@@ -389,7 +391,7 @@ class Steps:
     def _run_step(self, name: str, function: Callable[[], Any], step: Attempt) -> Any:
         def run() -> Any:
             with (self._receipt if is_receipt else self._reservation)(store):
-                return values.call(step, function)
+                return handlers.call(step, function)
 
         store = StepStore(step, name, self._lease)
         is_receipt = step.rules.mode == "receipt"

@@ -91,7 +91,7 @@ class Store:
         released = trail.filter(digest__in=digests, action="released", schema_name=None)
         for digest in released.values_list("digest", flat=True)[:1]:
             attempt.former_digest = str(digest)
-            attempt.fingerprint = attempt.fingerprint._replace(public=attempt.fingerprint.whole)
+            attempt.fingerprint = attempt.fingerprint._replace(redacted=attempt.fingerprint.raw)
 
     def find(self) -> Row | None:
         """Raises `CannotDecrypt`, unless the record has expired and so is of no more use."""
@@ -219,7 +219,7 @@ class Store:
         finished.update(retention=retention, expires_at=UtcNow() + retention)
 
     def _stored_fingerprint(self) -> str:
-        plain = self.attempt.fingerprint.public
+        plain = self.attempt.fingerprint.redacted
         return Seal.of(self.attempt).fingerprint(plain) if self.encrypts else plain
 
     def _create(self, **columns: Any) -> None:

@@ -15,8 +15,6 @@ from django.db.models import Model
 
 from .. import _settings
 from .._text import dotted_name
-from ..exceptions import Refused
-from .attempt import Attempt
 from .rows import Result
 
 # Part of the stored format: {"$type": "decimal", "value": "1.10"}.
@@ -37,23 +35,6 @@ def require_plain(function: Callable[..., Any]) -> None:
             f"{dotted_name(function)} is async or a generator, so it would return before its work "
             "is done. Write it with def and return, and call async code with async_to_sync."
         )
-
-
-def run(attempt: Attempt, function: Callable[[], Any]) -> Any:
-    try:
-        attempt.has_begun = True
-        return function()
-    except Refused as refusal:
-        raise attempt.as_failure(refusal)  # noqa: B904 (it is the error itself, or chained to it)
-
-
-def call(attempt: Attempt, function: Callable[[], Any]) -> Any:
-    """Run a function as the attempt's handler. Gives just what a later call will get."""
-    encoded = encode(run(attempt, function))
-    attempt.result = Result(
-        None, "", encoded if len(encoded) <= _settings.max_response_bytes() else None
-    )
-    return decode(encoded)
 
 
 def encode(value: object) -> bytes:

@@ -80,7 +80,7 @@ class Fingerprinter:
         endpoint = canonical([self.method, host, self.request.path])
         found = Fingerprint.of(_VERSION, endpoint + content, secret_names)
         if ALL_FIELDS in secret_names:
-            return found._replace(public=Fingerprint.of(_VERSION, endpoint).public)
+            return found._replace(redacted=Fingerprint.of(_VERSION, endpoint).redacted)
         return found
 
     def refuse_unread(self) -> None:

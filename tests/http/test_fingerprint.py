@@ -266,7 +266,7 @@ def test_a_body_cut_short_does_not_use_up_the_key(mode, serve, alice):
 def test_djangos_request_has_the_same_fingerprint_as_drfs(sent, read_first):
     request = RequestFactory().generic("POST", "/x/", *sent.values())
     getattr(request, read_first)
-    assert Fingerprinter(request).fingerprint().whole == fingerprint_of(**sent)
+    assert Fingerprinter(request).fingerprint().raw == fingerprint_of(**sent)
 
 
 def test_djangos_request_is_refused_with_djangos_errors():

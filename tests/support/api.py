@@ -118,4 +118,4 @@ def failing_claims(error):
 
 
 def fingerprint(request, custom):
-    return Fingerprinter(request).fingerprint(custom and (lambda: custom(request))).whole
+    return Fingerprinter(request).fingerprint(custom and (lambda: custom(request))).raw

@@ -6,10 +6,9 @@ from decimal import Decimal
 from functools import partial
 from io import StringIO
 
-import pytest
 from django.core.management import call_command
 
-from django_idempotency import exceptions, maintenance, reconciliation, testing
+from django_idempotency import maintenance, reconciliation, testing
 from django_idempotency.models import CommandReceipt, Reconciliation, Reservation
 
 from . import tables
@@ -159,11 +158,6 @@ def test_an_interrupted_operation_can_be_finished_without_its_client(stored, set
 
 
 @only(SINCE_2_0)
-@pytest.mark.xfail(
-    reason="resume() does not know that the operation had a secret, so its steps seem changed.",
-    raises=exceptions.Indeterminate,
-    strict=True,
-)
 def test_an_operation_with_a_secret_can_be_finished_under_a_new_secret_key(stored):
     for case in each(stored, "charge_failed"):
         if case.target == "once-typed-resumable":
