@@ -44,6 +44,15 @@ def replayed_cookies(first):
     return {name: cookie for name, cookie in first.cookies.items() if name != "handler"}
 
 
+def replays_djangos_page(stack, replay):
+    """The first error passed the view's hooks and Django's decorators by, but its page does not.
+
+    So those may add headers and cookies to the replay.
+    """
+    is_raised = handlers_ending(stack).startswith("raised")
+    return is_raised and not stack.is_drf and "idempotent-replay" in replay.headers
+
+
 # Where the view ends
 
 
@@ -60,6 +69,11 @@ def around_the_view(stack):
     if stack.is_lone:
         places |= {Place.INITIAL, Place.DISPATCH}
     return places
+
+
+def is_part_of_handler(stack, layer):
+    """Ninja turns a request away by an exception, so a decorator does not go on after the call."""
+    return stack.is_ninja and layer in ("above_writes_after", "above_raises_after")
 
 
 def is_inside_the_view(stack, event):
@@ -119,7 +133,10 @@ class Repeat(Enum):
 def handlers_ending(stack):
     """A decorator inside the protection is part of the handler."""
     is_raised = stack.ending.startswith("raised")
-    if "inside_raises_after" in stack.layers and not is_raised:
+    raises_after = "inside_raises_after" in stack.layers or (
+        "above_raises_after" in stack.layers and is_part_of_handler(stack, "above_raises_after")
+    )
+    if raises_after and not is_raised:
         return "crash"
     return stack.ending
 
@@ -147,6 +164,9 @@ def rows_of_receipt(stack, plain):
     if not receipt_rolls_back(stack):
         return plain.rows
     handlers = {event.name for event in plain.events_at(Place.HANDLER)}
+    if stack.is_async and not stack.is_lone:
+        # No transaction can end on the event loop, so an async receipt lasts through `dispatch`.
+        handlers.add("dispatch_writes_after")
     return [row for row in plain.rows if row not in handlers]
 
 

@@ -119,7 +119,10 @@ def _rows_of_first(stack, plain):
 
 def _rows_at_edge(stack, plain):
     """The rows that would last if nothing failed outside the view."""
-    calm = stack.without("outside_raises_after", "above_raises_after")
+    raising = ("outside_raises_after", "above_raises_after")
+    calm = stack.without(
+        *(name for name in raising if not intended.is_part_of_handler(stack, name))
+    )
     if calm == stack:
         return plain.rows
     return _baseline(calm).rows
@@ -194,6 +197,7 @@ def _repeat(stack, plain, first, repeat):
 def _turned_away(stack, status):
     """What the unprotected project does with a request that it refuses with this status."""
     inside = [name for name in stack.layers if name.startswith("inside_")]
+    inside += [name for name in stack.layers if intended.is_part_of_handler(stack, name)]
     return _baseline(replace(stack.without(*inside), ending=f"returned_{status}"))
 
 
@@ -203,8 +207,11 @@ def _replay(stack, first, repeat):
     yield "status", first.status, repeat.status
     yield "body", *_replayed_bodies(stack, first, repeat)
     headers = intended.without_our_headers
-    yield "headers", headers(first.headers), headers(repeat.headers)
-    yield "cookies", intended.replayed_cookies(first), repeat.cookies
+    if intended.replays_djangos_page(stack, repeat):
+        yield "content type", first.headers["content-type"], repeat.headers["content-type"]
+    else:
+        yield "headers", headers(first.headers), headers(repeat.headers)
+        yield "cookies", intended.replayed_cookies(first), repeat.cookies
     yield "tenant", first.tenant, repeat.tenant
 
     turned_away = _turned_away(stack, 409)
@@ -245,6 +252,9 @@ def _done_outside(stack, answer):
 
 def _rows_of_replay(stack, first, turned_away):
     own = _writes_at(intended.own_hooks(stack), turned_away)
+    if stack.is_atomic and stack.is_drf and stack.ending.startswith("raised"):
+        # The replay of an error rolls the request back if the error did.
+        own -= {event.name for event in first.events if event.what == WROTE} - set(first.rows)
     outside = _writes_at({*intended.around_the_view(stack), Place.MIDDLEWARE}, first)
     return sorted(own | outside | intended.committed_before_the_handler(stack, first))
 

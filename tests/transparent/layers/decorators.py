@@ -4,6 +4,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.clickjacking import xframe_options_exempt
 from django.views.decorators.gzip import gzip_page
 
+from ..intended import is_part_of_handler
 from ..trace import Place
 from .actions import CHANGES, WRITES, make_action
 from .registry import add_layer
@@ -37,7 +38,8 @@ def add_decorator(slot, action):
         return slot == "inside" or stack.is_lone
 
     def apply(project):
-        getattr(project, slot).append(decorator_for(action, PLACES[slot], name))
+        place = Place.HANDLER if is_part_of_handler(project.stack, name) else PLACES[slot]
+        getattr(project, slot).append(decorator_for(action, place, name))
 
     add_layer(name, slot, fits, apply)
 
