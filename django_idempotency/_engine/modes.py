@@ -42,7 +42,7 @@ from .transactions import in_transaction, is_contention, is_transient, with_retr
 _Claim = Callable[[], Row | None]
 
 
-def claim(store: Store, joined: ExitStack | None = None) -> ExitStack:
+def claim(store: Store, joined: Callable[[], ExitStack] | None = None) -> ExitStack:
     """Enter the attempt's mode, waiting for a duplicate if its rules say so.
 
     `joined` holds a transaction for a receipt to commit as its own.
@@ -71,7 +71,7 @@ def claim(store: Store, joined: ExitStack | None = None) -> ExitStack:
 
 
 @contextmanager
-def receipt(store: Store, joined: ExitStack | None = None) -> Iterator[None]:
+def receipt(store: Store, joined: Callable[[], ExitStack] | None = None) -> Iterator[None]:
     """The key, the handler's writes and its result commit together, or not at all."""
     attempt, alias, is_claimed = store.attempt, store.alias, False
     try:
@@ -81,7 +81,7 @@ def receipt(store: Store, joined: ExitStack | None = None) -> Iterator[None]:
             # A replay leaves without a rollback, which costs Django a pass over the pending hooks.
             if is_claimed := _take_key(attempt, store.claim):
                 if joined is not None:
-                    writes.push(joined.pop_all())
+                    writes.push(joined())
                 savepoint = store.savepoint()
                 try:
                     yield
@@ -223,10 +223,14 @@ def replay(attempt: Attempt, *, status_suffices: bool = False) -> Row:
 
 def amend(store: Store, result: Result) -> None:
     """Replace a stored response with the one that its first client is getting after all."""
+    if not store.attempt.is_stored:
+        return
     try:
         with tenants.as_at_claim(connections[store.alias], store.tenant):
             with_retries(store.alias, partial(store.replace_result, result))
-    except (Error, SynchronousOnlyOperation) as error:  # That client must still get its answer.
+    except (Error, SynchronousOnlyOperation) as error:
+        if in_transaction(store.alias):
+            raise  # That will now roll back, and the receipt may be in it.
         store.attempt.log(f"could not store the response as it was sent ({dotted_name(error)})")
 
 
@@ -310,7 +314,8 @@ def _require_own_commits(attempt: Attempt) -> None:
     own = [attempt.alias] if in_transaction(attempt.alias) else []
     if open_on := own or transactions.aliases_in_transaction():
         fix = (
-            "Put @idempotent on the class or above @api_view, and any atomic() inside the handler."
+            "Put @idempotent on the routed view, any atomic() inside its handler, and "
+            "functools.wraps on each decorator around it."
             if attempt.kind == "request"
             else "Call it after that transaction, as transaction.on_commit() does."
         )
@@ -343,7 +348,7 @@ def _settle(store: Store) -> None:
         attempt.is_late = not _write_outcome(store)
         # A resumable step may run twice at once, and its operation's entry tells of that.
         if attempt.is_late and not (attempt.kind == "step" and attempt.lease):
-            if audit_late_result(store):
+            if with_retries(store.alias, partial(audit_late_result, store)):
                 attempt.announce(signals.became_indeterminate, reason=LATE_SUCCESS)
             attempt.log(
                 "a handler ended after its key was reconciled or taken over; see the audit trail"

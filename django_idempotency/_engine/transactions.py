@@ -136,11 +136,7 @@ def require_intact(alias: str, savepoint: Savepoint | None) -> None:
     on a full disk. Django notices none of that, and only a lost savepoint tells.
     """
     if is_rollback_only(alias):
-        raise TransactionManagementError(
-            "The handler returned a success, but its transaction is marked for rollback. If it "
-            "swallowed an error, put the code that may fail in its own atomic(). If it is a "
-            "dry run, call mark_no_effect()."
-        )
+        raise marked_for_rollback()
     try:
         # An `atomic()` on a view's `dispatch` has ended by now, and its RELEASE was the same test.
         if savepoint and savepoint.enclosing == _open_savepoints(alias):
@@ -153,6 +149,14 @@ def require_intact(alias: str, savepoint: Savepoint | None) -> None:
             "swallowed an error that rolled back, or it ran COMMIT, ROLLBACK or a statement that "
             "commits, as TRUNCATE does on MySQL and MariaDB."
         ) from error
+
+
+def marked_for_rollback() -> TransactionManagementError:
+    return TransactionManagementError(
+        "The handler returned a success, but its transaction is marked for rollback. If it "
+        "swallowed an error, put the code that may fail in its own atomic(). If it is a "
+        "dry run, call mark_no_effect()."
+    )
 
 
 def has_ended(alias: str, savepoint: Savepoint, failure: Exception) -> bool:

@@ -1,13 +1,24 @@
 """What a page is rendered from: a copy for its draft, and a way to tell that it has changed."""
 
 from collections import OrderedDict
+from types import ModuleType
 from typing import Any
+
+from django.db.models import Field
+from django.http import HttpRequest
+from django.views import View
 
 # A `TemplateResponse` has the first, and DRF's `Response` the second.
 _DATA = ("context_data", "data")
 _SETTINGS = ("status_code", "template_name", "using", "accepted_renderer", "content_type")
-# Data may hold a cycle, or the whole request.
+# What DRF itself puts into a renderer's context.
+_USUAL_CONTEXT = ("view", "args", "kwargs", "request", "response")
+# These lead to the whole project.
+_NOT_DATA = (type, ModuleType, Field, HttpRequest, View)
+# Data may hold a cycle.
 _MAX_DEPTH = 20
+# An object counts for this many levels, since each leads to far more than a dictionary does.
+_DEPTH_OF_OBJECT = 6
 
 
 def detach(draft: Any) -> None:
@@ -17,9 +28,22 @@ def detach(draft: Any) -> None:
             setattr(draft, name, _copied(getattr(draft, name), _MAX_DEPTH))
 
 
+def take_data(page: Any, draft: Any) -> None:
+    if "data" in vars(draft):
+        page.data = draft.data
+
+
 def outline(page: Any) -> object:
     """Two outlines are equal only if no item, and no attribute of an object among them, differs."""
-    return [_outline(getattr(page, name, None), _MAX_DEPTH) for name in (*_DATA, *_SETTINGS)]
+    parts = [getattr(page, name, None) for name in (*_DATA, *_SETTINGS)]
+    return [_outline(parts, _MAX_DEPTH), outline_of_renderer_context(page)]
+
+
+def outline_of_renderer_context(response: Any) -> object:
+    """Of what code outside DRF has added to it."""
+    context = getattr(response, "renderer_context", {})
+    added = {name: value for name, value in context.items() if name not in _USUAL_CONTEXT}
+    return _outline(added, _MAX_DEPTH)
 
 
 def _copied(value: Any, depth: int) -> Any:
@@ -44,11 +68,17 @@ def _is_plain_container(value: Any) -> bool:
 
 def _outline(value: Any, depth: int) -> object:
     kind = type(value)
-    if depth and issubclass(kind, dict):
+    if issubclass(kind, str | int | float):
+        return kind, value
+    if depth <= 0 or issubclass(kind, _NOT_DATA):
+        return _Same(value)
+    if issubclass(kind, dict):
         return [(name, _outline(item, depth - 1)) for name, item in dict.items(value)]
-    if depth and issubclass(kind, list | tuple):
+    if issubclass(kind, list | tuple):
         return [_outline(item, depth - 1) for item in value]
-    return _Leaf(value, {name: _Leaf(item, {}) for name, item in _attributes(value).items()})
+    attributes = _attributes(value).items()
+    depth -= _DEPTH_OF_OBJECT
+    return _Same(value), [(name, _outline(item, depth)) for name, item in attributes]
 
 
 def _attributes(value: object) -> dict[str, Any]:
@@ -58,17 +88,11 @@ def _attributes(value: object) -> dict[str, Any]:
         return {}
 
 
-class _Leaf:
-    """Compares without calling the project's `__eq__`, which may run a query."""
+class _Same:
+    """Compares by identity, since the project's own `__eq__` may run a query."""
 
-    def __init__(self, value: object, attributes: dict[str, "_Leaf"]) -> None:
+    def __init__(self, value: object) -> None:
         self._value = value
-        self._attributes = attributes
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Leaf) or self._attributes != other._attributes:
-            return False
-        kind = type(self._value)
-        if issubclass(kind, str | int | float):
-            return kind is type(other._value) and self._value == other._value
-        return self._value is other._value
+        return isinstance(other, _Same) and self._value is other._value

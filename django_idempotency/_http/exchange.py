@@ -82,6 +82,7 @@ class Exchange:
                     response = self.protected.finish(response)
             if self.phase is Phase.TURNED_AWAY:
                 response = answers.in_place_of(response, self.adapter, self.attempt)
+                self.transactions.repeat_rollback_of(response)
         return self._with_id_headers(response)
 
     async def aserve(self, call: Callable[[], Awaitable[Any]]) -> Any:
@@ -153,19 +154,25 @@ class Exchange:
             return self.transactions.opened_on_demand(aliases)
         if not self.adapter.may_be_protected():
             return nullcontext()
-        if self._is_called_by_other_code():
-            return self.transactions.opened(aliases)  # Its caller's are not ours to end.
+        if self._is_handler_of_outer():
+            return self.transactions.adopted(aliases)
+        if self.outer or not (self.adapter.routed and atomic_requests.are_opened_by_django()):
+            return self.transactions.opened(aliases)  # Those of its caller are not ours to end.
+        if self.adapter.surroundings is Surroundings.CALLER:
+            return nullcontext()  # They are those of the routed view, which has called this one.
         return self.transactions.adopted(aliases)
 
     def _is_in_djangos_place(self) -> bool:
         return not self.outer and atomic_requests.is_taken_over(self.adapter.routed)
 
-    def _is_called_by_other_code(self) -> bool:
-        # The same view's `dispatch` has an exchange too, with no policy if its method has its own.
-        outer = self.outer and self.outer.adapter
-        if outer and (outer.view is not self.adapter.view or outer.policy):
-            return True
-        return self.adapter.surroundings is Surroundings.CALLER
+    def _is_handler_of_outer(self) -> bool:
+        """Whether the outer exchange is only this view's `dispatch`, which leaves the key to us."""
+        outer = self.outer
+        if outer is None or outer.adapter.view is not self.adapter.view or outer.adapter.policy:
+            return False
+        if self.adapter.surroundings is Surroundings.CALLER:
+            return False
+        return outer._is_in_djangos_place() or atomic_requests.are_opened_by_django()
 
     def _with_id_headers(self, response: Any) -> Any:
         if self.has_claimed and not self.holder and isinstance(response, HttpResponseBase):
@@ -204,8 +211,8 @@ class Exchange:
             self.claim()
 
     def require_still_protected(self) -> None:
-        has_lost_key = self.protected and self.protected.has_key and not self.protected.is_open
-        if has_lost_key or self.phase in (Phase.TURNED_AWAY, Phase.REFUSED):
+        has_ended = self.protected and self.protected.has_ended
+        if has_ended or self.phase in (Phase.TURNED_AWAY, Phase.REFUSED):
             raise ImproperlyConfigured(
                 f"{self.adapter.view_name} reached its handler a second time, after the protection "
                 "had ended. Try again inside the handler, or leave that to the client."
@@ -227,6 +234,8 @@ class Exchange:
                 "A handler with a receipt calls one whose effects its rollback cannot undo: a "
                 "reservation, or a receipt in another database. Give the caller a reservation."
             )
+        if callers_mode != "resumable":
+            self.transactions.begin_inside_callers()
         if policy.mode == "receipt":
             self._begin_run().enter_without_key()
 
@@ -261,12 +270,15 @@ class Exchange:
                 return self.adapter.stand_in(503)  # On the loop, the mode ends only at the edge.
         if self.phase is Phase.TURNED_AWAY:
             return self._response_for_hooks()
-        if self.adapter.is_on_loop:
-            # DRF's set_rollback() runs on the loop, where it cannot see our connection.
-            self.transactions.doom()
-        elif self.has_claimed:
-            self.transactions.begin()
+        self._prepare_for_rollback()
         return answer(error)
+
+    def _prepare_for_rollback(self) -> None:
+        """DRF's exception handler is about to mark the open transactions for rollback."""
+        if self.adapter.is_on_loop:
+            self.transactions.doom()  # On the loop it cannot see our connection, so we do that.
+        elif self.has_claimed:
+            self.transactions.begin_if_possible()  # The mode may have ended the request's.
 
     def handler_returned(self, response: Any) -> None:
         """Before the view's own hooks, which may change the status or use the database."""

@@ -11,11 +11,16 @@ turn. So if they change what is rendered, the record is amended when Django rend
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from django.core.exceptions import PermissionDenied
+from django.core.signals import got_request_exception
+from django.dispatch import receiver
 from django.http import Http404, QueryDict
+from django.template.response import SimpleTemplateResponse
 from django.urls import get_resolver, get_urlconf
 
 from .. import _settings
@@ -25,6 +30,14 @@ from . import contexts, middleware, pages, rendering, splicing, stored_responses
 from .adapter import Adapter, Surroundings
 from .rendering import HeaderChanges, Rendering
 from .stored_responses import COMMAND_ID_HEADER, StoredResponse
+
+_ENDED_IN_500 = "_idempotency_ended_in_500"
+
+
+@receiver(got_request_exception)
+def _mark_failed_request(request: Any = None, **kwargs: Any) -> None:
+    if request is not None:
+        setattr(request, _ENDED_IN_500, True)
 
 
 class Keeper:
@@ -49,7 +62,7 @@ class Keeper:
         if not rendering.is_late(response):
             self._keep_bytes(response, class_name=dotted_name(response))
             return response
-        can_wait = rendering.has_djangos_render(response) and not response.is_rendered
+        can_wait = isinstance(response, SimpleTemplateResponse) and not response.is_rendered
         if can_wait and self._adapter.surroundings is not Surroundings.ONLY_DJANGO:
             return self._keep_draft(response)
         return self._render_now(response)
@@ -60,7 +73,10 @@ class Keeper:
         is_left_to_django = self._adapter.surroundings is Surroundings.ONLY_DJANGO
         if is_left_to_django and not middleware.hooks_named("process_exception"):
             page = _error_page(self._adapter.http_request, error, status)
-            self._keep_bytes(page.render() if rendering.is_late(page) else page)
+            if rendering.is_late(page):
+                self._keep_bytes(page.render())
+            else:
+                self._keep_bytes(page, class_name=dotted_name(page))
         else:
             # The project's code may answer it in its own way, so a replay raises it again.
             described = stored_responses.describe_error(error)
@@ -84,17 +100,17 @@ class Keeper:
         self._set_result(Result(status, "", None))
 
     def _set_result(self, result: Result) -> None:
-        if self.result is None:
-            self.result = result
-        elif self.result.body is not None and result != self.result and self._amend:
-            self.result = result
+        earlier = self.result
+        if earlier and earlier.body is None:
+            return  # A retry may have been told already that the response is gone.
+        self.result = result
+        if earlier and earlier != result and self._amend:
             self._amend(result)
 
     def _may_store(self, stored: StoredResponse) -> bool:
         if not (self._amend and self._policy.store_response):
             return False
-        beside = stored.data if stored.data != stored_responses.DATA_IN_BODY else ""
-        if len(stored.body) + len(beside) > _settings.max_response_bytes():
+        if stored.size > _settings.max_response_bytes():
             return False
         return not pages.repeats_secret(stored, self._adapter)
 
@@ -147,16 +163,37 @@ class Keeper:
 
     def _keep_draft(self, page: Any) -> Any:
         """A decorator may yet change the page, so only a draft of it is rendered now."""
-        draft = rendering.draft_of(page)
-        contexts.detach(draft)
-        draft = self._through(self._template_hooks(), draft)
+        as_django_will_see_it = self._through(self._template_hooks(), _detached(page))
+        draft = _detached(as_django_will_see_it)
         rendered = rendering.render_draft(draft)
         rendered = rendered._replace(body=with_meta(draft, rendered.body, self.meta_id))
         draft.content = rendered.body
         headers = stored_responses.headers_of(draft)
         self.store(self.as_stored(draft, headers))
-        _PageRendering(page, self, headers).remember(contexts.outline(draft), rendered)
+        if rendering.has_djangos_render(page):
+            later = _PageRendering(page, self, headers, draft)
+            later.remember(contexts.outline(as_django_will_see_it), rendered)
+        else:
+            page.add_post_render_callback(partial(self._keep_as_rendered, headers))
+        self._withdraw_unless_rendered(page)
         return page
+
+    def _keep_as_rendered(self, headers: dict[str, str], page: Any) -> None:
+        page.content = with_meta(page, page.content, self.meta_id)
+        self.store(self.as_stored(page, headers))
+
+    def _withdraw_unless_rendered(self, page: Any) -> None:
+        """If outer code sends another response in the page's place, no client may see its draft."""
+        request = self._adapter.http_request
+
+        def withdraw() -> None:
+            if not (page.is_rendered or hasattr(request, _ENDED_IN_500)):
+                self.store_status(page.status_code)
+
+        on_close = ExitStack()
+        on_close.callback(request.close)
+        on_close.callback(withdraw)
+        request.close = on_close.close
 
     def _template_hooks(self) -> list[Callable[..., Any]]:
         return middleware.hooks_named("process_template_response") if self._adapter.routed else []
@@ -168,11 +205,14 @@ class Keeper:
 
 
 class _PageRendering(Rendering):
-    def __init__(self, page: Any, keeper: Keeper, headers: dict[str, str]) -> None:
+    def __init__(
+        self, page: Any, keeper: Keeper, headers: dict[str, str], draft: Any = None
+    ) -> None:
         """`headers` are those that were stored. Outer code adds its own to a replay by itself."""
         super().__init__(page)
         self._keeper = keeper
         self._headers = headers
+        self._draft = draft
 
     def state(self) -> object:
         return contexts.outline(self.response)
@@ -180,9 +220,12 @@ class _PageRendering(Rendering):
     def finish_body(self, body: bytes) -> bytes:
         return with_meta(self.response, body, self._keeper.meta_id)
 
+    def reused(self) -> None:
+        contexts.take_data(self.response, self._draft)  # The renderer may have changed it.
+
     def rendered_otherwise(self, response: Any, headers: HeaderChanges, state: object) -> None:
-        stored_headers = rendering.with_changes(self._headers, headers | {"Content-Length": None})
-        self._keeper.store(self._keeper.as_stored(response, stored_headers))
+        self._headers = rendering.with_changes(self._headers, headers | {"Content-Length": None})
+        self._keeper.store(self._keeper.as_stored(response, self._headers))
 
 
 def with_meta(response: Any, body: bytes, command_id: str | None) -> bytes:
@@ -191,6 +234,12 @@ def with_meta(response: Any, body: bytes, command_id: str | None) -> bytes:
         return body
     is_small = len(body) <= _settings.max_response_bytes()
     return splicing.with_command_id(body, command_id, parse=is_small) or body
+
+
+def _detached(page: Any) -> Any:
+    draft = rendering.draft_of(page)
+    contexts.detach(draft)
+    return draft
 
 
 def _is_json_success(response: Any) -> bool:

@@ -58,6 +58,13 @@ class ProtectedRun:
     def has_key(self) -> bool:
         return self._store is not None
 
+    @property
+    def has_ended(self) -> bool:
+        """If so, a second run of the handler would not be what this run answers for."""
+        if self.is_open:
+            return self.error is not None
+        return self.has_key
+
     # Entering the mode
 
     def enter_with_key(self) -> None:
@@ -67,8 +74,9 @@ class ProtectedRun:
         self._store = store_for(attempt)
         if not self.is_receipt:
             self._commit_checks()
+        shared = self._request_transactions.hand_over if self._can_share_transaction() else None
         try:
-            mode = modes.claim(self._store, self._transaction_to_share())
+            mode = modes.claim(self._store, shared)
         except Completed:
             attempt.refusal = None
             modes.replay(attempt, status_suffices=self._policy._status_suffices)
@@ -88,11 +96,10 @@ class ProtectedRun:
         self.alias = _settings.database(self._policy.using, self._adapter.request)
         self._attempt.alias = self._attempt.alias or self.alias
         mode = ExitStack()
-        shared = self._transaction_to_share()
-        if shared is None:
-            mode.enter_context(transaction.atomic(self.alias))
+        if self._can_share_transaction():
+            mode.push(self._request_transactions.hand_over())
         else:
-            mode.push(shared.pop_all())
+            mode.enter_context(transaction.atomic(self.alias))
         self._open(mode)
         self._savepoints = {self.alias: transactions.savepoint(self.alias)}
 
@@ -106,20 +113,22 @@ class ProtectedRun:
     def _mark_closed(self) -> None:
         self.is_open = False
 
-    def _transaction_to_share(self) -> ExitStack | None:
-        """The request's own, unless a receipt's rollback would take other code's work with it."""
-        if not (self.is_receipt and self.alias in self._request_transactions.open_aliases):
-            return None
-        if self._decorators_share_transaction():
-            return None
-        if any(map(statements.has_written, self._request_transactions.open_aliases)):
-            return None
-        return self._request_transactions.stack
+    def _can_share_transaction(self) -> bool:
+        """A receipt needs no savepoint if its rollback would take no other code's work along."""
+        aliases = self._request_transactions.open_aliases
+        if not (self.is_receipt and self.alias in aliases) or self._is_left_to_django():
+            return False
+        return not any(map(statements.has_written, aliases))
 
-    def _decorators_share_transaction(self) -> bool:
-        """If so, Django must be the one to end it, once they have had their turn."""
-        is_decorated = self._adapter.surroundings is Surroundings.DECORATORS
-        return self._request_transactions.are_adopted and is_decorated
+    def _is_left_to_django(self) -> bool:
+        """Decorators share the request's transaction, so it must end after they have returned.
+
+        Not with several databases: Django might commit the receipt, and then fail on another.
+        """
+        requests = self._request_transactions
+        if not requests.are_adopted or len(requests.open_aliases) != 1:
+            return False
+        return self._adapter.surroundings is Surroundings.DECORATORS
 
     def _commit_checks(self) -> None:
         """The key must commit before the handler, and so must whatever came before the key."""
@@ -168,7 +177,7 @@ class ProtectedRun:
         with self._leaving():
             if self.is_open:
                 response = self._settle(response)
-            if self.error and self._hides_effects(self.error) and response.status_code < 500:
+            if self.error and self.hides_effects(self.error) and response.status_code < 500:
                 raise self.error
         if self.is_receipt and self.has_key and self._attempt.is_stored:
             self._commit_request()
@@ -193,7 +202,10 @@ class ProtectedRun:
             return response
         if not self._is_inner:
             self._adapter.validate(response)
-        status = 400 if self.error else max(self._status, getattr(response, "status_code", 200))
+        if self.error:
+            status = 400  # It is a client error, whatever status the exception handler gave it.
+        else:
+            status = max(self._status, getattr(response, "status_code", 200))
         if self.is_receipt:
             return self._settle_receipt(response, status)
         return self._settle_reservation(response, status)
@@ -217,6 +229,7 @@ class ProtectedRun:
         """Also a resumable operation's."""
         self._require_writes_intact(status)
         self._request_transactions.end()
+        self._request_transactions.note_rollback_on(response)
         response = self._keep(response)
         self._attempt.is_client_error = 400 <= status < 500
         # The retry that such a status asks for must resume, and not get that status again.
@@ -248,7 +261,7 @@ class ProtectedRun:
 
     def _commit_request(self) -> None:
         """A receipt's savepoint is not yet a commit, and only here can its failure be a 503."""
-        if self._request_transactions.open_aliases and not self._decorators_share_transaction():
+        if self._request_transactions.open_aliases and not self._is_left_to_django():
             with self._attempt.unavailable_if_transient():
                 self._request_transactions.end()
 
@@ -258,11 +271,7 @@ class ProtectedRun:
         """Whether the response to it is to be stored."""
         if self.is_receipt or not self.is_open:
             return False
-        return self._adapter.is_client_error(error) and not self._hides_effects(error)
-
-    def needs_answer(self, error: Exception) -> bool:
-        """Whether the key's outcome depends on the view's response to it."""
-        return self.is_final(error) or self._hides_effects(error)
+        return self._adapter.is_client_error(error) and not self.hides_effects(error)
 
     def ends_in_refusal(self, error: Exception) -> bool:
         if self._is_inner:
@@ -272,7 +281,7 @@ class ProtectedRun:
         # An inner call asks for a retry. After a reservation, none would run.
         return isinstance(error, Retryable) and self._policy.mode != "reservation"
 
-    def _hides_effects(self, error: Exception) -> bool:
+    def hides_effects(self, error: Exception) -> bool:
         """Whether a 4xx for it would tell the client to use a new key, though writes stand."""
         if self._steps and self._steps.may_have_effects:
             return True
@@ -295,9 +304,13 @@ class ProtectedRun:
         return not is_given_up
 
     def _require_writes_intact(self, status: int) -> None:
-        if status < 400 and not self._attempt.no_effect:
-            for alias, savepoint in self._savepoints.items():
-                transactions.require_intact(alias, savepoint)
+        """A success must not be stored for writes that are about to roll back, or have."""
+        if status >= 400 or self._attempt.no_effect:
+            return
+        if self._request_transactions.are_doomed:
+            raise transactions.marked_for_rollback()
+        for alias in {*self._savepoints, *self._request_transactions.open_aliases}:
+            transactions.require_intact(alias, self._savepoints.get(alias))
 
     # Leaving the mode
 
@@ -334,7 +347,7 @@ class ProtectedRun:
             with self._mode:
                 yield
         except Exception as error:
-            if self._is_blocked() or self._hides_effects(error):
+            if self._is_blocked() or self.hides_effects(error):
                 raise self._adapter.as_failure(error)  # noqa: B904 (it is chained already)
             raise
 

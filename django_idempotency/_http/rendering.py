@@ -44,6 +44,9 @@ class Rendering:
     def finish_body(self, body: bytes) -> bytes:
         raise NotImplementedError
 
+    def reused(self) -> None:
+        """The response has taken on a remembered rendering."""
+
     def rendered_otherwise(self, response: Any, headers: HeaderChanges, state: object) -> None:
         """The client gets something else than what was remembered."""
 
@@ -56,6 +59,7 @@ class Rendering:
         known = next((rendered for seen, rendered in self._known if seen == state), None)
         if known:
             _take_on(response, known)
+            self.reused()
         else:
             response.content = self.finish_body(_body_of(response))
         callbacks = response._post_render_callbacks
@@ -91,7 +95,7 @@ def draft_of(response: Any) -> Any:
 
 def render_draft(draft: Any) -> Rendered:
     headers_before = dict(draft.items())
-    body = _body_of(draft)
+    body = _body_of(draft) if has_djangos_render(draft) else draft.render().content
     return Rendered(body, draft.status_code, _changes(headers_before, draft))
 
 

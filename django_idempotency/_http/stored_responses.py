@@ -10,6 +10,7 @@ from __future__ import annotations
 import gzip
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -54,6 +55,10 @@ class StoredResponse:
 
     # Of a DRF response: its data as it left the view, or `DATA_IN_BODY` if that parses back to it.
     data: str = ""
+    # The class of the serializer that the data, or each item of it, came from.
+    serializer: str = ""
+    # The data as the renderer left it, if that changed it.
+    data_after_rendering: str = ""
     # Each rendering of the data gets `meta.command_id`.
     meta: bool = False
     # The status with which it left the view, if the body went out with another.
@@ -62,6 +67,11 @@ class StoredResponse:
     is_rendered: bool = False
     # If code outside the view changed the data: a digest of what the body was rendered from.
     changed_data: str = ""
+
+    @property
+    def size(self) -> int:
+        beside = "" if self.data == DATA_IN_BODY else self.data
+        return len(self.body) + len(beside) + len(self.data_after_rendering)
 
     @classmethod
     def of_result(cls, result: Result) -> StoredResponse:
@@ -101,8 +111,9 @@ def _is_plain(value: object) -> bool:
 
 def is_compressed_for_client(response: Any) -> bool:
     """As `gzip_page` leaves a response. Another client may accept no compression."""
-    is_gzip = response.get("Content-Encoding") == "gzip"
-    return is_gzip and has_vary_header(response, "Accept-Encoding")
+    if response.get("Content-Encoding") != "gzip":
+        return False
+    return has_vary_header(response, "Accept-Encoding") and response.content[:2] == b"\x1f\x8b"
 
 
 def compressed(body: bytes) -> bytes:
@@ -141,7 +152,7 @@ def take_on(response: Any, stored: StoredResponse) -> None:
     for name, value in stored.headers.items():
         response[name] = value
     if stored.class_name:
-        response.__class__ = _class_named(stored.class_name, type(response)) or type(response)
+        response.__class__ = class_named(stored.class_name, type(response)) or type(response)
     vars(response).update(stored.attributes)
 
 
@@ -149,12 +160,12 @@ def as_error(stored: StoredResponse) -> Exception:
     """Of the stored class or, if a deploy has removed that, of its nearest base."""
     names = stored.error["classes"]
     djangos = next(import_string(name) for name in names if name.startswith("django."))
-    kind = next(filter(None, (_class_named(name, djangos) for name in names)))
+    kind = next(filter(None, (class_named(name, djangos) for name in names)))
     # Without `__init__`, which may take other arguments than those that the error kept.
     return kind.__new__(kind, *stored.error["arguments"])
 
 
-def _class_named(name: str, base: type) -> Any:
+def class_named(name: str, base: type) -> Any:
     """Among those that are loaded. A stored name never decides what is imported."""
     return next((cls for cls in _family(base) if dotted_name(cls) == name), None)
 
@@ -173,8 +184,10 @@ class FinalResponse(HttpResponse):
 
     @cached_property
     def data(self) -> Any:
-        has_json = self.content and is_json(self.get("Content-Type", ""))
-        return json.loads(uncompressed(self)) if has_json else None
+        if is_json(self.get("Content-Type", "")):
+            with suppress(ValueError):
+                return json.loads(uncompressed(self))
+        return None
 
     @property
     def rendered_content(self) -> bytes:

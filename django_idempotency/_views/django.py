@@ -66,14 +66,12 @@ class Protection(protection.Protection):
 
     def __init__(self, view: Any) -> None:
         super().__init__(view)
-        self.exchange: Exchange | None = None
         self._guarded: set[str] = set()
 
-    def serve(self, table: Table, request: Any, dispatch: Any) -> Any:
+    def exchange_for(self, request: Any, table: Table) -> Exchange:
         self._guard_handlers(table)
         entry = table.served.get(request.method)
-        self.exchange = Exchange(ClassAdapter(self.view, request, entry, table.callback))
-        return self.exchange.aserve(dispatch) if table.is_async else self.exchange.serve(dispatch)
+        return Exchange(ClassAdapter(self.view, request, entry, table.callback))
 
     def guards(self, name: str) -> bool:
         return name in self._guarded and bool(self.table and self.table.policy(name.upper()))
@@ -95,7 +93,7 @@ class Protection(protection.Protection):
         return wraps(handler)(aguarded if iscoroutinefunction(handler) else guarded)
 
     def _call(self, handler: Callable[[], Any], request: Any, table: Table) -> Any:
-        exchange = self._exchange_for(request, table)
+        exchange = self._handlers_exchange(request, table)
         if exchange is not self.exchange:
             return exchange.run(handler)
         if exchange.has_claimed:  # As `put` calls `post`.
@@ -110,7 +108,7 @@ class Protection(protection.Protection):
         return response
 
     async def _acall(self, handler: Callable[[], Any], request: Any, table: Table) -> Any:
-        exchange = self._exchange_for(request, table)
+        exchange = self._handlers_exchange(request, table)
         if exchange is not self.exchange:
             return await exchange.arun(handler)
         if exchange.has_claimed:
@@ -129,11 +127,10 @@ class Protection(protection.Protection):
         exchange.handler_returned(response)
         return response
 
-    def _exchange_for(self, request: Any, table: Table) -> Exchange:
+    def _handlers_exchange(self, request: Any, table: Table) -> Exchange:
         """That of `dispatch`, unless that has changed the request's method."""
-        assert self.exchange
         entry = table.served.get(request.method)
-        if self.exchange.has_claimed or self.exchange.adapter.entry is entry:
+        if self.exchange and (self.exchange.has_claimed or self.exchange.adapter.entry is entry):
             self.exchange.adapter.request = request
             return self.exchange
         return Exchange(DjangoAdapter(self.view, request, entry, table.callback))

@@ -2,12 +2,12 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
+from django.db import Error, transaction
 from rest_framework import exceptions
 from rest_framework.generics import GenericAPIView
 from rest_framework.response import Response
@@ -29,8 +29,6 @@ class Protection(protection.Protection):
 
     def __init__(self, view: Any) -> None:
         super().__init__(view)
-        # None until `dispatch`, and a test may call the other hooks without that.
-        self.exchange: DrfExchange | None = None
         self.own_initial = view.initial
         self.own_handle_exception = view.handle_exception
         self.own_finalize_response = view.finalize_response
@@ -40,10 +38,9 @@ class Protection(protection.Protection):
             finalize_response=self.finalize_response,
         )
 
-    def serve(self, table: Table, request: Any, dispatch: Any) -> Any:
+    def exchange_for(self, request: Any, table: Table) -> Exchange:
         entry = table.served.get(request.method)
-        self.exchange = DrfExchange(DrfAdapter(self.view, request, entry, table.callback))
-        return self.exchange.aserve(dispatch) if table.is_async else self.exchange.serve(dispatch)
+        return DrfExchange(DrfAdapter(self.view, request, entry, table.callback))
 
     def initial(self, request: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = self.own_initial(request, *args, **kwargs)
@@ -81,7 +78,6 @@ class DrfExchange(Exchange):
         super().__init__(adapter)
         self._answer_to_error: Any = None
         self._is_rolled_back = False
-        # Holds whatever such a handler writes after its receipt was rolled back.
         self._doomed_writes = ExitStack()
 
     def serve(self, call: Callable[[], Any]) -> Any:
@@ -96,9 +92,14 @@ class DrfExchange(Exchange):
         self._answer_to_error = super().handle_error(error, answer)
         if self.protected and was_open and not self._has_open_receipt():
             self._is_rolled_back = True
-            self._doomed_writes.enter_context(transaction.atomic(self.protected.alias))
-            transaction.set_rollback(True, self.protected.alias)
+            self._doom_further_writes(self.protected.alias)
         return self._answer_to_error
+
+    def _doom_further_writes(self, alias: str) -> None:
+        """Until `finalize_response` gets the answer, and so shows that the handler has ended."""
+        with suppress(Error):  # If the database is down, nothing can be written anyway.
+            self._doomed_writes.enter_context(transaction.atomic(alias))
+            transaction.set_rollback(True, alias)
 
     def handler_returned(self, response: Any) -> None:
         if response is self._answer_to_error:
@@ -136,12 +137,15 @@ class LoneExchange(DrfExchange):
             return super().run(handler)
         try:
             finished = self.serve(partial(self._respond, handler))
-        except Exception:
+        except Exception as error:
             view.headers.update(self.id_headers())
             if self._answer_to_error is not None:
                 view.handle_exception = _reraise  # It has had this error, and its answer was wrong.
+            elif self.protected and self.protected.hides_effects(error):
+                view.handle_exception = partial(_answer_as_failure, view.handle_exception)
             raise
         if self._has_finalised:
+            view.response = finished
             view.finalize_response = partial(_finalize_unless, finished, view.finalize_response)
         return finished
 
@@ -151,17 +155,28 @@ class LoneExchange(DrfExchange):
             self.claim()
             response = handler()
         except Exception as error:
-            is_answered_here = self.protected and self.protected.needs_answer(error)
+            # The answer to a reservation's client error is what a retry is to get.
+            is_kept = self.protected and not self.protected.is_receipt and self.protected.is_open
+            is_answered_here = is_kept and self.adapter.is_client_error(error)
             if not (is_answered_here or self.phase is Phase.TURNED_AWAY):
                 raise
             response = self.handle_error(error, view.handle_exception)
         self.handler_returned(response)
         self._has_finalised = True
-        return view.finalize_response(self.adapter.request, response, *view.args, **view.kwargs)
+        request = self.adapter.request
+        view.response = view.finalize_response(request, response, *view.args, **view.kwargs)
+        return view.response
 
 
 def _reraise(error: Exception) -> None:
     raise error
+
+
+def _answer_as_failure(handle_exception: Callable[[Exception], Any], error: Exception) -> Any:
+    response = handle_exception(error)
+    if response.status_code < 500:
+        raise error
+    return response
 
 
 def _finalize_unless(

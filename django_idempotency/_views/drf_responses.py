@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
 from rest_framework.response import Response
+from rest_framework.serializers import BaseSerializer, ListSerializer
+from rest_framework.utils.serializer_helpers import ReturnDict, ReturnList
 
 from .. import _settings
-from .._http import rendering, stored_responses
+from .._http import contexts, rendering, stored_responses
 from .._http.keeping import Keeper, with_meta
 from .._http.rendering import HeaderChanges, Rendered, Rendering
 from .._http.stored_responses import DATA_IN_BODY, StoredResponse
@@ -23,7 +25,7 @@ class _State(NamedTuple):
     # A digest of the data and the status. None if the data cannot be written down.
     data: str | None
     renderer: type
-    options: tuple[object, ...]
+    options: list[object]
 
 
 def keep(response: Any, keeper: Keeper) -> Any:
@@ -70,7 +72,11 @@ def _keep_data(response: Any, data: str, keeper: Keeper) -> None:
         rendered = Rendered(response.content, response.status_code, {})
     else:
         rendered = rendering.render_draft(draft)
-        _undo_changes_of_renderer(response, data)
+    serializer = getattr(response.data, "serializer", None)
+    data_after_rendering = _data_if_changed(draft, data, response.status_code)
+    if data_after_rendering is not None:
+        # The code around the view has yet to see the data, as it was before the renderer.
+        response.data = _with_serializer(drf_data.decode(data), serializer)
     is_in_body = drf_data.parses_back(rendered.body, data) and (is_meta_ours or not keeper.meta_id)
     rendered = rendered._replace(body=with_meta(draft, rendered.body, keeper.meta_id))
     stored = StoredResponse(
@@ -80,6 +86,8 @@ def _keep_data(response: Any, data: str, keeper: Keeper) -> None:
         class_name="" if type(response) is Response else dotted_name(response),
         attributes=stored_responses.attributes_of(response),
         data=DATA_IN_BODY if is_in_body else data,
+        serializer=_class_name_of(serializer),
+        data_after_rendering=data_after_rendering or "",
         meta=bool(keeper.meta_id),
         status_at_edge=0 if rendered.status == response.status_code else response.status_code,
         is_rendered=response.is_rendered,
@@ -91,28 +99,60 @@ def _keep_data(response: Any, data: str, keeper: Keeper) -> None:
     first.remember(_state(response, data), rendered)
 
 
-def _undo_changes_of_renderer(response: Any, data: str) -> None:
-    """A renderer may take the data apart, and the code around the view has yet to see it."""
-    is_drfs_own = type(response) is Response and type(response.accepted_renderer) is JSONRenderer
-    if not is_drfs_own and drf_data.encode(response.data, response.status_code) != data:
-        response.data = drf_data.decode(data)
+def _data_if_changed(draft: Any, data: str, status: int) -> str | None:
+    """None unless the renderer has changed the data. Empty if it can no longer be written down."""
+    if _is_rendered_by_drf_alone(draft):
+        return None
+    data_now = drf_data.encode(draft.data, status) or ""
+    return None if data_now == data else data_now
+
+
+def _is_rendered_by_drf_alone(response: Any) -> bool:
+    return type(response) is Response and type(response.accepted_renderer) is JSONRenderer
+
+
+def _class_name_of(serializer: Any) -> str:
+    of_one = serializer.child if isinstance(serializer, ListSerializer) else serializer
+    return dotted_name(of_one) if isinstance(of_one, BaseSerializer) else ""
+
+
+def _with_serializer(data: Any, serializer: Any) -> Any:
+    if serializer is None or not isinstance(data, dict | list):
+        return data
+    kind = ReturnDict if isinstance(data, dict) else ReturnList
+    return kind(data, serializer=serializer)
 
 
 def replay(stored: StoredResponse, command_id: str, view: Any, request: Any) -> Response:
-    response: Any = Response(_data_of(stored))
+    data = _data_of(stored)
+    response: Any = Response(_with_serializer(data, _serializer_of(stored, data, view, request)))
     stored_responses.take_on(response, stored)
     response.status_code = stored.status_at_edge or stored.status
     set_renderer(response, view, request)
     _use_first_renderer(response, view)
-    rendered = Rendered(stored.body, stored.status, {})
-    again = _DataRendering(response, command_id if stored.meta else None)
+    again = _DataRendering(response, stored, command_id if stored.meta else None)
     state = again.state()
+    rendered = Rendered(stored.body, stored.status, {})
     again.remember(state, rendered)
-    if stored.changed_data:
+    # Outer code changed the first response's data. If it does so again, the bytes are known too.
+    if stored.changed_data and not stored.data_after_rendering:
         again.remember(state._replace(data=stored.changed_data), rendered)
     if stored.is_rendered:
         response.render()
     return response
+
+
+def _serializer_of(stored: StoredResponse, data: Any, view: Any, request: Any) -> Any:
+    """Middleware may ask the data's serializer what to mask. This one has no instance."""
+    cls = stored.serializer and stored_responses.class_named(stored.serializer, BaseSerializer)
+    if not cls:
+        return None
+    context = {"request": request, "view": view, "format": view.format_kwarg}
+    serializer = object.__new__(cls)  # Its own `__init__` may need arguments that we do not know.
+    BaseSerializer.__init__(serializer, context=context)
+    if isinstance(data, list):
+        return ListSerializer(child=serializer, context=context)
+    return serializer
 
 
 def set_renderer(response: Any, view: Any, request: Any) -> None:
@@ -143,18 +183,31 @@ def _data_of(stored: StoredResponse) -> Any:
 
 
 def _state(response: Any, data: str | None) -> _State:
-    text = f"{response.status_code} {data}".encode(errors="surrogatepass")
-    return _State(
-        data=None if data is None else hashlib.sha256(text).hexdigest(),
-        renderer=type(response.accepted_renderer),
-        options=(response.accepted_media_type, response.content_type, response.template_name),
-    )
+    options = [response.accepted_media_type, response.content_type, response.template_name]
+    options.append(contexts.outline_of_renderer_context(response))
+    if not _is_rendered_by_drf_alone(response):
+        # A renderer can read these. Django's own mark is only for its middleware.
+        attributes = stored_responses.attributes_of(response)
+        attributes.pop("xframe_options_exempt", None)
+        options.append(attributes)
+    digest = None
+    if data is not None:
+        text = f"{response.status_code} {data}"
+        digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+    return _State(digest, type(response.accepted_renderer), options)
 
 
 class _DataRendering(Rendering):
-    def __init__(self, response: Any, meta_id: str | None) -> None:
+    def __init__(self, response: Any, stored: StoredResponse, meta_id: str | None) -> None:
         super().__init__(response)
+        self._stored = stored
         self._meta_id = meta_id
+
+    def reused(self) -> None:
+        if self._stored.data_after_rendering:
+            serializer = getattr(self.response.data, "serializer", None)
+            data = drf_data.decode(self._stored.data_after_rendering)
+            self.response.data = _with_serializer(data, serializer)
 
     def state(self) -> _State:
         response = self.response
@@ -167,14 +220,14 @@ class _DataRendering(Rendering):
 class _FirstRendering(_DataRendering):
     """If the data is changed, the bytes that go out are stored beside it.
 
-    A replay's data has no serializer behind it, so middleware or the renderer may make something
-    else of it. It then still gets these bytes.
+    A replay's data has no model instance behind it, so middleware or the renderer may make
+    something else of it. It then still gets these bytes.
     """
 
     def __init__(self, response: Any, keeper: Keeper, stored: StoredResponse) -> None:
-        super().__init__(response, keeper.meta_id)
+        super().__init__(response, stored, keeper.meta_id)
         self._keeper = keeper
-        self._stored = replace(stored, status_at_edge=response.status_code)
+        self._status_at_edge = response.status_code
         self._renderer = type(response.accepted_renderer)
 
     def rendered_otherwise(self, response: Any, headers: HeaderChanges, state: object) -> None:
@@ -183,6 +236,7 @@ class _FirstRendering(_DataRendering):
             amended = replace(
                 self._stored,
                 status=response.status_code,
+                status_at_edge=self._status_at_edge,
                 headers=rendering.with_changes(self._stored.headers, headers),
                 body=response.content,
                 changed_data=state.data or "",

@@ -94,7 +94,7 @@ def test_a_reservation_that_cannot_commit_first_fails(
 ):
     handler = Handler(create)
     mount(transaction.atomic(alias)(idempotent(lone_method(policy, handler)).as_view()))
-    with pytest.raises(ImproperlyConfigured, match="on the class or above @api_view"):
+    with pytest.raises(ImproperlyConfigured, match="on the routed view"):
         new_caller("bob", raise_request_exception=True).post()
     assert (handler.runs, Record.objects.count()) == (0, 0)
 

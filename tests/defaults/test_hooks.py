@@ -4,6 +4,7 @@ import json
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import wraps
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -15,6 +16,7 @@ from django.utils.deprecation import MiddlewareMixin
 from django.views import View
 from django.views.decorators.clickjacking import xframe_options_exempt
 from django.views.decorators.gzip import gzip_page
+from rest_framework import serializers
 from rest_framework.exceptions import ValidationError
 from rest_framework.renderers import BaseRenderer, JSONRenderer
 from rest_framework.response import Response
@@ -431,3 +433,103 @@ def test_a_compressed_response_replays_as_each_client_accepts(mount):
     for _ in range(2):
         assert Caller().post(headers={"Accept-Encoding": "gzip"})["Content-Encoding"] == "gzip"
     assert json.loads(Caller().post().content).keys() == {"pad", "meta"}
+
+
+# Changes that are easy to miss
+
+
+class Card(serializers.Serializer):
+    secret_fields = ["card"]
+    card = serializers.CharField()
+
+    def __init__(self, card):
+        super().__init__({"card": card})
+
+
+class ByItsSerializer(MiddlewareMixin):
+    def process_template_response(self, request, response):
+        data = {**response.data, "trace": str(uuid4())}
+        for name in response.data.serializer.secret_fields:
+            data[name] = "****"
+        masked = Response(data)
+        for name in ("accepted_renderer", "accepted_media_type", "renderer_context"):
+            setattr(masked, name, getattr(response, name))
+        return masked
+
+
+def test_a_replays_data_has_a_serializer_of_its_class(serve, alice, use):
+    serve(lambda request: Response(Card(CARD).data))
+    use(ByItsSerializer)
+    assert alice.post().json()["card"] == "****"
+    assert alice.post().json()["card"] == "****"
+
+
+class Hiding(JSONRenderer):
+    def render(self, data, media_type, context):
+        is_hidden = context.get("hide") or hasattr(context["response"], "hide")
+        return super().render({} if is_hidden else data, media_type, context)
+
+
+class OwnRender(Response):
+    def render(self):
+        return super().render()
+
+
+def hide_by_context(response):
+    response.renderer_context["hide"] = True
+
+
+def hide_by_attribute(response):
+    response.hide = True
+
+
+def hide_deep_in_an_object(response):
+    if hasattr(response, "context_data"):
+        response.context_data["card"].details["number"] = "*4242"
+
+
+def hide_in_data(response):
+    response.data["card"] = "*4242"
+
+
+def deep_page(request):
+    template = engines["django"].from_string("{{ card.details.number }}")
+    return TemplateResponse(request, template, {"card": SimpleNamespace(details={"number": CARD})})
+
+
+@pytest.mark.parametrize(
+    ("respond", "hide"),
+    [
+        (lambda request: Response({"card": CARD}), hide_by_context),
+        (lambda request: Response({"card": CARD}), hide_by_attribute),
+        (lambda request: OwnRender({"card": CARD}), hide_in_data),
+        (deep_page, hide_deep_in_an_object),
+    ],
+)
+def test_any_change_before_rendering_counts(mode, policy, respond, hide, mount):
+    view = idempotent(policy)(view_of(respond, renderer_classes=[Hiding])).as_view()
+
+    @mount
+    @wraps(view)
+    def hiding(request):
+        response = view(request)
+        hide(response)
+        return response
+
+    first, retry = Caller().post(), Caller().post()
+    assert first.status_code == 200
+    assert CARD not in first.text
+    assert retry.content == first.content
+
+
+def test_a_page_that_a_decorator_replaces_is_never_replayed(mount):
+    view = idempotent(page)
+
+    @mount
+    @wraps(view)
+    def replacing(request):
+        response = view(request)
+        return HttpResponse("*4242") if hasattr(response, "context_data") else response
+
+    assert Caller().post().content == b"*4242"
+    assert Caller().post().status_code == 410

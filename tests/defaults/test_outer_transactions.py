@@ -1,11 +1,15 @@
 """Under ATOMIC_REQUESTS, the code around a protected view shares the request's transaction."""
 
-from functools import wraps
+from contextlib import suppress
+from functools import partial, wraps
 
 import pytest
-from django.db import connection, transaction
-from django.http import HttpResponse
+from asgiref.sync import sync_to_async
+from django.db import OperationalError, connection, transaction
+from django.http import Http404, HttpResponse
 from django.urls import path
+from django.utils.deprecation import MiddlewareMixin
+from django.views import View
 from rest_framework.authentication import TokenAuthentication
 from rest_framework.exceptions import ValidationError
 from rest_framework.permissions import BasePermission
@@ -17,7 +21,16 @@ from django_idempotency.models import Record
 from tests import urls
 from tests.app.models import Entry
 from tests.contract import adapters
-from tests.support.api import KEY, Caller, create, replayed, returning, write_then
+from tests.support.api import (
+    KEY,
+    Caller,
+    Handler,
+    create,
+    fail_next_commit,
+    replayed,
+    returning,
+    write_then,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -181,3 +194,121 @@ def test_a_decorator_finds_a_transaction_after_the_view_too(mode, policy, mount)
     Caller().post()
     Caller().post()
     assert depths == [1, "committed"] * 2
+
+
+def test_a_decorator_without_wraps_is_rolled_back_with_a_receipts_400(mount, alice):
+    Entry.objects.create(owner="credits", amount=10)
+    act = write_then(ValidationError("no"))
+    cls = idempotent(presets.RECEIPT)(type("V", (APIView,), {"post": staticmethod(act)}))
+    view = spending_first(cls.as_view())
+    mount(lambda request: view(request))
+    assert alice.post().status_code == 400
+    assert credits() == 10
+
+
+def test_an_inner_reservations_error_rolls_its_writes_back(serve, alice):
+    act = write_then(ValidationError("no"))
+    inner = idempotent(type("V", (APIView,), {"post": staticmethod(act)})).as_view()
+    serve(lambda request: inner(request._request))
+    assert alice.post().status_code == 400
+    assert not Entry.objects.exists()
+
+
+class DryRun(MiddlewareMixin):
+    def process_view(self, request, view, args, kwargs):
+        with transaction.atomic():
+            response = view(request, *args, **kwargs)
+            transaction.set_rollback(True)
+        return response
+
+
+def test_a_transaction_that_middleware_opened_is_not_committed(mode, serve, alice, settings):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.DryRun"]
+    serve()
+    alice.post()
+    assert not Entry.objects.exists()
+
+
+@pytest.mark.parametrize("mode", ["receipt"])
+@pytest.mark.parametrize("fault", [fail_next_commit, partial(transaction.set_rollback, True)])
+def test_a_receipt_never_outlives_another_databases_writes(
+    mode, fault, set_atomic_requests, wrap, alice
+):
+    def act(request):
+        response = Response(Entry.objects.using("other").create().pk)
+        fault("other")
+        return response
+
+    set_atomic_requests("other")
+    wrap(spending_a_credit, act)
+    assert alice.post().status_code >= 500
+    assert not Record.objects.exists()
+
+
+@pytest.mark.parametrize("mode", ["receipt"])
+def test_a_receipt_is_no_success_if_storing_its_masked_response_fails(mode, wrap, alice):
+    def masking(view):
+        def mask(request):
+            response = view(request)
+            response.data = {}
+            with connection.execute_wrapper(fail_updates):
+                return response.render()
+
+        return wraps(view)(mask)
+
+    def fail_updates(execute, sql, *args):
+        raise OperationalError
+
+    wrap(masking, create)
+    assert alice.post().status_code == 500
+    assert not Record.objects.exists()
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_dispatch_may_not_try_its_handler_again(mode, policy, is_async, mount):
+    handler = Handler(write_then(Http404()))
+
+    class Retrying(View):
+        def dispatch(self, request):
+            with suppress(Http404):
+                return super().dispatch(request)
+            return super().dispatch(request)
+
+        def post(self, request):
+            return handler(request)
+
+    class AsyncRetrying(View):
+        async def dispatch(self, request):
+            with suppress(Http404):
+                return await super().dispatch(request)
+            return await super().dispatch(request)
+
+        async def post(self, request):
+            return await sync_to_async(handler)(request)
+
+    mount(idempotent(policy)(AsyncRetrying if is_async else Retrying))
+    assert "a second time" in str(Caller().post().exc_info[1])
+    assert handler.runs == 1
+
+
+@pytest.mark.parametrize(
+    ("mode", "cut_at", "status"),
+    [("receipt", 'INSERT INTO "app_entry"', 503), ("reservation", "response_body = ", 201)],
+)
+def test_an_outage_leaves_the_client_its_answer(
+    postgresql, mode, cut_at, status, serve, alice, monkeypatch
+):
+    def refuse_connection(options):
+        raise connection.Database.OperationalError("The server is down.")
+
+    def cut(execute, sql, params, many, context):
+        if cut_at not in sql:
+            return execute(sql, params, many, context)
+        outage.setattr(context["connection"], "get_new_connection", refuse_connection)
+        return execute("SELECT pg_terminate_backend(pg_backend_pid())", None, False, context)
+
+    serve()
+    with monkeypatch.context() as outage, connection.execute_wrapper(cut):
+        assert alice.post().status_code == status
+    assert not connection.in_atomic_block
+    assert Entry.objects.count() == (status == 201)
