@@ -1,49 +1,14 @@
 """The reconciliation console."""
 
-from typing import Any
-
-from django.apps import AppConfig, apps
-from django.conf import settings
 from django.contrib import admin
-from django.contrib.auth.management import create_permissions
-from django.db import router
 from django.db.models.signals import post_migrate
-from django.utils import translation
-from django.utils.translation import gettext_noop
 
 from ..models import CommandReceipt, QueuedCall, Reconciliation, Reservation
+from ._audit import ReconciliationAdmin
 from ._calls import QueuedCallAdmin
-from ._records import CommandReceiptAdmin, ReconciliationAdmin
+from ._permissions import translate_names
+from ._records import CommandReceiptAdmin
 from ._settling import ReservationAdmin
-
-_NAMES = (
-    gettext_noop("Can view reservation"),
-    gettext_noop("Can view receipt"),
-    gettext_noop("Can view queued call"),
-    gettext_noop("Can view audit entry"),
-    gettext_noop("Can release or complete an indeterminate reservation"),
-    gettext_noop("Can view stored responses"),
-    gettext_noop("Can erase stored responses"),
-)
-
-
-def translate_names(app_config: AppConfig, using: str, **kwargs: Any) -> None:
-    """After a migration, put our permissions' names in the project's language."""
-    with translation.override(settings.LANGUAGE_CODE):
-        names = {name: own for name in _NAMES if (own := translation.gettext(name)) != name}
-    if app_config.label != "django_idempotency" or not names:
-        return
-    try:
-        permission = kwargs.get("apps", apps).get_model("auth", "Permission")
-    except LookupError:
-        return
-    if router.allow_migrate_model(using, permission):
-        # Django's own receiver may come after this one.
-        create_permissions(app_config, using=using, **kwargs)
-        ours = permission.objects.using(using).filter(content_type__app_label=app_config.label)
-        for name, translated in names.items():
-            ours.filter(name=name).update(name=translated)
-
 
 __all__ = ["CommandReceiptAdmin", "QueuedCallAdmin", "ReconciliationAdmin", "ReservationAdmin"]
 

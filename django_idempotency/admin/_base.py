@@ -25,7 +25,7 @@ from django.utils.translation import gettext_lazy as _
 from .. import _settings
 from .._phases import Kind, Mode
 from ..models import CommandReceipt, Record, Reservation
-from . import _display, _lists
+from . import _display, _filters, _lists
 
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
@@ -81,7 +81,9 @@ class ConsoleAdmin(admin.ModelAdmin):
         return {name: action for name, action in actions.items() if name in (self.actions or ())}
 
     def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
-        return lookup in ("database", *_lists.TIMES, *self.filter_parameters) and "\0" not in value
+        return (
+            lookup in ("database", *_filters.TIMES, *self.filter_parameters) and "\0" not in value
+        )
 
     def visible_admins(self, request: HttpRequest) -> list["ConsoleAdmin"]:
         site, models = self.admin_site, self.opts.app_config.get_models()
@@ -94,7 +96,7 @@ class ConsoleAdmin(admin.ModelAdmin):
         return _lists.CappedList
 
     def get_queryset(self, request: HttpRequest) -> Any:
-        return _lists.visible(self.model, _lists.DatabaseFilter.chosen(request))
+        return _lists.visible(self.model, _filters.DatabaseFilter.chosen(request))
 
     def for_list(self, rows: Any) -> Any:
         return _display.annotated(rows).defer(*self.large_fields)

@@ -14,10 +14,10 @@ from django.utils.translation import ngettext_lazy
 from .. import _ids, reconciliation
 from .._phases import UNRESOLVED
 from ..models import Reconciliation, Record
-from . import _display, _lists
+from . import _display, _filters, _lists, _stored
 from ._base import ConsoleAdmin, bare, database
 from ._forms import NoteForm, posted
-from ._records import Action, who_settled
+from ._reasons import Action, who_settled
 
 _TITLES = {"retry": _("Try again"), "discard": _("Discard")}
 _DONE = {
@@ -44,7 +44,7 @@ def _objection(call: Any, decision: str) -> str:
 
 class QueuedCallAdmin(ConsoleAdmin):
     list_display = ("key_and_endpoint", "state_badge", "age", "last_failure")
-    list_filter = (_lists.DatabaseFilter, _lists.CallStateFilter)
+    list_filter = (_filters.DatabaseFilter, _filters.CallStateFilter)
     filter_parameters = ("state",)
     large_fields = ("arguments",)
     actions = ("retry_selected", "discard_selected")
@@ -76,14 +76,14 @@ class QueuedCallAdmin(ConsoleAdmin):
         if (call := self.get_object(request, object_id)) is None:
             messages.warning(request, self._why_not(request, object_id, "retry"))
             return HttpResponseRedirect(self.list_url(request))
-        arguments, why_unreadable = _display.read(call)
+        arguments, why_unreadable = _stored.read(call)
         record, parent = _record(call, call.digest), call.parent
         entries = _lists.visible(Reconciliation, call._state.db).filter(command_id=call.pk)
         context = {
             "title": str(self.opts.verbose_name).capitalize(),
             "database": database(call._state.db),
             "condition": _display.condition(call),
-            "stored": self.may(request, "view_response") and _display.shown(arguments),
+            "stored": self.may(request, "view_response") and _stored.shown(arguments),
             "why_unreadable": why_unreadable,
             "record": record and _display.describe(record),
             "record_url": self.link_to(request, record),

@@ -14,8 +14,9 @@ from .. import reconciliation
 from .._encryption import CannotDecrypt
 from .._phases import FINISHED, State
 from ..models import Reservation
-from . import _display, _forms, _lists
-from ._records import RecordAdmin, gone, who_settled
+from . import _decisions, _display, _filters, _forms, _lists, _stored
+from ._reasons import gone, who_settled
+from ._records import RecordAdmin
 
 _MAX_RELEASED = 100
 
@@ -49,11 +50,11 @@ def _example(record: Any) -> Any:
     alike = {name: getattr(record, name) for name in ("mode", "kind", "view_name", "method")}
     found = recent.filter(**alike).exclude(response_body=None).exclude(response_status__gte=300)
     other = found.order_by("-created_at").first()
-    return other and _display.shown(_display.read(other)[0])
+    return other and _stored.shown(_stored.read(other)[0])
 
 
 class ReservationAdmin(RecordAdmin):
-    list_filter = (_lists.DatabaseFilter, _lists.ReservationStateFilter, _lists.DAYS)
+    list_filter = (_filters.DatabaseFilter, _filters.ReservationStateFilter, _filters.DAYS)
     actions = ("release_selected",)
     routes = {"release": "release/", "complete": "<attempt>/complete/", **RecordAdmin.routes}
     as_seen = staticmethod(_attempt_of)
@@ -66,8 +67,8 @@ class ReservationAdmin(RecordAdmin):
     def detail_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
         context = super().detail_context(request, row)
         # An operation's page settles the step that is in its way.
-        step = context["step_in_the_way"] = _display.step_in_the_way(row)
-        context["can_be_settled"] = _display.can_be_settled(step or row)
+        step = context["step_in_the_way"] = _decisions.step_in_the_way(row)
+        context["can_be_settled"] = _decisions.can_be_settled(step or row)
         if self.has_reconcile_permission(request):
             context["release_url"] = self.url(request, "release", id=_attempt_of(step or row))
             context["complete_url"] = self.url(request, "complete", _attempt_of(step or row))
@@ -146,7 +147,7 @@ class ReservationAdmin(RecordAdmin):
             if not (form.is_valid() and form.was_previewed()):
                 example = self.may(request, "view_response") and _example(record)
                 context = {"title": _("It happened"), "form": form, "example": example}
-                preview = _display.shown(form.stored) if form.is_valid() else None
+                preview = _stored.shown(form.stored) if form.is_valid() else None
                 return self.confirmation(request, "complete", [record], stored=preview, **context)
             with suppress(reconciliation.StateChanged):
                 reconciliation.complete(record, by=request.user, **form.cleaned_data)
@@ -175,8 +176,8 @@ class ReservationAdmin(RecordAdmin):
     def _waiting(self, request: HttpRequest, attempt: str) -> Any:
         """The record, if this attempt still has the key and awaits a decision."""
         record = self.get_object(request, _command_id(attempt))
-        if record and attempt == _attempt_of(record) and _display.can_be_settled(record):
-            return None if _display.step_in_the_way(record) else record
+        if record and attempt == _attempt_of(record) and _decisions.can_be_settled(record):
+            return None if _decisions.step_in_the_way(record) else record
         return None
 
     def _why_not(self, request: HttpRequest, attempt: str) -> str:
@@ -190,10 +191,10 @@ class ReservationAdmin(RecordAdmin):
             message = _("the worker of %(key)s finished by itself.")
         elif _display.condition(record) == "running":
             message = _("%(key)s is still running.")
-        elif step := _display.step_in_the_way(record):
+        elif step := _decisions.step_in_the_way(record):
             message = _("the step “%(step)s” of %(key)s has to end or be settled first.")
             return message % {"step": step.step_name, "key": record.key}
-        elif not _display.can_be_settled(record):
+        elif not _decisions.can_be_settled(record):
             message = _("%(key)s is a step that the next retry of its operation will resume.")
         else:
             message = _("%(key)s has changed since you saw it. Look at it again.")
