@@ -8,7 +8,7 @@ from django.utils import timezone
 from django.utils.translation import pgettext_lazy
 
 from .. import _settings
-from ..maintenance import _backlog
+from .._backlog import _backlog
 from ..models import QueuedCall, Reconciliation, Reservation
 
 register = template.Library()

@@ -4,7 +4,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from ... import _settings
-from ...maintenance import _backlog
+from ..._backlog import _backlog
 
 
 class Command(BaseCommand):
