@@ -12,7 +12,6 @@ from django.db.models import Count, Max, Min, Q
 from ._clock import UtcNow
 from ._engine import tenants
 from ._engine.tenants import seen_from_here
-from ._phases import UNRESOLVED
 from .models import QueuedCall, Reconciliation, Record
 
 
@@ -48,13 +47,11 @@ def _count(total: _Backlog, alias: str, seen: Q) -> None:
     records = Record.objects.using(alias).filter(seen)
     entries = Reconciliation.objects.using(alias).filter(seen)
     calls = QueuedCall.objects.using(alias).filter(seen)
-    # A committed receipt is never unresolved, so the index on the state is all these need.
-    unresolved = records.filter(state__in=UNRESOLVED)
-    running = unresolved.running().filter(operation_id=None)
+    running = records.running().filter(operation_id=None)
     total.running += running.filter(stalls=None).count()
-    total.add("indeterminate", unresolved.failed())
-    total.add("abandoned", unresolved.abandoned())
-    total.add("interrupted", unresolved.interrupted())
+    total.add("indeterminate", records.failed())
+    total.add("abandoned", records.abandoned())
+    total.add("interrupted", records.interrupted())
     # Or one that fails on every retry would pass whenever a retry is under way.
     total.add("interrupted", running.exclude(stalls=None))
     total.add("late_results", entries.filter(needs_attention=True))

@@ -23,8 +23,9 @@ from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
 
 from .. import _settings
+from .._clock import UtcNow
 from .._phases import Kind, Mode
-from ..models import CommandReceipt, Record, Reservation
+from ..models import CommandReceipt, QueuedCallQuerySet, Record, RecordQuerySet, Reservation
 from . import _display, _filters, _lists
 
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
@@ -99,7 +100,9 @@ class ConsoleAdmin(admin.ModelAdmin):
         return _lists.visible(self.model, _filters.DatabaseFilter.chosen(request))
 
     def for_list(self, rows: Any) -> Any:
-        return _display.annotated(rows).defer(*self.large_fields)
+        if isinstance(rows, RecordQuerySet | QueuedCallQuerySet):
+            rows = rows.with_phase()
+        return rows.annotate(now=UtcNow()).defer(*self.large_fields)
 
     @admin.display(description=_("key"))
     def key_and_endpoint(self, row: Any) -> str:

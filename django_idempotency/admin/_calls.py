@@ -12,9 +12,8 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
 from .. import _ids, reconciliation
-from .._phases import UNRESOLVED
 from ..models import Reconciliation, Record
-from . import _display, _filters, _lists, _stored
+from . import _decisions, _display, _filters, _lists, _stored
 from ._base import ConsoleAdmin, bare, database
 from ._forms import NoteForm, posted
 from ._reasons import Action, who_settled
@@ -27,17 +26,16 @@ _DONE = {
 
 
 def _record(call: Any, digest: object) -> Any:
-    records = _display.annotated(_lists.visible(Record, call._state.db))
+    records = _lists.visible(Record, call._state.db).with_phase()
     return records.filter(digest=digest).defer("response_body").first()
 
 
 def _objection(call: Any, decision: str) -> str:
-    condition = _display.condition(call)
     if decision == "retry":
-        return "" if condition in ("given_up", "failing") else str(_("%(key)s is not failing."))
-    if condition != "given_up":
+        return "" if call.phase in ("given_up", "failing") else str(_("%(key)s is not failing."))
+    if call.phase != "given_up":
         return str(_("%(key)s is not given up."))
-    if (record := _record(call, call.digest)) and record.state in UNRESOLVED:
+    if (record := _record(call, call.digest)) and not _decisions.has_finished(record):
         return str(_("%(key)s has begun. Settle its record, or try it again."))
     return ""
 
@@ -82,7 +80,6 @@ class QueuedCallAdmin(ConsoleAdmin):
         context = {
             "title": str(self.opts.verbose_name).capitalize(),
             "database": database(call._state.db),
-            "condition": _display.condition(call),
             "stored": self.may(request, "view_response") and _stored.shown(arguments),
             "why_unreadable": why_unreadable,
             "record": record and _display.describe(record),

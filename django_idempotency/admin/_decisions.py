@@ -1,20 +1,27 @@
-"""Which records an operator may decide about."""
-
-from typing import Any
+"""Which records an operator may decide about. Each must come from `with_phase()`."""
 
 from .._clock import UtcNow
-from .._phases import UNRESOLVED
-from ._display import WAITING, annotated, condition
+from .._phases import IN_DOUBT, REPLAYABLE, STOPPED, Phase, in_phase
+from ..models import Record
+
+FINISHED_PHASES = (*REPLAYABLE, Phase.EXPIRED)
+UNFINISHED_PHASES = (Phase.RUNNING, *STOPPED)
 
 
-def can_be_settled(record: Any) -> bool:
-    """A retry would resume an interrupted operation, but its caller may never come back."""
-    now = condition(record)
-    return now in WAITING or (now == "interrupted" and not record.operation_id)
+def has_finished(record: Record) -> bool:
+    return record.phase in FINISHED_PHASES
 
 
-def step_in_the_way(operation: Any) -> Any:
+def can_be_settled(record: Record) -> bool:
+    if record.phase == Phase.INTERRUPTED:
+        # A retry would resume it, but its caller may never come back. An interrupted step is
+        # settled with its operation.
+        return record.operation_id is None
+    return record.phase in IN_DOUBT
+
+
+def step_in_the_way(operation: Record) -> Record | None:
     """The step that has to end, or be settled, before anyone decides about its operation."""
-    unresolved = annotated(operation.steps).filter(state__in=UNRESOLVED)
-    # A resumable step that may still be resumed goes wherever its operation goes.
-    return unresolved.exclude(resume_until__gt=UtcNow()).first()
+    unfinished = operation.steps.with_phase().filter(in_phase(*UNFINISHED_PHASES))
+    # A step that may still be resumed shares its operation's fate, so it needs no decision.
+    return unfinished.exclude(resume_until__gt=UtcNow()).first()

@@ -5,18 +5,15 @@ import re
 from datetime import timedelta
 from typing import Any
 
-from django.db.models import Case, Q, When
 from django.utils import dateformat
 from django.utils.html import format_html
 from django.utils.timezone import template_localtime  # type: ignore[attr-defined]
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import pgettext_lazy
 
-from .._clock import UtcNow
-from .._phases import Mode, Phase, State, in_phase
+from .._phases import Mode
 from ..models import QueuedCall, Reconciliation, Record
 
-WAITING = ("indeterminate", "abandoned")
 # An interrupted operation of this age needs attention: its retries fail, or do not come.
 OVERDUE = timedelta(minutes=5)
 LABELS = {
@@ -44,45 +41,12 @@ MODES = {"receipt": _("receipt"), "reservation": _("reservation"), "resumable": 
 _PRIVATE_CLASS = re.compile(r"django_idempotency\._[\w.]+")
 
 
-def annotated(rows: Any) -> Any:
-    """The rows, with what `condition` needs to know besides their columns."""
-    rows = rows.annotate(now=UtcNow())
-    if not issubclass(rows.model, Record):
-        return rows
-    waiting = Record.objects.using(rows.db).indeterminate().values("operation_id")
-    is_blocked = When(in_phase(Phase.INTERRUPTED) & Q(command_id__in=waiting), then=True)
-    return rows.annotate(is_blocked=Case(is_blocked, default=False))
-
-
-def condition(record: Any) -> str:
-    """The stored state, as time and the record's steps have left it."""
-    if isinstance(record, QueuedCall):
-        return _calls_condition(record)
-    if record.state == State.RUNNING and record.abandon_at and record.abandon_at <= record.now:
-        if record.resume_until is None:
-            return "abandoned"
-        if record.resume_until <= record.now:
-            return "indeterminate"
-        return "blocked" if record.is_blocked else "interrupted"
-    if record.state == State.COMPLETED and record.expires_at and record.expires_at <= record.now:
-        return "expired"
-    return record.state
-
-
-def _calls_condition(call: Any) -> str:
-    if call.due_at is None:
-        return "given_up"
-    if call.failing_since and (call.failure or call.attempts != 1):
-        return "failing"
-    return "due" if call.due_at <= call.now else "waiting"
-
-
 def badge(row: Any) -> str:
     if isinstance(row, Reconciliation):
         return row.get_action_display()
     is_receipt = isinstance(row, Record) and row.mode == Mode.RECEIPT and not row.operation_id
     labels = LABELS | RECEIPT_LABELS if is_receipt else RECEIPT_LABELS | LABELS | CALL_LABELS
-    name = condition(row)
+    name = row.phase
     return format_html('<span class="idempotency-badge is-{}">{}</span>', name, labels[name])
 
 

@@ -17,7 +17,14 @@ from django.utils.translation import pgettext_lazy
 
 from .. import _settings
 from .._clock import UtcNow
-from .._phases import FINISHED, UNRESOLVED, State
+from .._phases import (
+    REPLAYABLE,
+    CallPhase,
+    Phase,
+    in_call_phase,
+    in_phase,
+)
+from . import _decisions
 from ._display import CALL_LABELS, LABELS, OVERDUE, RECEIPT_LABELS
 
 _FIRST_DAY, _LAST_DAY = "created_at__date__gte", "created_at__date__lte"
@@ -79,7 +86,6 @@ class ReservationStateFilter(OneOfFilter):
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         # In order of expiry, the database would read all that began before the chosen days.
         by_expiry = "created_at" if any(map(request.GET.get, TIMES)) else "expires_at"
-        unexpired = Q(expires_at=None) | Q(expires_at__gt=UtcNow())
         overdue = Q(created_at__lt=UtcNow() - OVERDUE)
         running = queryset.running().filter(operation_id=None)
         # One that fails on every retry stays in the list while a retry is under way.
@@ -87,14 +93,18 @@ class ReservationStateFilter(OneOfFilter):
         # A blocked operation is listed by its step.
         waiting = queryset.indeterminate() | interrupted.filter(overdue)
         return {
-            "attention": waiting.filter(state__in=UNRESOLVED).order_by("created_at"),
+            "attention": waiting.filter(in_phase(*_decisions.UNFINISHED_PHASES)).order_by(
+                "created_at"
+            ),
             "indeterminate": queryset.failed().order_by("created_at"),
             "abandoned": queryset.abandoned().order_by("created_at"),
-            "interrupted": interrupted.filter(state=State.RUNNING).order_by("created_at"),
+            "interrupted": interrupted.filter(in_phase(Phase.RUNNING, Phase.INTERRUPTED)).order_by(
+                "created_at"
+            ),
             "running": running.filter(stalls=None).order_by("created_at"),
-            "completed": queryset.filter(unexpired, state__in=FINISHED),
-            "expired": queryset.expired().filter(state=State.COMPLETED).order_by(by_expiry),
-            "hook_failed": queryset.filter(state=State.HOOK_FAILED),
+            "completed": queryset.filter(in_phase(*REPLAYABLE)),
+            "expired": queryset.expired().order_by(by_expiry),
+            "hook_failed": queryset.filter(in_phase(Phase.HOOK_FAILED)),
             "all": queryset,
         }[self.value()]
 
@@ -107,13 +117,12 @@ class CallStateFilter(ReservationStateFilter):
     states = {"all": pgettext_lazy("calls", "All"), **CALL_LABELS}
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        has_not_failed = Q(failing_since=None) | Q(attempts=1, failure="")
         return {
             "all": queryset.order_by("-id"),  # An id begins with its time.
             "given_up": queryset.given_up().order_by("due_at"),
             "failing": queryset.failing().order_by("failing_since"),
             "due": queryset.due().order_by("due_at"),
-            "waiting": queryset.filter(has_not_failed, due_at__gt=UtcNow()).order_by("due_at"),
+            "waiting": queryset.filter(in_call_phase(CallPhase.WAITING)).order_by("due_at"),
         }[self.value()]
 
 

@@ -16,7 +16,7 @@ from .._encryption import keyring
 from .._engine import values
 from .._engine.rows import Result
 from .._http.given_response import InvalidResponse, given_response
-from ._display import condition
+from .._phases import Phase
 
 _BODILESS = (204, 205, 304)
 # What the readers of typed values raise, between them.
@@ -28,7 +28,7 @@ def posted(request: HttpRequest) -> Any:
 
 
 def release_form(data: Any, records: list[Any]) -> NoteForm:
-    if "abandoned" in map(condition, records):
+    if any(record.phase == Phase.ABANDONED for record in records):
         return StoppedWorkerForm(data)
     if len(records) == 1 and records[0].resume_within:
         return ResumeForm(data, records[0])

@@ -10,9 +10,9 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.utils.translation import gettext_lazy as _
 
 from .. import _ids, reconciliation
-from .._phases import FINISHED
+from .._phases import in_phase
 from ..models import Record
-from . import _display, _lists, _stored
+from . import _decisions, _display, _lists, _stored
 from ._base import ConsoleAdmin, database
 from ._forms import NoteForm, posted
 from ._reasons import Action, gone, who_settled
@@ -61,7 +61,6 @@ class KeyAdmin(ConsoleAdmin):
         return {
             "record": record,
             "record_url": self.link_to(request, record),
-            "condition": record and _display.condition(record),
         }
 
     def body_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
@@ -99,10 +98,14 @@ class KeyAdmin(ConsoleAdmin):
 
 def _is_erasable(row: Any) -> bool:
     """A step is erased only with its operation."""
-    if isinstance(row, Record) and (row.state not in FINISHED or row.operation_id):
+    if isinstance(row, Record) and (not _decisions.has_finished(row) or row.operation_id):
         return False
     if row.response_body is not None or row.notes:
         return True
     if not getattr(row, "step_names", None):
         return False
-    return row.steps.filter(state__in=FINISHED).exclude(response_body=None, notes={}).exists()
+    return (
+        row.steps.filter(in_phase(*_decisions.FINISHED_PHASES))
+        .exclude(response_body=None, notes={})
+        .exists()
+    )

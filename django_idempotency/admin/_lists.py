@@ -5,11 +5,14 @@ from itertools import product
 from typing import Any
 
 from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
-from django.db.models import QuerySet
 from django.http import HttpRequest
 
 from .._engine.tenants import seen_from_here
-from .._phases import Kind, Mode
+from .._phases import (
+    FINISHED,
+    Kind,
+    Mode,
+)
 from ..models import CommandReceipt, Record
 
 MAX_LISTED = 1000
@@ -64,6 +67,8 @@ class CappedList(ChangeList):
             parts, self.searched_back_to = self.model_admin.search(rows, self.query)
             if {self.params[name] for name in self.params.keys() - _NOT_FILTERS} - {"", "all"}:
                 self.unfiltered_url = self.model_admin.list_url(None, rows.db, q=self.query)
+        elif column == "expires_at":
+            parts = [rows.filter(state=state) for state in FINISHED]
         elif column != "created_at" or any(getattr(s, "is_rare", 0) for s in self.filter_specs):
             parts = [rows]
         else:
@@ -75,7 +80,7 @@ class CappedList(ChangeList):
         if goes_on_at and order == "-created_at":
             before = {"created_at__lt": (goes_on_at + _MARGIN).isoformat()}
             self.older_url = self.get_query_string(before)
-        chosen: Any = QuerySet(self.model, using=rows.db)
+        chosen: Any = type(rows)(self.model, using=rows.db)
         chosen = chosen.filter(pk__in=[pk for _time, pk in first[:MAX_LISTED]])
         return self.model_admin.for_list(chosen).order_by(order, "-pk")
 

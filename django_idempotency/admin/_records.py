@@ -11,9 +11,12 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
 from .. import _ids, _settings
-from .._phases import FINISHED, UNRESOLVED
+from .._phases import (
+    IN_DOUBT,
+    in_phase,
+)
 from ..models import QueuedCall, Reconciliation, Record
-from . import _display, _filters, _lists, _stored
+from . import _decisions, _display, _filters, _lists, _stored
 from ._keys import KeyAdmin
 from ._reasons import Action
 
@@ -41,7 +44,6 @@ class RecordAdmin(KeyAdmin):
         trail, calls = _trail_of(row), _lists.visible(QueuedCall, row._state.db)
         own_call = calls.filter(key=row.key, digest=row.digest).defer("arguments").first()
         context = {
-            "condition": _display.condition(row),
             "is_overdue": row.now - row.created_at > _display.OVERDUE,
             "history": self.history(request, trail),
             "unnoted": [
@@ -62,11 +64,11 @@ class RecordAdmin(KeyAdmin):
         """In the order in which they began. One that was released has left only its name."""
         if not (names := operation.step_names):
             return {}
-        records = _display.annotated(operation.steps)
+        records = operation.steps.with_phase()
         # Whoever finishes an operation by hand needs what its steps gave.
-        with_results = operation.state not in FINISHED and self.may(request, "view_response")
+        with_results = not _decisions.has_finished(operation) and self.may(request, "view_response")
         records = records if with_results else records.defer("response_body")
-        telling = records.filter(Q(step_name__in=names) | Q(state__in=UNRESOLVED))
+        telling = records.filter(Q(step_name__in=names) | in_phase(*_decisions.UNFINISHED_PHASES))
         found = {each.step_name: each for each in (*records[:_MAX_SHOWN], *telling)}
         # The names are those of the first steps and of the latest.
         names = [name for name in dict.fromkeys([*names[:-1], *found]) if name != names[-1]]
@@ -82,7 +84,7 @@ class RecordAdmin(KeyAdmin):
                     url=self.link_to(request, record),
                     mode=_display.MODES[record.mode],
                     stored=with_results and _stored.shown(_stored.read(record)[0]),
-                    needs_a_person=_display.condition(record) in _display.WAITING,
+                    needs_a_person=record.phase in IN_DOUBT,
                 )
         return {"shown": steps, "left_out": records.count() - len(found)}
 
@@ -92,7 +94,7 @@ class RecordAdmin(KeyAdmin):
         for alias in _settings.databases():
             calls = _lists.visible(QueuedCall, alias).defer("arguments")
             for rows in (calls, _lists.visible(Record, alias).defer("response_body")):
-                found += _display.annotated(rows).filter(parent_id=command_id)[: _MAX_SHOWN + 1]
+                found += rows.with_phase().filter(parent_id=command_id)[: _MAX_SHOWN + 1]
         return {
             "is_cut": len(found) > _MAX_SHOWN,
             "shown": [

@@ -12,7 +12,10 @@ from django.utils.translation import gettext_lazy as _
 
 from .. import reconciliation
 from .._encryption import CannotDecrypt
-from .._phases import FINISHED, State
+from .._phases import (
+    Phase,
+    State,
+)
 from ..models import Reservation
 from . import _decisions, _display, _filters, _forms, _lists, _stored
 from ._reasons import gone, who_settled
@@ -161,10 +164,10 @@ class ReservationAdmin(RecordAdmin):
         outcomes, refused = set(), set()
         for record in records:
             operation = self.get_object(request, record.operation_id or record.command_id)
-            if operation is None or operation.state in FINISHED:
+            if operation is None or _decisions.has_finished(operation):
                 ended = _("No retry will reach a step whose operation has ended.")
                 outcomes.add(ended if record.operation_id else usual)
-            elif _display.condition(operation) == "interrupted":
+            elif operation.phase == Phase.INTERRUPTED:
                 outcomes.add(_("The next retry will resume the operation."))
             else:
                 refused.add(operation.key)
@@ -182,14 +185,16 @@ class ReservationAdmin(RecordAdmin):
 
     def _why_not(self, request: HttpRequest, attempt: str) -> str:
         record = self.get_object(request, _command_id(attempt))
-        is_current = record and attempt == _attempt_of(record) and record.state not in FINISHED
+        is_current = (
+            record and attempt == _attempt_of(record) and not _decisions.has_finished(record)
+        )
         if not is_current and (decision := who_settled(_command_id(attempt))):
             return decision
         if record is None:
             return gone(attempt)
-        if record.state in FINISHED:
+        if _decisions.has_finished(record):
             message = _("the worker of %(key)s finished by itself.")
-        elif _display.condition(record) == "running":
+        elif record.phase == Phase.RUNNING:
             message = _("%(key)s is still running.")
         elif step := _decisions.step_in_the_way(record):
             message = _("the step “%(step)s” of %(key)s has to end or be settled first.")

@@ -9,7 +9,7 @@ from django.db.models import F
 from ... import _settings
 from ..._clock import UtcNow
 from ..._engine.transactions import reconnect_if_lost
-from ..._phases import UNRESOLVED
+from ..._phases import REPLAYABLE, Phase
 from ..._text import dotted_name
 from ...exceptions import InProgress
 from ...models import Reservation
@@ -71,11 +71,11 @@ class Command(BaseCommand):
         finally:
             _default_operator.reset(token)
         stored = Reservation.objects.using(alias).filter(command_id=reservation.command_id)
-        if (now := stored.values("state", "resume_until").first()) is None:
+        if (now := stored.with_phase().only("resume_until").first()) is None:
             return "released"
-        if now["state"] not in UNRESOLVED:
+        if now.phase in (*REPLAYABLE, Phase.EXPIRED):
             return "completed"
-        return "left" if now["resume_until"] == reservation.resume_until else "released"
+        return "left" if now.resume_until == reservation.resume_until else "released"
 
     def _report(self, reservation: Reservation, outcome: str) -> None:
         endpoint = f"{reservation.method} {reservation.path}".strip() or reservation.view_name
