@@ -1,60 +1,87 @@
 """The counts of unfinished work, for `idempotency_status` and the admin's front page."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
-from django.db.models import Count, Max, Min, Q
+from django.db.models import Count, Max, Min, Q, QuerySet
 
 from ._clock import UtcNow
 from ._engine import tenants
-from ._engine.tenants import seen_from_here
-from .models import QueuedCall, Reconciliation, Record
+from .models import IS_STEP, QueuedCall, Reconciliation, Record, RecordQuerySet
+
+# The names that `idempotency_status` prints, in its order.
+_NAMES = (
+    "running",
+    "indeterminate",
+    "abandoned",
+    "interrupted",
+    "late_results",
+    "overdue_calls",
+    "failing_calls",
+    "given_up_calls",
+)
 
 
 @dataclass
-class _Backlog:
-    running: int = 0
-    indeterminate: int = 0
-    abandoned: int = 0
-    interrupted: int = 0
-    late_results: int = 0
-    overdue_calls: int = 0
-    failing_calls: int = 0
-    given_up_calls: int = 0
-    # How long the longest of them has been stuck. One that is simply running is not.
-    oldest: timedelta | None = None
-
-    def add(self, name: str, rows: Any, since: str = "created_at") -> None:
-        found = rows.aggregate(count=Count("*"), first=Min(since), now=Max(UtcNow()))
-        setattr(self, name, getattr(self, name) + found["count"])
-        if found["first"]:
-            self.oldest = max(found["now"] - found["first"], self.oldest or timedelta(0))
+class Backlog:
+    counts: dict[str, int]
+    # The longest that any of them has been stuck. One that is simply running is not stuck.
+    longest_wait: timedelta | None = None
 
 
-def _backlog(aliases: Sequence[str], *, every_schema: bool = False) -> _Backlog:
-    total = _Backlog()
-    for alias, schema in tenants.places(aliases) if every_schema else [(a, "") for a in aliases]:
+def on_first_attempt(records: RecordQuerySet[Record]) -> RecordQuerySet[Record]:
+    """The running operations that have never been taken over."""
+    return records.running().exclude(IS_STEP).filter(stalls=None)
+
+
+def on_a_retry(records: RecordQuerySet[Record]) -> RecordQuerySet[Record]:
+    """The running operations that a retry has taken over after an interruption."""
+    return records.running().exclude(IS_STEP).exclude(stalls=None)
+
+
+def count_visible(alias: str) -> Backlog:
+    """What the current tenant's operator may see in one database."""
+    backlog = Backlog(dict.fromkeys(_NAMES, 0))
+    _add_database(backlog, alias, tenants.seen_from_here(alias))
+    return backlog
+
+
+def count_everywhere(aliases: Sequence[str]) -> Backlog:
+    """The total of every schema in these databases."""
+    backlog = Backlog(dict.fromkeys(_NAMES, 0))
+    for alias, schema in tenants.places(aliases):
         with tenants.in_place(alias, schema):
-            _count(total, alias, Q() if every_schema else seen_from_here(alias))
-    return total
+            _add_database(backlog, alias, Q())
+    return backlog
 
 
-def _count(total: _Backlog, alias: str, seen: Q) -> None:
-    records = Record.objects.using(alias).filter(seen)
-    entries = Reconciliation.objects.using(alias).filter(seen)
-    calls = QueuedCall.objects.using(alias).filter(seen)
-    running = records.running().filter(operation_id=None)
-    total.running += running.filter(stalls=None).count()
-    total.add("indeterminate", records.failed())
-    total.add("abandoned", records.abandoned())
-    total.add("interrupted", records.interrupted())
-    # Or one that fails on every retry would pass whenever a retry is under way.
-    total.add("interrupted", running.exclude(stalls=None))
-    total.add("late_results", entries.filter(needs_attention=True))
-    total.add("overdue_calls", calls.due(), "due_at")
-    total.add("failing_calls", calls.failing(), "failing_since")
-    total.add("given_up_calls", calls.given_up(), "failing_since")
+def _add_database(backlog: Backlog, alias: str, is_visible: Q) -> None:
+    records = Record.objects.using(alias).filter(is_visible)
+    entries = Reconciliation.objects.using(alias).filter(is_visible)
+    calls = QueuedCall.objects.using(alias).filter(is_visible)
+    backlog.counts["running"] += on_first_attempt(records).count()
+    _add_stuck(backlog, "indeterminate", records.failed())
+    _add_stuck(backlog, "abandoned", records.abandoned())
+    _add_stuck(backlog, "interrupted", records.interrupted())
+    # An operation that fails on every retry must not clear the alert while a retry is under way.
+    _add_stuck(backlog, "interrupted", on_a_retry(records))
+    _add_stuck(backlog, "late_results", entries.filter(needs_attention=True))
+    _add_stuck(backlog, "overdue_calls", calls.due(), since="due_at")
+    _add_stuck(backlog, "failing_calls", calls.failing(), since="failing_since")
+    _add_stuck(backlog, "given_up_calls", calls.given_up(), since="failing_since")
+
+
+def _add_stuck(
+    backlog: Backlog,
+    name: str,
+    rows: QuerySet[Record | Reconciliation | QueuedCall],
+    since: str = "created_at",
+) -> None:
+    """Add the rows to the count of this name. Each has been stuck from its time in `since`."""
+    # `aggregate()` takes only aggregates, so the database's time is wrapped in one.
+    found = rows.aggregate(count=Count("*"), earliest=Min(since), now=Max(UtcNow()))
+    backlog.counts[name] += found["count"]
+    if found["earliest"]:
+        wait = found["now"] - found["earliest"]
+        backlog.longest_wait = max(wait, backlog.longest_wait or timedelta(0))

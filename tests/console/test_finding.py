@@ -150,13 +150,13 @@ def test_a_nonsensical_filter_is_no_error(operator):
 
 @pytest.mark.parametrize("page", ["/admin/", "/admin/django_idempotency/"])
 def test_the_front_page_shows_how_many_wait(make_stuck, operator, page, monkeypatch):
-    def down(aliases):
+    def down(alias):
         raise OperationalError
 
     make_stuck()
     assert "Indeterminate <b>1</b>" in text(operator.get(page))
     assert "Indeterminate" not in text(staff("lim", "view_commandreceipt").get(page))
-    monkeypatch.setattr(idempotency_admin, "_backlog", down)
+    monkeypatch.setattr(idempotency_admin, "count_visible", down)
     assert "could not be counted" in text(operator.get(page))
 
 

@@ -4,7 +4,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from ... import _settings
-from ..._backlog import _backlog
+from ..._backlog import count_everywhere
 
 
 class Command(BaseCommand):
@@ -21,16 +21,26 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         minutes = options["fail_if_older_than"]
+        # `minutes < 0` would let NaN through, and then the alert would never fail.
         if minutes is not None and not minutes >= 0:
             raise CommandError("--fail-if-older-than takes zero or more minutes.")
-        found = _backlog(_settings.databases(), every_schema=True)
-        age = None if found.oldest is None else found.oldest.total_seconds()
-        figures = {name: count for name, count in vars(found).items() if name != "oldest"}
-        figures["oldest_age_seconds"] = None if age is None else int(age)
-        if options["json"]:
+        backlog = count_everywhere(_settings.databases())
+        if backlog.longest_wait is None:
+            self._print(backlog.counts, oldest_age_seconds=None, as_json=options["json"])
+            return
+        seconds = backlog.longest_wait.total_seconds()
+        self._print(backlog.counts, oldest_age_seconds=int(seconds), as_json=options["json"])
+        if minutes is not None and seconds > minutes * 60:
+            waited = int(seconds // 60)
+            raise CommandError(f"Some work has waited {waited} minute(s) to be finished.")
+
+    def _print(
+        self, counts: dict[str, int], *, oldest_age_seconds: int | None, as_json: bool
+    ) -> None:
+        figures = {**counts, "oldest_age_seconds": oldest_age_seconds}
+        if as_json:
             self.stdout.write(json.dumps(figures))
-        else:
-            for name, figure in figures.items():
-                self.stdout.write(f"{name}: {'none' if figure is None else figure}")
-        if minutes is not None and age is not None and age > minutes * 60:
-            raise CommandError(f"Some work has waited {int(age // 60)} minute(s) to be finished.")
+            return
+        for name, figure in figures.items():
+            shown = "none" if figure is None else figure
+            self.stdout.write(f"{name}: {shown}")
