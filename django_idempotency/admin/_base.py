@@ -1,16 +1,18 @@
 """What every admin of the console shares, whatever its model."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from datetime import datetime
 from functools import wraps
-from typing import Any
+from typing import Any, Generic, cast
 from urllib.parse import parse_qsl, urlencode
+from uuid import UUID
 
 from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.views.main import SEARCH_VAR
+from django.contrib.auth.models import PermissionsMixin
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
@@ -23,33 +25,37 @@ from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
 
 from .. import _settings
-from .._clock import UtcNow
 from .._phases import Kind, Mode
-from ..models import CommandReceipt, QueuedCallQuerySet, Record, RecordQuerySet, Reservation
-from . import _display, _filters, _lists
+from ..models import (
+    CommandReceipt,
+    QueuedCallQuerySet,
+    Reconciliation,
+    Record,
+    RecordQuerySet,
+    Reservation,
+)
+from . import _display, _filters, _lists, _rows
+from ._display import Context, Text
+from ._lists import Matches
+from ._rows import Row, RowT, alias_of, has_several_databases
 
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
 
-class ConsoleAdmin(admin.ModelAdmin):
+class ConsoleAdmin(admin.ModelAdmin, Generic[RowT]):
     """Lists and shows the rows of every database, and never adds, edits or deletes one."""
 
-    # A subclass has these methods: what a search finds by an index, what it finds among recent
-    # rows, the page of one row, and the value of its check box, which goes stale with the row.
-    is_named: Callable[..., Q]
-    is_described_by: Callable[..., Q]
-    detail_view: Callable[..., HttpResponse]
-    as_seen: Callable[..., str]
-
+    # The field that names a row in its page's address.
     id_field = "pk"
+    # A list defers these.
     large_fields: tuple[str, ...] = ("response_body", "response_headers", "notes")
-    # Each is served by the method NAME_view.
+    # The admin's own pages, by name. The method NAME_view serves each.
     routes: dict[str, str] = {}
     # Django allows any column in the query string, which would let a viewer probe bodies.
     filter_parameters: tuple[str, ...] = ()
 
     change_list_template = "django_idempotency/list.html"
-    search_fields = ("pk",)  # Only so that Django shows the box.
+    search_fields = ("pk",)  # Django shows the search box only if there is a field here.
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
     list_max_show_all = 0
@@ -58,180 +64,270 @@ class ConsoleAdmin(admin.ModelAdmin):
     class Media:
         css = {"all": ["django_idempotency/admin.css"]}
 
+    # What a subclass supplies
+
+    def is_named(self, text: str) -> Q:
+        """The rows that have this text as a key or an id. An index finds them at any age."""
+        raise NotImplementedError
+
+    def search(self, rows: QuerySet[RowT], term: str) -> Matches[RowT]:
+        """All that the search box finds for this term."""
+        raise NotImplementedError
+
+    def detail_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        """The page of one row."""
+        raise NotImplementedError
+
+    def as_seen(self, row: RowT) -> str:
+        """The value of the row's check box. It changes with the row, so a stale tick is refused."""
+        raise NotImplementedError
+
     # Permissions
 
-    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+    def has_add_permission(self, request: HttpRequest) -> bool:
         return False
 
-    has_change_permission = has_delete_permission = has_add_permission
+    def has_change_permission(self, request: HttpRequest, obj: RowT | None = None) -> bool:
+        return False
 
-    def may(self, request: Any, codename: str) -> bool:
-        permitted = request.user.has_perm(f"django_idempotency.{codename}")
-        return permitted and self.has_view_permission(request)
+    def has_delete_permission(self, request: HttpRequest, obj: RowT | None = None) -> bool:
+        return False
 
     def has_reconcile_permission(self, request: HttpRequest) -> bool:
         return self.may(request, "reconcile")
+
+    def may(self, request: HttpRequest, codename: str) -> bool:
+        """Whether the operator has this permission of ours, and may also view this list."""
+        user = cast("PermissionsMixin", request.user)
+        return user.has_perm(f"django_idempotency.{codename}") and self.has_view_permission(request)
 
     def require(self, request: HttpRequest, codename: str) -> None:
         if not self.may(request, codename):
             raise PermissionDenied
 
-    def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
+    def get_actions(self, request: HttpRequest, action_location: object = None) -> dict[str, Any]:
         # A site-wide action, such as an export, knows nothing of these permissions.
+        ours = self.actions or ()
         actions = super().get_actions(request)
-        return {name: action for name, action in actions.items() if name in (self.actions or ())}
+        return {name: action for name, action in actions.items() if name in ours}
 
-    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
-        return (
-            lookup in ("database", *_filters.TIMES, *self.filter_parameters) and "\0" not in value
-        )
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        allowed = ("database", *_filters.TIME_PARAMETERS, *self.filter_parameters)
+        # PostgreSQL raises an error for text that has a NUL in it.
+        return lookup in allowed and "\0" not in value
 
-    def visible_admins(self, request: HttpRequest) -> list["ConsoleAdmin"]:
-        site, models = self.admin_site, self.opts.app_config.get_models()
-        ours = [site.get_model_admin(model) for model in models if site.is_registered(model)]
-        return [a for a in ours if isinstance(a, ConsoleAdmin) and a.has_view_permission(request)]
+    def visible_admins(self, request: HttpRequest) -> list[ConsoleAdmin[Row]]:
+        """The console's admins on this site whose lists the operator may view."""
+        admins: list[ConsoleAdmin[Row]] = []
+        for model in self.opts.app_config.get_models():
+            if not self.admin_site.is_registered(model):
+                continue
+            model_admin = self.admin_site.get_model_admin(model)
+            if isinstance(model_admin, ConsoleAdmin) and model_admin.has_view_permission(request):
+                admins.append(model_admin)
+        return admins
 
     # The list
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[_lists.CappedList]:
+    def get_changelist(self, request: HttpRequest, **kwargs: object) -> type[_lists.CappedList]:
         return _lists.CappedList
 
-    def get_queryset(self, request: HttpRequest) -> Any:
-        return _lists.visible(self.model, _filters.DatabaseFilter.chosen(request))
+    def get_queryset(self, request: HttpRequest) -> QuerySet[RowT]:
+        return self.rows_in(_filters.DatabaseFilter.chosen(request))
 
-    def for_list(self, rows: Any) -> Any:
+    def rows_in(self, alias: str) -> QuerySet[RowT]:
+        return _rows.visible(self.model.objects.using(alias))
+
+    def for_page(self, rows: QuerySet[RowT]) -> QuerySet[RowT]:
+        """The rows, with what a page needs besides their columns."""
         if isinstance(rows, RecordQuerySet | QueuedCallQuerySet):
-            rows = rows.with_phase()
-        return rows.annotate(now=UtcNow()).defer(*self.large_fields)
+            rows = cast("QuerySet[RowT]", rows.with_phase())
+        return _rows.with_read_time(rows)
+
+    def for_list(self, rows: QuerySet[RowT]) -> QuerySet[RowT]:
+        return self.for_page(rows).defer(*self.large_fields)
 
     @admin.display(description=_("key"))
-    def key_and_endpoint(self, row: Any) -> str:
+    def key_and_endpoint(self, row: RowT) -> str:
         key = Truncator(_display.key(row)).chars(40)
         endpoint = Truncator(_display.endpoint(row)).chars(70)
         return format_html("<code>{}</code> <small>{}</small>", key, endpoint)
 
     @admin.display(description=_("state"))
-    def state_badge(self, row: Any) -> str:
+    def state_badge(self, row: RowT) -> str:
         return _display.badge(row)
 
     @admin.display(description=_("age"))
-    def age(self, row: Any) -> str:
-        return timesince(row.created_at, row.now, depth=1)
+    def age(self, row: RowT) -> str:
+        return timesince(row.created_at, _rows.read_time(row), depth=1)
 
-    def get_search_results(self, request: Any, queryset: Any, search_term: str) -> Any:
-        return queryset, False  # The list calls search().
-
-    def search(self, rows: Any, term: str) -> tuple[list[Any], datetime | None]:
-        """Querysets that together hold the matches, and how far back they go."""
-        if (named := self._named(rows, term)).exists():
-            return [named], None
-        recent, back_to = _lists.recent(rows)
-        return _lists.in_index_order(recent.filter(self.is_described_by(bare(term)))), back_to
-
-    def _named(self, rows: Any, term: str) -> Any:
-        is_named = self.is_named(bare(term)) | self.is_named(term.strip())  # Keys may have quotes.
-        # Apart from the list's own conditions, whose index SQLite would prefer.
-        named: Any = QuerySet(rows.model, using=rows.db).filter(is_named)
-        return rows.filter(pk__in=list(named.values_list("pk", flat=True)[: _lists.STRETCH]))
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+    def changelist_view(
+        self, request: HttpRequest, extra_context: Context | None = None
+    ) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        context: dict[str, Any] = {"title": str(self.opts.verbose_name_plural).capitalize()}
-        if (term := request.GET.get(SEARCH_VAR, "")).strip() and "\0" not in term:
-            context["elsewhere"] = list(self._matches_elsewhere(request, term))
-        return super().changelist_view(request, context | (extra_context or {}))
+        context: Context = {"title": str(self.opts.verbose_name_plural).capitalize()}
+        term = request.GET.get(SEARCH_VAR, "")
+        if term.strip() and "\0" not in term:
+            context["elsewhere"] = list(self._lists_with_matches(request, term))
+        context.update(extra_context or {})
+        return super().changelist_view(request, context)
 
-    def _matches_elsewhere(self, request: HttpRequest, term: str) -> Iterator[tuple[str, str]]:
-        here = self.get_queryset(request)
-        is_id = self._named(here, term).exists()
-        for other in self.visible_admins(request):
-            for alias in _settings.databases():
-                rows = _lists.visible(other.model, alias)
-                if (other, alias) == (self, here.db):
-                    continue
-                parts = [other._named(rows, term)] if is_id else other.search(rows, term)[0]
-                # In order: `exists()` would look for a match from the table's oldest row on.
-                if any(part.values("pk").order_by("-created_at")[:1] for part in parts):
-                    name = f"{other.opts.verbose_name_plural}"
-                    name += f" ({alias})" if database(alias) else ""
-                    yield name, other.list_url(None, alias, q=term)
-
-    def action_checkbox(self, obj: Any) -> SafeString:
+    def action_checkbox(self, obj: RowT) -> SafeString:
         label = _("Select %(key)s") % {"key": obj.key}
-        box = forms.CheckboxInput({"class": "action-select", "aria-label": label}, lambda _: False)
+        attrs = {"class": "action-select", "aria-label": label}
+        box = forms.CheckboxInput(attrs, check_test=lambda value: False)
         return box.render(ACTION_CHECKBOX_NAME, self.as_seen(obj))
 
-    def response_action(self, request: Any, queryset: Any, *args: Any, **kwargs: Any) -> Any:
+    def response_action(
+        self, request: HttpRequest, queryset: QuerySet[RowT], *args: Any, **kwargs: Any
+    ) -> HttpResponse | None:
         """Our actions get the ticks. The queryset is the list as it is now, which nobody saw."""
-        ticks, action = request.POST.getlist(ACTION_CHECKBOX_NAME), request.POST.get("action")
+        ticks = request.POST.getlist(ACTION_CHECKBOX_NAME)
+        action = request.POST.get("action", "")
         if ticks and action in self.get_actions(request):
             return getattr(self, action)(request, ticks)
         return super().response_action(request, queryset, *args, **kwargs)
 
+    # Searching
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[RowT], search_term: str
+    ) -> tuple[QuerySet[RowT], bool]:
+        # `CappedList` calls `search()` instead, which may answer with several querysets.
+        return queryset, False
+
+    def named_by(self, rows: QuerySet[RowT], term: str) -> QuerySet[RowT]:
+        """Those of the rows that have the term as a key or an id."""
+        # The quotes around a term may be part of the key.
+        is_named = self.is_named(unquoted(term)) | self.is_named(term.strip())
+        # This is a query of its own, because SQLite would prefer the index of the list's filters.
+        named = _rows.whole_table(rows).filter(is_named).values_list("pk", flat=True)
+        return rows.filter(pk__in=list(named[: _lists.STRETCH]))
+
+    def _lists_with_matches(self, request: HttpRequest, term: str) -> Iterator[tuple[str, str]]:
+        """The name and address of each other list in which this search finds something."""
+        here = self.get_queryset(request)
+        is_an_id = self.named_by(here, term).exists()
+        for other in self.visible_admins(request):
+            for alias in _settings.databases():
+                if other is self and alias == here.db:
+                    continue
+                if other._has_match(alias, term, is_an_id=is_an_id):
+                    yield other._list_name(alias), other.list_url(None, alias, q=term)
+
+    def _has_match(self, alias: str, term: str, *, is_an_id: bool) -> bool:
+        rows = self.rows_in(alias)
+        parts = [self.named_by(rows, term)] if is_an_id else self.search(rows, term).parts
+        # `exists()` drops the ordering, and would look for a match from the oldest row on.
+        return any(part.values("pk").order_by("-created_at")[:1] for part in parts)
+
+    def _list_name(self, alias: str) -> str:
+        name = str(self.opts.verbose_name_plural)
+        return f"{name} ({alias})" if has_several_databases() else name
+
     # One row
 
-    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
-        with suppress(ValidationError, ValueError):
-            for alias in _settings.databases():
-                rows = self.for_list(_lists.visible(self.model, alias)).defer(None)
-                for row in rows.filter(**{self.id_field: object_id}):
-                    return row
+    def get_object(
+        self, request: HttpRequest, object_id: UUID | str, from_field: str | None = None
+    ) -> RowT | None:
+        for alias in _settings.databases():
+            try:
+                found = self.for_page(self.rows_in(alias)).filter(**{self.id_field: object_id})
+            except (ValidationError, ValueError):
+                return None  # The id is not a UUID.
+            # `first()` would add an ordering, for which the database might choose another index.
+            if found:
+                return found[0]
         return None
 
-    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
+    def change_view(
+        self, request: HttpRequest, object_id: str, *args: object, **kwargs: object
+    ) -> HttpResponse:
         if request.method == "POST" or not self.has_view_permission(request):
             raise PermissionDenied
         return self.detail_view(request, object_id)
 
-    # Django's log has nothing on these rows.
+    # Django's admin log has nothing on these rows. A row's own page shows its history.
     history_view = change_view
 
-    def page(self, request: HttpRequest, template: str, alias: str, **context: Any) -> HttpResponse:
+    def page(
+        self, request: HttpRequest, template: str, alias: str, context: Context
+    ) -> HttpResponse:
         request.current_app = self.admin_site.name
-        frame = {"opts": self.opts, "media": self.media, "list_url": self.list_url(request, alias)}
-        context = self.admin_site.each_context(request) | frame | context
+        context = {
+            **self.admin_site.each_context(request),
+            "opts": self.opts,
+            "media": self.media,
+            "list_url": self.list_url(request, alias),
+            "database": alias if has_several_databases() else "",
+            **context,
+        }
         return TemplateResponse(request, f"django_idempotency/{template}.html", context)
 
     def confirmation(
-        self, request: HttpRequest, template: str, rows: Sequence[Any], **context: Any
+        self, request: HttpRequest, template: str, rows: Sequence[RowT], context: Context
     ) -> HttpResponse:
-        context.setdefault("subjects", [_display.describe(each) for each in rows])
+        """A page that asks the operator to confirm a decision about these rows."""
+        context = {"subjects": [_display.describe(row) for row in rows], **context}
         if len(rows) == 1:
-            context |= {"row": rows[0], "back_url": self.url_of(request, rows[0])}
-        return self.page(request, template, rows[0]._state.db, **context)
+            context["row"] = rows[0]
+            context["back_url"] = self.url_of(request, rows[0])
+        return self.page(request, template, alias_of(rows[0]), context)
 
-    def history(self, request: HttpRequest, entries: Any) -> list[tuple[Any, str]]:
+    def history(
+        self, request: HttpRequest, entries: QuerySet[Reconciliation]
+    ) -> list[tuple[Reconciliation, str]]:
+        """Each audit entry with its page's address, if the operator may view the audit trail."""
+        if not self.may(request, "view_reconciliation"):
+            return []
         entries = entries.order_by("created_at").defer("response_body")
-        may_see = self.may(request, "view_reconciliation")
-        return [(entry, self.link_to(request, entry)) for entry in entries] if may_see else []
+        return [(entry, self.link_to(request, entry)) for entry in entries]
 
-    def unchanged(self, request: HttpRequest, object_id: str, reason: object) -> HttpResponse:
+    def unchanged(self, request: HttpRequest, object_id: str, reason: Text) -> HttpResponse:
         messages.warning(request, _("Nothing was changed: %(reason)s") % {"reason": reason})
         return self.back_to(request, object_id)
 
-    def back_to(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        """To the row's page, or to the list if the row is gone."""
+    def warn_of_refused(self, request: HttpRequest, reason: str, *, others_remain: bool) -> None:
+        """Say why one of the ticked rows is not acted on."""
+        if others_remain:
+            message = _("Left out: %(reason)s")
+        else:
+            message = _("Nothing was changed: %(reason)s")
+        messages.warning(request, message % {"reason": reason})
+
+    def back_to(self, request: HttpRequest, object_id: UUID | str) -> HttpResponse:
+        """Redirect to the row's page, or to the list if the row is gone."""
         row = self.get_object(request, object_id)
-        return HttpResponseRedirect(self.url_of(request, row) if row else self.list_url(request))
+        if row is None:
+            return self.back_to_list(request)
+        return HttpResponseRedirect(self.url_of(request, row))
+
+    def back_to_list(self, request: HttpRequest, rows: Sequence[RowT] = ()) -> HttpResponse:
+        """Redirect to the list of the database that these rows came from."""
+        alias = alias_of(rows[0]) if rows else ""
+        return HttpResponseRedirect(self.list_url(request, alias))
 
     # Addresses
 
     def get_urls(self) -> list[URLPattern]:
-        protect, prefix = self.admin_site.admin_view, f"django_idempotency_{self.opts.model_name}"
-        patterns = [
-            path(route, protect(getattr(self, f"{name}_view")), name=f"{prefix}_{name}")
-            for name, route in self.routes.items()
-        ] + super().get_urls()
-        for each in patterns:
-            each.callback = self._telling_of_lost_forms(each.callback)
+        patterns = []
+        for name, route in self.routes.items():
+            view = self.admin_site.admin_view(getattr(self, f"{name}_view"))
+            patterns.append(path(route, view, name=self._url_name(name)))
+        patterns += super().get_urls()
+        for pattern in patterns:
+            pattern.callback = self._telling_of_lost_forms(pattern.callback)
         return patterns
 
-    def _telling_of_lost_forms(self, view: Callable[..., Any]) -> Callable[..., Any]:
+    def _url_name(self, name: str) -> str:
+        return f"django_idempotency_{self.opts.model_name}_{name}"
+
+    def _telling_of_lost_forms(self, view: Callable[..., Any]) -> Callable[..., HttpResponse]:
         """Django answers a form from an ended session with its login page, and forgets the form."""
 
         @wraps(view)
-        def wrapper(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        def wrapper(request: HttpRequest, *args: object, **kwargs: object) -> HttpResponse:
             if request.method == "POST" and not self.admin_site.has_permission(request):
                 message = _("Your session had ended, so nothing was changed. Please do it again.")
                 messages.error(request, message, fail_silently=True)
@@ -240,43 +336,51 @@ class ConsoleAdmin(admin.ModelAdmin):
         return wrapper
 
     def url(self, request: HttpRequest | None, name: str, *args: object, **query: str) -> str:
-        """With the filters and search of the list that the request came from."""
+        """The address of a page. Given a request, it keeps the filters of the list it came from."""
         # Django's add_preserved_filters() does not know the list's address when it has a query.
         kept = dict(parse_qsl(self.get_preserved_filters(request))) if request else {}
         if name == "changelist":
             kept = dict(parse_qsl(kept.get("_changelist_filters", "")))
-        name = f"admin:django_idempotency_{self.opts.model_name}_{name}"
-        address = reverse(name, args=args, current_app=self.admin_site.name)
-        return f"{address}?{urlencode(kept | query)}".removesuffix("?")
+        view_name = f"admin:{self._url_name(name)}"
+        address = reverse(view_name, args=args, current_app=self.admin_site.name)
+        query_string = urlencode(kept | query)
+        return f"{address}?{query_string}" if query_string else address
 
-    def url_of(self, request: HttpRequest | None, row: Any, name: str = "change") -> str:
+    def url_of(self, request: HttpRequest | None, row: RowT, name: str = "change") -> str:
         return self.url(request, name, getattr(row, self.id_field))
 
-    def link_to(self, request: HttpRequest, row: Any) -> str:
-        """The page of a row of any model, or nothing if this operator may not see it."""
-        for other in self.visible_admins(request) if row else ():
-            if other.model in _lists_with(row):
+    def link_to(self, request: HttpRequest, row: Row | None) -> str:
+        """The address of a row of any model. Empty if this operator may not see it."""
+        if row is None:
+            return ""
+        for other in self.visible_admins(request):
+            if other.model in _models_that_list(row):
                 return other.url_of(None, row)
         return ""
 
     def list_url(self, request: HttpRequest | None, alias: str = "", **query: str) -> str:
-        if database(alias):
+        if alias and has_several_databases():
             query["database"] = alias
         return self.url(request, "changelist", **query)
 
 
-def _lists_with(row: Any) -> list[Any]:
+def _models_that_list(row: Row) -> list[type[Row]]:
     if not isinstance(row, Record):
         return [type(row)]
     if row.mode != Mode.RECEIPT:
         return [Reservation]
-    return [CommandReceipt] if row.kind == Kind.REQUEST else [Reservation, CommandReceipt]
+    if row.kind == Kind.REQUEST:
+        return [CommandReceipt]
+    return [Reservation, CommandReceipt]
 
 
-def database(alias: str) -> str:
-    """It is named only where there is more than one."""
-    return alias if len(_settings.databases()) > 1 else ""
-
-
-def bare(term: str) -> str:
+def unquoted(term: str) -> str:
+    """A search term without the quotes that came along when it was copied."""
     return term.strip().strip(_QUOTES).strip() or term
+
+
+def as_uuid(text: str) -> UUID | None:
+    try:
+        return UUID(text)
+    except ValueError:
+        return None

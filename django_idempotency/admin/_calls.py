@@ -1,46 +1,47 @@
 """Showing, retrying and discarding queued calls."""
 
-from contextlib import suppress
-from datetime import datetime
-from typing import Any
-from uuid import UUID
+from typing import Literal
 
 from django.contrib import admin, messages
-from django.db.models import Q
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest, HttpResponse, QueryDict
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
 from .. import _ids, reconciliation
-from ..models import Reconciliation, Record
-from . import _decisions, _display, _filters, _lists, _stored
-from ._base import ConsoleAdmin, bare, database
-from ._forms import NoteForm, posted
+from .._phases import CallPhase
+from ..models import QueuedCall, Reconciliation, Record
+from . import _display, _filters, _lists, _stored
+from ._base import ConsoleAdmin, as_uuid, unquoted
+from ._decisions import has_finished
+from ._display import Context, Text
+from ._forms import NoteForm, chosen_ids, posted
+from ._lists import Matches
 from ._reasons import Action, who_settled
+from ._rows import alias_of, records_with_digest, visible
 
-_TITLES = {"retry": _("Try again"), "discard": _("Discard")}
+_Decision = Literal["retry", "discard"]
+_TITLES: dict[_Decision, Text] = {"retry": _("Try again"), "discard": _("Discard")}
 _DONE = {
     "retry": ngettext_lazy("%d call is due now.", "%d calls are due now."),
     "discard": ngettext_lazy("%d call was discarded.", "%d calls were discarded."),
 }
 
 
-def _record(call: Any, digest: object) -> Any:
-    records = _lists.visible(Record, call._state.db).with_phase()
-    return records.filter(digest=digest).defer("response_body").first()
+class QueuedCallAdmin(ConsoleAdmin[QueuedCall]):
+    """The list of queued calls that are yet to succeed, and the page of each.
 
+    Viewing them needs the permission `view_queuedcall`. With `reconcile` as well, an operator can
+    retry or discard one, and with `view_response` sees its arguments. It is on Django's default
+    admin site. For another site::
 
-def _objection(call: Any, decision: str) -> str:
-    if decision == "retry":
-        return "" if call.phase in ("given_up", "failing") else str(_("%(key)s is not failing."))
-    if call.phase != "given_up":
-        return str(_("%(key)s is not given up."))
-    if (record := _record(call, call.digest)) and not _decisions.has_finished(record):
-        return str(_("%(key)s has begun. Settle its record, or try it again."))
-    return ""
+        site.register(QueuedCall, QueuedCallAdmin)
 
+    Args:
+        model: `QueuedCall`.
+        admin_site: The site that it is registered on.
+    """
 
-class QueuedCallAdmin(ConsoleAdmin):
     list_display = ("key_and_endpoint", "state_badge", "age", "last_failure")
     list_filter = (_filters.DatabaseFilter, _filters.CallStateFilter)
     filter_parameters = ("state",)
@@ -52,92 +53,147 @@ class QueuedCallAdmin(ConsoleAdmin):
         "among the newest calls. Case matters."
     )
 
-    def as_seen(self, call: Any) -> str:
-        return f"{call.pk}.{call.attempts}"
+    def as_seen(self, row: QueuedCall) -> str:
+        return f"{row.pk}.{row.attempts}"
 
     def is_named(self, text: str) -> Q:
         named = Q(key__in={text, _ids.normalised(text)})
-        with suppress(ValueError):
-            named |= Q(pk=UUID(text)) | Q(parent_id=UUID(text))
+        uuid = as_uuid(text)
+        if uuid:
+            named |= Q(pk=uuid) | Q(parent_id=uuid)
         return named
 
-    def search(self, rows: Any, term: str) -> tuple[list[Any], datetime | None]:
-        newest = rows.order_by("-id").values_list("id", flat=True)[_lists.STRETCH :].first()
-        recent = rows.filter(id__gt=newest) if newest else rows
-        return [self._named(rows, term), recent.filter(name=bare(term))], None
+    def search(self, rows: QuerySet[QueuedCall], term: str) -> Matches[QueuedCall]:
+        # No index finds a function's name, so only the newest calls are read for it.
+        newest_first = rows.order_by("-id").values_list("id", flat=True)
+        first_left_out = newest_first[_lists.STRETCH :].first()
+        recent = rows.filter(id__gt=first_left_out) if first_left_out else rows
+        return Matches([self.named_by(rows, term), recent.filter(name=unquoted(term))])
 
     @admin.display(description=_("failure"))
-    def last_failure(self, call: Any) -> str:
-        return _display.describe(call)["failure"]
+    def last_failure(self, call: QueuedCall) -> str:
+        return _display.failure(call)
 
     def detail_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        if (call := self.get_object(request, object_id)) is None:
+        call = self.get_object(request, object_id)
+        if call is None:
             messages.warning(request, self._why_not(request, object_id, "retry"))
-            return HttpResponseRedirect(self.list_url(request))
-        arguments, why_unreadable = _stored.read(call)
-        record, parent = _record(call, call.digest), call.parent
-        entries = _lists.visible(Reconciliation, call._state.db).filter(command_id=call.pk)
-        context = {
+            return self.back_to_list(request)
+        arguments = _stored.read(call)
+        record = _record_of(call)
+        parent = call.parent
+        entries = visible(Reconciliation.objects.using(alias_of(call))).filter(command_id=call.pk)
+        context: Context = {
+            **_display.describe(call),
             "title": str(self.opts.verbose_name).capitalize(),
-            "database": database(call._state.db),
-            "stored": self.may(request, "view_response") and _stored.shown(arguments),
-            "why_unreadable": why_unreadable,
-            "record": record and _display.describe(record),
-            "record_url": self.link_to(request, record),
+            "why_unreadable": arguments.why_unreadable,
             "owner": parent,
             "owner_url": self.link_to(request, parent),
             "history": self.history(request, entries),
-            "decisions": {
+        }
+        if record:
+            context["record"] = _display.describe(record)
+            context["record_url"] = self.link_to(request, record)
+        if self.may(request, "view_response"):
+            context["stored"] = _stored.shown(arguments.result)
+        if self.has_reconcile_permission(request):
+            context["decisions"] = {
                 decision: self.url(request, decision, id=self.as_seen(call))
                 for decision in _TITLES
-                if self.has_reconcile_permission(request) and not _objection(call, decision)
-            },
-        }
-        return self.page(request, "call", call._state.db, **context, **_display.describe(call))
+                if not _objection(call, decision)
+            }
+        return self.page(request, "call", alias_of(call), context)
 
     @admin.action(description=_TITLES["retry"], permissions=["reconcile"])
-    def retry_selected(self, request: HttpRequest, ticks: Any) -> HttpResponse:
-        return self._decide(request, "retry", ticks, None)
+    def retry_selected(self, request: HttpRequest, ticks: list[str]) -> HttpResponse:
+        return self._decide(request, "retry", ticks, answer=None)
 
     @admin.action(description=_TITLES["discard"], permissions=["reconcile"])
-    def discard_selected(self, request: HttpRequest, ticks: Any) -> HttpResponse:
-        return self._decide(request, "discard", ticks, None)
+    def discard_selected(self, request: HttpRequest, ticks: list[str]) -> HttpResponse:
+        return self._decide(request, "discard", ticks, answer=None)
 
-    def retry_view(self, request: HttpRequest, decision: str = "retry") -> HttpResponse:
-        data = posted(request)
-        return self._decide(request, decision, (data or request.GET).getlist("id"), data)
+    def retry_view(self, request: HttpRequest) -> HttpResponse:
+        return self._decide(request, "retry", chosen_ids(request), posted(request))
 
     def discard_view(self, request: HttpRequest) -> HttpResponse:
-        return self.retry_view(request, "discard")
+        return self._decide(request, "discard", chosen_ids(request), posted(request))
 
-    def _decide(self, request: Any, decision: str, ticks: list[str], data: Any) -> HttpResponse:
-        """Ask about these calls or, given the answer as `data`, retry or discard them."""
+    def _decide(
+        self, request: HttpRequest, decision: _Decision, ticks: list[str], answer: QueryDict | None
+    ) -> HttpResponse:
+        """Ask about these calls or, given a valid answer, retry or discard them."""
         self.require(request, "reconcile")
-        calls, form = {}, NoteForm(data)
+        form = NoteForm(answer)
+        calls = []
+        refused_ticks = []
         for tick in dict.fromkeys(ticks):
-            call = self.get_object(request, tick.partition(".")[0])
-            if call and tick == self.as_seen(call) and not _objection(call, decision):
-                with suppress(reconciliation.StateChanged):
-                    if form.is_valid():
-                        act = getattr(reconciliation, decision)
-                        act(call, by=request.user, **form.cleaned_data)
-                    calls[tick] = call
-        message = _("Left out: %(reason)s") if calls else _("Nothing was changed: %(reason)s")
-        for tick in dict.fromkeys(tick for tick in ticks if tick not in calls):
-            messages.warning(request, message % {"reason": self._why_not(request, tick, decision)})
-        rows = list(calls.values())
-        if rows and not form.is_valid():
-            context = {"title": _TITLES[decision], "action": self.url(request, decision)}
-            context |= {"form": form, "ids": list(calls), "decision": decision}
-            return self.confirmation(request, "decide", rows, **context)
-        if rows:
-            messages.success(request, _DONE[decision] % len(rows))
-        return HttpResponseRedirect(self.list_url(request, rows[0]._state.db if rows else ""))
+            call = self.get_object(request, _call_id(tick))
+            if call is None or tick != self.as_seen(call) or _objection(call, decision):
+                refused_ticks.append(tick)
+                continue
+            try:
+                if form.is_valid():
+                    _carry_out(decision, call, by=request.user, note=form.cleaned_data["note"])
+            except reconciliation.StateChanged:
+                refused_ticks.append(tick)
+            else:
+                calls.append(call)
 
-    def _why_not(self, request: HttpRequest, tick: str, decision: str) -> str:
-        call_id = tick.partition(".")[0]
-        if (call := self.get_object(request, call_id)) is None:
+        for tick in refused_ticks:
+            reason = self._why_not(request, tick, decision)
+            self.warn_of_refused(request, reason, others_remain=bool(calls))
+        if not calls:
+            return self.back_to_list(request)
+        if not form.is_valid():
+            return self._ask(request, decision, form, calls)
+        messages.success(request, _DONE[decision] % len(calls))
+        return self.back_to_list(request, calls)
+
+    def _ask(
+        self, request: HttpRequest, decision: _Decision, form: NoteForm, calls: list[QueuedCall]
+    ) -> HttpResponse:
+        context: Context = {
+            "title": _TITLES[decision],
+            "action": self.url(request, decision),
+            "form": form,
+            "ids": [self.as_seen(call) for call in calls],
+            "decision": decision,
+        }
+        return self.confirmation(request, "decide", calls, context)
+
+    def _why_not(self, request: HttpRequest, tick: str, decision: _Decision) -> str:
+        call = self.get_object(request, _call_id(tick))
+        if call is None:
             gone = _("This call is no longer queued. A call is deleted once it has succeeded.")
-            return who_settled(call_id, [Action.DISCARDED]) or str(gone)
-        changed = _("%(key)s has changed since you saw it. Look at it again.")
-        return (_objection(call, decision) or changed) % {"key": call.key}
+            return who_settled(_call_id(tick), [Action.DISCARDED]) or str(gone)
+        changed = _("%(key)s has changed since you saw it. Look at it again.") % {"key": call.key}
+        return _objection(call, decision) or changed
+
+
+def _call_id(tick: str) -> str:
+    return tick.partition(".")[0]
+
+
+def _record_of(call: QueuedCall) -> Record | None:
+    return records_with_digest(alias_of(call), call.digest).defer("response_body").first()
+
+
+def _objection(call: QueuedCall, decision: _Decision) -> str:
+    """Why this decision cannot be made about the call. Empty if it can."""
+    if decision == "retry":
+        if call.phase not in (CallPhase.GIVEN_UP, CallPhase.FAILING):
+            return _("%(key)s is not failing.") % {"key": call.key}
+        return ""
+    if call.phase != CallPhase.GIVEN_UP:
+        return _("%(key)s is not given up.") % {"key": call.key}
+    record = _record_of(call)
+    if record and not has_finished(record):
+        return _("%(key)s has begun. Settle its record, or try it again.") % {"key": call.key}
+    return ""
+
+
+def _carry_out(decision: _Decision, call: QueuedCall, *, by: object, note: str) -> None:
+    if decision == "retry":
+        reconciliation.retry(call, by=by, note=note)
+    else:
+        reconciliation.discard(call, by=by, note=note)

@@ -2,7 +2,7 @@
 
 from .._clock import UtcNow
 from .._phases import IN_DOUBT, REPLAYABLE, STOPPED, Phase, in_phase
-from ..models import Record
+from ..models import Record, Reservation
 
 FINISHED_PHASES = (*REPLAYABLE, Phase.EXPIRED)
 UNFINISHED_PHASES = (Phase.RUNNING, *STOPPED)
@@ -20,7 +20,7 @@ def can_be_settled(record: Record) -> bool:
     return record.phase in IN_DOUBT
 
 
-def step_in_the_way(operation: Record) -> Record | None:
+def step_in_the_way(operation: Record) -> Reservation | None:
     """The step that has to end, or be settled, before anyone decides about its operation."""
     unfinished = operation.steps.with_phase().filter(in_phase(*UNFINISHED_PHASES))
     # A step that may still be resumed shares its operation's fate, so it needs no decision.

@@ -1,85 +1,131 @@
-"""Records, calls, audit entries and stored responses, in words."""
+"""Records, calls and audit entries, in words. Records and calls must come from `with_phase()`."""
+
+from __future__ import annotations
 
 import json
 import re
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING
 
 from django.utils import dateformat
 from django.utils.html import format_html
 from django.utils.timezone import template_localtime  # type: ignore[attr-defined]
+from django.utils.translation import gettext, pgettext_lazy
 from django.utils.translation import gettext_lazy as _
-from django.utils.translation import pgettext_lazy
 
-from .._phases import Mode
+from .._phases import CallPhase, Mode, Phase
 from ..models import QueuedCall, Reconciliation, Record
+from ._rows import Row
+
+if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
+
+    Text = StrOrPromise
+else:
+    Text = str
+
+# What a template is given.
+Context = dict[str, object]
 
 # An interrupted operation of this age needs attention: its retries fail, or do not come.
 OVERDUE = timedelta(minutes=5)
-LABELS = {
-    "indeterminate": _("Indeterminate"),
-    "abandoned": _("Abandoned"),
-    "interrupted": _("Interrupted"),
-    "blocked": _("Blocked by a step"),
-    "running": _("Running"),
-    "completed": _("Completed"),
-    "expired": _("Expired"),
+LABELS: dict[str, Text] = {
+    Phase.INDETERMINATE: _("Indeterminate"),
+    Phase.ABANDONED: _("Abandoned"),
+    Phase.INTERRUPTED: _("Interrupted"),
+    Phase.BLOCKED: _("Blocked by a step"),
+    Phase.RUNNING: _("Running"),
+    Phase.COMPLETED: _("Completed"),
+    Phase.EXPIRED: _("Expired"),
 }
-# In some languages these agree with the noun.
-RECEIPT_LABELS = {
-    "hook_failed": _("Commit hook failed"),
-    "completed": pgettext_lazy("receipt", "Completed"),
-    "expired": pgettext_lazy("receipt", "Expired"),
+# Receipts have their own labels, because in some languages an adjective agrees with its noun.
+RECEIPT_LABELS: dict[str, Text] = {
+    Phase.HOOK_FAILED: _("Commit hook failed"),
+    Phase.COMPLETED: pgettext_lazy("receipt", "Completed"),
+    Phase.EXPIRED: pgettext_lazy("receipt", "Expired"),
 }
-CALL_LABELS = {
-    "given_up": _("Given up"),
-    "failing": _("Failing"),
-    "due": _("Due"),
-    "waiting": _("Waiting"),
+CALL_LABELS: dict[str, Text] = {
+    CallPhase.GIVEN_UP: _("Given up"),
+    CallPhase.FAILING: _("Failing"),
+    CallPhase.DUE: _("Due"),
+    CallPhase.WAITING: _("Waiting"),
 }
-MODES = {"receipt": _("receipt"), "reservation": _("reservation"), "resumable": _("resumable")}
+MODES: dict[str, Text] = {
+    Mode.RECEIPT: _("receipt"),
+    Mode.RESERVATION: _("reservation"),
+    Mode.RESUMABLE: _("resumable"),
+}
 _PRIVATE_CLASS = re.compile(r"django_idempotency\._[\w.]+")
 
 
-def badge(row: Any) -> str:
-    if isinstance(row, Reconciliation):
-        return row.get_action_display()
-    is_receipt = isinstance(row, Record) and row.mode == Mode.RECEIPT and not row.operation_id
-    labels = LABELS | RECEIPT_LABELS if is_receipt else RECEIPT_LABELS | LABELS | CALL_LABELS
-    name = row.phase
-    return format_html('<span class="idempotency-badge is-{}">{}</span>', name, labels[name])
-
-
-def describe(row: Any) -> dict[str, Any]:
+def describe(row: Row) -> Context:
     """A record, a call or an audit entry, as every page names it."""
     return {
         "row": row,
         "badge": badge(row),
         "key": key(row),
         "caller": caller(row),
-        "failure": _PRIVATE_CLASS.sub(str(_("an error inside the idempotency layer")), row.failure),
+        "failure": failure(row),
         "endpoint": endpoint(row),
-        "notes": [
-            (name, fact if isinstance(fact, str) else json.dumps(fact, ensure_ascii=False))
-            for name, fact in getattr(row, "notes", {}).items()
-        ],
+        "notes": _notes(row),
     }
 
 
-def key(row: Any) -> str:
-    return row.key or str(_("(erased with its caller)") if endpoint(row) else "")
+def badge(row: Row) -> str:
+    if isinstance(row, Reconciliation):
+        return row.get_action_display()
+    label = _phase_label(row)
+    return format_html('<span class="idempotency-badge is-{}">{}</span>', row.phase, label)
 
 
-def caller(row: Any) -> str:
-    actor = getattr(row, "actor", "")
-    return str(_("anonymous")) if actor == "anonymous" else actor
+def _phase_label(row: Record | QueuedCall) -> Text:
+    if isinstance(row, QueuedCall):
+        return CALL_LABELS[row.phase]
+    is_called_a_receipt = row.mode == Mode.RECEIPT and not row.operation_id
+    if is_called_a_receipt:
+        return RECEIPT_LABELS.get(row.phase) or LABELS[row.phase]
+    return LABELS.get(row.phase) or RECEIPT_LABELS[row.phase]
 
 
-def endpoint(row: Any) -> str:
+def key(row: Row) -> str:
+    # The audit entry of a user's erasure has no endpoint, and never had a key.
+    if not isinstance(row, QueuedCall) and row.is_erased and endpoint(row):
+        return gettext("(erased with its caller)")
+    return row.key
+
+
+def caller(row: Row) -> str:
+    if isinstance(row, QueuedCall):
+        return ""
+    if row.actor == "anonymous":
+        return gettext("anonymous")
+    return row.actor
+
+
+def failure(row: Row) -> str:
+    """The name of one of our private classes would tell an operator nothing."""
+    return _PRIVATE_CLASS.sub(gettext("an error inside the idempotency layer"), row.failure)
+
+
+def endpoint(row: Row) -> str:
     if isinstance(row, QueuedCall):
         return row.name
-    return f"{row.method} {row.path}" if row.method else row.view_name
+    if row.method:
+        return f"{row.method} {row.path}"
+    return row.view_name
 
 
-def time(row: Any) -> str:
+def time(row: Row) -> str:
     return dateformat.format(template_localtime(row.created_at), "Y-m-d H:i:s T")
+
+
+def _notes(row: Row) -> list[tuple[str, str]]:
+    if isinstance(row, QueuedCall):
+        return []
+    return [(name, _as_text(fact)) for name, fact in row.notes.items()]
+
+
+def _as_text(fact: object) -> str:
+    if isinstance(fact, str):
+        return fact
+    return json.dumps(fact, ensure_ascii=False)

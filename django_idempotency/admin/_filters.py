@@ -1,40 +1,40 @@
 """The filters beside the lists."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from datetime import UTC, date, datetime, time, timedelta
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from django.conf import settings
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
-from django.contrib.admin.views.main import PAGE_VAR, SEARCH_VAR
-from django.db.models import Q
+from django.contrib.admin.views.main import PAGE_VAR, SEARCH_VAR, ChangeList
+from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import pgettext_lazy
 
 from .. import _settings
+from .._backlog import on_a_retry, on_first_attempt
 from .._clock import UtcNow
-from .._phases import (
-    REPLAYABLE,
-    CallPhase,
-    Phase,
-    in_call_phase,
-    in_phase,
-)
-from . import _decisions
-from ._display import CALL_LABELS, LABELS, OVERDUE, RECEIPT_LABELS
+from .._phases import REPLAYABLE, CallPhase, Phase, in_call_phase, in_phase
+from ..models import QueuedCallQuerySet, Reconciliation, Record, RecordQuerySet
+from ._decisions import UNFINISHED_PHASES
+from ._display import CALL_LABELS, LABELS, OVERDUE, RECEIPT_LABELS, Text
+from ._rows import Row
 
-_FIRST_DAY, _LAST_DAY = "created_at__date__gte", "created_at__date__lte"
-TIMES = ("created_at__gte", "created_at__lt", _FIRST_DAY, _LAST_DAY)
+_FIRST_DAY = "created_at__date__gte"
+_LAST_DAY = "created_at__date__lte"
+TIME_PARAMETERS = ("created_at__gte", "created_at__lt", _FIRST_DAY, _LAST_DAY)
 
 
 class OneOfFilter(admin.SimpleListFilter):
     """One of its choices always applies, so it goes without Django's "All"."""
 
-    def choices(self, changelist: Any) -> Iterator[Any]:
+    def choices(self, changelist: ChangeList) -> Iterator[Any]:
         return islice(super().choices(changelist), 1, None)
 
 
@@ -44,10 +44,11 @@ class DatabaseFilter(OneOfFilter):
 
     @staticmethod
     def chosen(request: HttpRequest) -> str:
-        aliases, asked_for = _settings.databases(), request.GET.get("database", "")
+        aliases = _settings.databases()
+        asked_for = request.GET.get("database", "")
         return asked_for if asked_for in aliases else aliases[0]
 
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+    def lookups(self, request: HttpRequest, model_admin: admin.ModelAdmin) -> list[tuple[str, str]]:
         return [(alias, alias) for alias in _settings.databases()]
 
     def has_output(self) -> bool:
@@ -56,89 +57,140 @@ class DatabaseFilter(OneOfFilter):
     def value(self) -> str:
         return self.chosen(self.request)
 
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        return queryset  # The admin has chosen already: it must even when this filter is hidden.
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Row]) -> QuerySet[Row]:
+        # The admin's get_queryset() chooses the database, since Django skips a hidden filter.
+        return queryset
 
 
-class ReservationStateFilter(OneOfFilter):
+class StateFilter(OneOfFilter):
+    """A choice of phase, which the pages call a state."""
+
     title = _("state")
     parameter_name = "state"
-    states = {
-        "attention": _("Needs attention"),
-        **{state: label for state, label in LABELS.items() if state != "blocked"},
-        "all": pgettext_lazy("reservations", "All"),
-    }
+    # The label of each choice. The first choice is the default.
+    labels: dict[str, Text]
 
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return list(self.states.items())
+    def lookups(
+        self, request: HttpRequest, model_admin: admin.ModelAdmin
+    ) -> list[tuple[str, Text]]:
+        return list(self.labels.items())
 
     def value(self) -> str:
-        if (chosen := str(super().value())) in self.states:
+        chosen = str(super().value())
+        if chosen in self.labels:
             return chosen
-        # Whoever searches holds an id, and does not know its state.
-        return "all" if self.request.GET.get(SEARCH_VAR, "").strip() else next(iter(self.states))
+        # Someone who searches has an id, and does not know its state.
+        if self.request.GET.get(SEARCH_VAR, "").strip():
+            return "all"
+        return next(iter(self.labels))
 
     @property
     def is_rare(self) -> bool:
-        """Whether the index of states finds all of its rows, and they are few enough to sort."""
-        return self.value() not in ("all", "completed", "expired")
+        """Whether the index on the state finds the chosen rows, and they are few enough to sort."""
+        return self.value() not in ("all", Phase.COMPLETED, Phase.EXPIRED)
 
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+
+class RecordStateFilter(StateFilter):
+    def queryset(  # type: ignore[override]
+        self, request: HttpRequest, records: RecordQuerySet[Record]
+    ) -> RecordQuerySet[Record]:
+        match self.value():
+            case "attention":
+                return _needing_attention(records).order_by("created_at")
+            case Phase.INDETERMINATE:
+                return records.failed().order_by("created_at")
+            case Phase.ABANDONED:
+                return records.abandoned().order_by("created_at")
+            case Phase.INTERRUPTED:
+                return _interrupted(records).order_by("created_at")
+            case Phase.RUNNING:
+                return on_first_attempt(records).order_by("created_at")
+            case Phase.COMPLETED:
+                return records.filter(in_phase(*REPLAYABLE))
+            case Phase.HOOK_FAILED:
+                return records.filter(in_phase(Phase.HOOK_FAILED))
+            case Phase.EXPIRED:
+                return records.expired().order_by(_order_of_expired(request))
+            case _:
+                return records
+
+
+def _interrupted(records: RecordQuerySet[Record]) -> RecordQuerySet[Record]:
+    """An operation that fails on every retry stays in the list while a retry is under way."""
+    either = records.interrupted() | on_a_retry(records)
+    # The database uses the index on the state only if this condition is outside the OR.
+    return either.filter(in_phase(Phase.INTERRUPTED, Phase.RUNNING))
+
+
+def _needing_attention(records: RecordQuerySet[Record]) -> RecordQuerySet[Record]:
+    """A blocked operation is not among them, because the step that blocks it is."""
+    overdue = _interrupted(records).filter(created_at__lt=UtcNow() - OVERDUE)
+    either = records.indeterminate() | overdue
+    # The database uses the index on the state only if this condition is outside the OR.
+    return either.filter(in_phase(*UNFINISHED_PHASES))
+
+
+def _order_of_expired(request: HttpRequest) -> str:
+    if any(request.GET.get(name) for name in TIME_PARAMETERS):
         # In order of expiry, the database would read all that began before the chosen days.
-        by_expiry = "created_at" if any(map(request.GET.get, TIMES)) else "expires_at"
-        overdue = Q(created_at__lt=UtcNow() - OVERDUE)
-        running = queryset.running().filter(operation_id=None)
-        # One that fails on every retry stays in the list while a retry is under way.
-        interrupted = queryset.interrupted() | running.exclude(stalls=None)
-        # A blocked operation is listed by its step.
-        waiting = queryset.indeterminate() | interrupted.filter(overdue)
-        return {
-            "attention": waiting.filter(in_phase(*_decisions.UNFINISHED_PHASES)).order_by(
-                "created_at"
-            ),
-            "indeterminate": queryset.failed().order_by("created_at"),
-            "abandoned": queryset.abandoned().order_by("created_at"),
-            "interrupted": interrupted.filter(in_phase(Phase.RUNNING, Phase.INTERRUPTED)).order_by(
-                "created_at"
-            ),
-            "running": running.filter(stalls=None).order_by("created_at"),
-            "completed": queryset.filter(in_phase(*REPLAYABLE)),
-            "expired": queryset.expired().order_by(by_expiry),
-            "hook_failed": queryset.filter(in_phase(Phase.HOOK_FAILED)),
-            "all": queryset,
-        }[self.value()]
+        return "created_at"
+    return "expires_at"
 
 
-class ReceiptStateFilter(ReservationStateFilter):
-    states = {"all": pgettext_lazy("receipts", "All"), **RECEIPT_LABELS}
+class ReservationStateFilter(RecordStateFilter):
+    labels = {
+        "attention": _("Needs attention"),
+        **{phase: label for phase, label in LABELS.items() if phase != Phase.BLOCKED},
+        "all": pgettext_lazy("reservations", "All"),
+    }
 
 
-class CallStateFilter(ReservationStateFilter):
-    states = {"all": pgettext_lazy("calls", "All"), **CALL_LABELS}
+class ReceiptStateFilter(RecordStateFilter):
+    labels = {"all": pgettext_lazy("receipts", "All"), **RECEIPT_LABELS}
 
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        return {
-            "all": queryset.order_by("-id"),  # An id begins with its time.
-            "given_up": queryset.given_up().order_by("due_at"),
-            "failing": queryset.failing().order_by("failing_since"),
-            "due": queryset.due().order_by("due_at"),
-            "waiting": queryset.filter(in_call_phase(CallPhase.WAITING)).order_by("due_at"),
-        }[self.value()]
+
+class CallStateFilter(StateFilter):
+    labels = {"all": pgettext_lazy("calls", "All"), **CALL_LABELS}
+
+    def queryset(  # type: ignore[override]
+        self, request: HttpRequest, calls: QueuedCallQuerySet
+    ) -> QueuedCallQuerySet:
+        match self.value():
+            case CallPhase.GIVEN_UP:
+                return calls.given_up().order_by("due_at")
+            case CallPhase.FAILING:
+                return calls.failing().order_by("failing_since")
+            case CallPhase.DUE:
+                # Like the count that links here, this includes a failing call whose retry is due.
+                return calls.due().order_by("due_at")
+            case CallPhase.WAITING:
+                return calls.filter(in_call_phase(CallPhase.WAITING)).order_by("due_at")
+            case _:
+                # An id begins with its time, so this puts the newest first.
+                return calls.order_by("-id")
 
 
 class AttentionFilter(admin.SimpleListFilter):
     title = _("state")
     parameter_name = "state"
 
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+    def lookups(
+        self, request: HttpRequest, model_admin: admin.ModelAdmin
+    ) -> list[tuple[str, Text]]:
         return [("attention", _("Needs attention"))]
 
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        return queryset.filter(needs_attention=True) if self.value() else queryset
+    def queryset(
+        self, request: HttpRequest, entries: QuerySet[Reconciliation]
+    ) -> QuerySet[Reconciliation]:
+        if self.value():
+            return entries.filter(needs_attention=True)
+        return entries
 
 
 class OperatorFilter(admin.AllValuesFieldListFilter):
-    def choices(self, changelist: Any) -> Iterator[Any]:
+    """Leaves out the blank choice, which entries without an operator would add."""
+
+    def choices(self, changelist: ChangeList) -> Iterator[Any]:
         return (choice for choice in super().choices(changelist) if choice["display"])
 
 
@@ -147,25 +199,37 @@ class DateFilter(admin.DateFieldListFilter):
 
     template = "django_idempotency/date_filter.html"
 
-    def expected_parameters(self) -> list[Any]:
-        return list(TIMES)
+    def expected_parameters(self) -> list[str | None]:
+        return list(TIME_PARAMETERS)
 
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        self.others = [each for each in request.GET.items() if each[0] not in (PAGE_VAR, *TIMES)]
-        # As times, since no index serves a comparison of dates.
-        self.first_day = self.used_parameters.pop(_FIRST_DAY, [""])[-1]  # type: ignore[index]
-        self.last_day = self.used_parameters.pop(_LAST_DAY, [""])[-1]  # type: ignore[index]
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Row]) -> QuerySet[Row] | None:
+        # The form sends these again, so that choosing days keeps the search and the other filters.
+        self.other_parameters = [
+            (name, value)
+            for name, value in request.GET.items()
+            if name not in (PAGE_VAR, *TIME_PARAMETERS)
+        ]
+        self.first_day = self._take_parameter(_FIRST_DAY)
+        self.last_day = self._take_parameter(_LAST_DAY)
+        # Days are compared as times, because no index serves a comparison of dates.
         if self.first_day:
             queryset = queryset.filter(created_at__gte=_midnight(self.first_day))
         if self.last_day:
             queryset = queryset.filter(created_at__lt=_midnight(self.last_day, days_later=1))
         return super().queryset(request, queryset)
 
+    def _take_parameter(self, name: str) -> str:
+        """Remove it from those that Django filters by, and give its last value."""
+        values = cast("list[str]", self.used_parameters.pop(name, [""]))
+        return values[-1]
 
-def _midnight(day: Any, days_later: int = 0) -> datetime:
+
+def _midnight(day: str, days_later: int = 0) -> datetime:
     try:
         start = datetime.combine(date.fromisoformat(day) + timedelta(days_later), time.min)
-        return timezone.make_aware(start).astimezone(UTC) if settings.USE_TZ else start
+        if settings.USE_TZ:
+            return timezone.make_aware(start).astimezone(UTC)
+        return start
     except (ValueError, OverflowError) as error:
         raise IncorrectLookupParameters(error) from error
 

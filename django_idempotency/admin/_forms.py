@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, cast
 
 from django import forms
 from django.core.exceptions import ImproperlyConfigured
-from django.http import HttpRequest
+from django.http import HttpRequest, QueryDict
 from django.utils.translation import gettext_lazy as _
 
 from .. import _settings
@@ -17,17 +18,26 @@ from .._engine import values
 from .._engine.rows import Result
 from .._http.given_response import InvalidResponse, given_response
 from .._phases import Phase
+from ..models import Record
 
 _BODILESS = (204, 205, 304)
-# What the readers of typed values raise, between them.
+_USUAL_STATUS = {"POST": 201, "DELETE": 204}
+# Decoding a malformed typed value, such as a Decimal or a date, may raise any of these.
 _UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
-def posted(request: HttpRequest) -> Any:
+def posted(request: HttpRequest) -> QueryDict | None:
+    """The data to bind a form to. None leaves the form unbound."""
     return request.POST if request.method == "POST" else None
 
 
-def release_form(data: Any, records: list[Any]) -> NoteForm:
+def chosen_ids(request: HttpRequest) -> list[str]:
+    """The rows that a confirmation is about: from its form, or from the link that led to it."""
+    parameters = posted(request) or request.GET
+    return parameters.getlist("id")
+
+
+def release_form(data: QueryDict | None, records: Sequence[Record]) -> NoteForm:
     if any(record.phase == Phase.ABANDONED for record in records):
         return StoppedWorkerForm(data)
     if len(records) == 1 and records[0].resume_within:
@@ -35,22 +45,22 @@ def release_form(data: Any, records: list[Any]) -> NoteForm:
     return NoteForm(data)
 
 
-def completion_form(data: Any, record: Any) -> CompletionForm:
+def completion_form(data: QueryDict | None, record: Record) -> CompletionForm:
     if not record.method:
         return ResultForm(data)
-    status = {"POST": 201, "DELETE": 204}.get(record.method, 200)
+    status = _USUAL_STATUS.get(record.method, 200)
     return ResponseForm(data, initial={"status": status, "object_hidden": status == 204})
 
 
-class _Lines(forms.CharField):
+class _MultilineField(forms.CharField):
     """A browser counts a line break as one character, and then sends two."""
 
-    def to_python(self, value: Any) -> str:
+    def to_python(self, value: object) -> str:
         return str(super().to_python(value)).replace("\r\n", "\n")
 
 
 class NoteForm(forms.Form):
-    note = _Lines(
+    note = _MultilineField(
         label=_("Note"),
         help_text=_("What you checked and what you found. It stays in the audit trail."),
         max_length=2000,
@@ -78,16 +88,16 @@ class ResumeForm(NoteForm):
     )
     field_order = ("reached", "note")
 
-    def __init__(self, data: Any, operation: Any) -> None:
+    def __init__(self, data: QueryDict | None, operation: Record) -> None:
         super().__init__(data)
+        names = list(operation.step_names or ())
+        # A long `step_names` lacks its middle, so the steps' own records are read too.
+        names.extend(operation.steps.values_list("step_name", flat=True))
         waived = operation.waived_steps or ()
-        names = [
-            *(operation.step_names or ()),
-            *operation.steps.values_list("step_name", flat=True),
-        ]
         choices = [(name, name) for name in dict.fromkeys(names) if name not in waived]
-        self.fields["reached"].choices = choices  # type: ignore[attr-defined]
-        if not choices:
+        if choices:
+            cast("forms.MultipleChoiceField", self.fields["reached"]).choices = choices
+        else:
             del self.fields["reached"]
 
 
@@ -114,7 +124,7 @@ class CompletionForm(NoteForm):
 
 
 class ResultForm(CompletionForm):
-    result = _Lines(
+    result = _MultilineField(
         label=_("Result"),
         help_text=_(
             "What the code returns when it succeeds, as JSON: null for None, and text in quotes. "
@@ -125,7 +135,7 @@ class ResultForm(CompletionForm):
     )
     field_order = ("result", "note")
 
-    def clean_result(self) -> Any:
+    def clean_result(self) -> object:
         try:
             result = values.decode(self.cleaned_data["result"].encode())
             body = values.encode(result)
@@ -147,7 +157,7 @@ class ResponseForm(CompletionForm):
     content_type = forms.CharField(
         label=_("Content type"), initial="application/json", required=False
     )
-    body = _Lines(
+    body = _MultilineField(
         label=_("Body"),
         help_text=_("What the endpoint answers when it succeeds. It is sent as you write it."),
         required=False,
@@ -180,24 +190,29 @@ class ResponseForm(CompletionForm):
                 message = _(
                     "Line %(number)s is not “Name: value”. A header cannot hold a line break."
                 )
-            elif name.strip().lower() in map(str.lower, headers):
+                raise forms.ValidationError(message, params={"number": number})
+            name = name.strip()
+            if any(name.lower() == earlier.lower() for earlier in headers):
                 message = _("Line %(number)s repeats a header.")
-            else:
-                headers[name.strip()] = value.strip()
-                continue
-            raise forms.ValidationError(message, params={"number": number})
+                raise forms.ValidationError(message, params={"number": number})
+            headers[name] = value.strip()
         return headers
 
     def clean(self) -> dict[str, Any]:
         data = super().clean()
-        parts = ("status", "body", "headers", "content_type")
-        if not all(part in data for part in parts):
+        # A field that is missing here already has an error of its own.
+        if not all(name in data for name in ("status", "body", "headers", "content_type")):
             return data
         try:
-            self.stored = given_response(*(data[part] for part in parts))
+            self.stored = given_response(
+                data["status"], data["body"], data["headers"], data["content_type"]
+            )
         except InvalidResponse as error:
             self.add_error(error.part, str(error))
             return data
-        if not (data.pop("no_body") or self.stored.body or data["status"] in _BODILESS):
+        # The other fields become the arguments of `reconciliation.complete()`.
+        is_meant_to_be_empty = data.pop("no_body")
+        lacks_body = not self.stored.body and data["status"] not in _BODILESS
+        if lacks_body and not is_meant_to_be_empty:
             self.add_error("no_body", _("The body is empty. Write one, or tick this box."))
         return data

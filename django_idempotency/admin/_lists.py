@@ -1,19 +1,23 @@
 """Lists that cost the same however large the table is."""
 
+from __future__ import annotations
+
 from datetime import datetime, timedelta
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Generic, NamedTuple
+from uuid import UUID
 
 from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
+from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from .._engine.tenants import seen_from_here
-from .._phases import (
-    FINISHED,
-    Kind,
-    Mode,
-)
+from .._phases import FINISHED, Kind, Mode
 from ..models import CommandReceipt, Record
+from ._filters import StateFilter
+from ._rows import Row, RowT, whole_table
+
+if TYPE_CHECKING:
+    from ._base import ConsoleAdmin
 
 MAX_LISTED = 1000
 # How many rows of each mode and kind a search reads where no index helps.
@@ -23,66 +27,117 @@ _MARGIN = timedelta(milliseconds=1)
 _NOT_FILTERS = {SEARCH_VAR, "database"}
 
 
-def visible(model: Any, alias: str) -> Any:
-    """Every page starts here, so that a tenant's operator sees no other tenant's rows."""
-    return model.objects.using(alias).filter(seen_from_here(alias))
+class Matches(NamedTuple, Generic[RowT]):
+    """What a search found."""
+
+    # These together hold the matches. Each is a query of its own, so that it can use an index.
+    parts: list[QuerySet[RowT]]
+    # Older rows were searched only for keys and ids. None if no row was left out.
+    back_to: datetime | None = None
 
 
-def in_index_order(rows: Any) -> list[Any]:
-    """The rows, in parts that an index gives by time. That of records begins with mode and kind."""
+def in_index_order(rows: QuerySet[RowT]) -> list[QuerySet[RowT]]:
+    """Split the rows into parts, each of which an index gives in order of `created_at`."""
     if not issubclass(rows.model, Record):
         return [rows]
-    receipts = set(product([Mode.RECEIPT], Kind))
-    reservations = set(product(Mode, Kind)) - {(Mode.RECEIPT, Kind.REQUEST)}
-    pairs = receipts if rows.model is CommandReceipt else reservations
+    # The records' index is on mode, kind and time, so each pair of mode and kind is a part.
+    if rows.model is CommandReceipt:
+        pairs = list(product([Mode.RECEIPT], Kind))
+    else:
+        pairs = list(product(Mode, Kind))
+        pairs.remove((Mode.RECEIPT, Kind.REQUEST))
     return [rows.filter(mode=mode, kind=kind) for mode, kind in pairs]
 
 
-def recent(rows: Any) -> tuple[Any, datetime | None]:
+def recent(rows: QuerySet[RowT]) -> tuple[QuerySet[RowT], datetime | None]:
     """The newest stretch of the rows, and where it ends if there are older ones."""
-    times = rows.order_by("-created_at").values_list("created_at", flat=True)
-    ends = [end for part in in_index_order(times) for end in part[STRETCH : STRETCH + 1]]
-    back_to = max(ends, default=None)
-    return rows.filter(created_at__gt=back_to) if back_to else rows, back_to
+    ends: list[datetime] = []
+    for part in in_index_order(rows):
+        times = part.order_by("-created_at").values_list("created_at", flat=True)
+        ends.extend(times[STRETCH : STRETCH + 1])
+    if not ends:
+        return rows, None
+    back_to = max(ends)
+    return rows.filter(created_at__gt=back_to), back_to
+
+
+class _Position(NamedTuple):
+    """Where a row stands in a list."""
+
+    # The row's value in the column that orders the list.
+    value: datetime | UUID | None
+    pk: UUID
 
 
 class CappedList(ChangeList):
     """Chooses its first rows along the indexes, and then lets Django page through those."""
 
-    model_admin: Any
+    model_admin: ConsoleAdmin[Row]
+    # `list.html` reads these four.
     is_capped = False
-    older_url = unfiltered_url = ""
+    older_url = ""
+    unfiltered_url = ""
     searched_back_to: datetime | None = None
 
-    def get_ordering(self, request: HttpRequest, queryset: Any) -> list[Any]:
-        # Django's own adds the primary key, and then no index gives the order.
+    def get_ordering(self, request: HttpRequest, queryset: QuerySet[Row]) -> list:
+        # Django would add the primary key, and then no index would give the order.
         return list(queryset.query.order_by) or ["-created_at"]
 
-    def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> Any:
+    def get_queryset(
+        self, request: HttpRequest, exclude_parameters: list[str | None] | None = None
+    ) -> QuerySet[Row]:
         self.request = request
         rows = super().get_queryset(request, exclude_parameters)
-        order = str(rows.query.order_by[0])
-        column = order.removeprefix("-")
-        if self.query.strip():
-            parts, self.searched_back_to = self.model_admin.search(rows, self.query)
-            if {self.params[name] for name in self.params.keys() - _NOT_FILTERS} - {"", "all"}:
-                self.unfiltered_url = self.model_admin.list_url(None, rows.db, q=self.query)
-        elif column == "expires_at":
-            parts = [rows.filter(state=state) for state in FINISHED]
-        elif column != "created_at" or any(getattr(s, "is_rare", 0) for s in self.filter_specs):
-            parts = [rows]
-        else:
-            parts = in_index_order(rows)
-        heads = {row for part in parts for row in part.values_list(column, "pk")[: MAX_LISTED + 1]}
-        first = sorted(heads, reverse=order != column)
-        self.is_capped = len(first) > MAX_LISTED
-        goes_on_at = first[MAX_LISTED][0] if self.is_capped else self.searched_back_to
-        if goes_on_at and order == "-created_at":
-            before = {"created_at__lt": (goes_on_at + _MARGIN).isoformat()}
-            self.older_url = self.get_query_string(before)
-        chosen: Any = type(rows)(self.model, using=rows.db)
-        chosen = chosen.filter(pk__in=[pk for _time, pk in first[:MAX_LISTED]])
-        return self.model_admin.for_list(chosen).order_by(order, "-pk")
+        ordering = str(rows.query.order_by[0])
+        parts = self._search(rows) if self.query.strip() else self._split(rows, ordering)
+        positions = _first_positions(parts, ordering)
+        self.is_capped = len(positions) > MAX_LISTED
+        if ordering == "-created_at":
+            self.older_url = self._older_url(positions)
+        listed = [position.pk for position in positions[:MAX_LISTED]]
+        chosen = whole_table(rows).filter(pk__in=listed)
+        return self.model_admin.for_list(chosen).order_by(ordering, "-pk")
 
-    def url_for_result(self, result: Any) -> str:
+    def url_for_result(self, result: Row) -> str:  # type: ignore[override]
         return self.model_admin.url_of(self.request, result)
+
+    def _search(self, rows: QuerySet[Row]) -> list[QuerySet[Row]]:
+        matches = self.model_admin.search(rows, self.query)
+        self.searched_back_to = matches.back_to
+        if self._is_filtered():
+            self.unfiltered_url = self.model_admin.list_url(None, rows.db, q=self.query)
+        return matches.parts
+
+    def _is_filtered(self) -> bool:
+        choices = [value for name, value in self.params.items() if name not in _NOT_FILTERS]
+        return any(choice not in ("", "all") for choice in choices)
+
+    def _split(self, rows: QuerySet[Row], ordering: str) -> list[QuerySet[Row]]:
+        """Split the rows into parts, each of which an index gives in the list's order."""
+        column = ordering.removeprefix("-")
+        if column == "expires_at":
+            # The index is on the state and then the expiry.
+            return [rows.filter(state=state) for state in FINISHED]
+        if column == "created_at" and not self._shows_a_rare_state():
+            return in_index_order(rows)
+        return [rows]
+
+    def _shows_a_rare_state(self) -> bool:
+        return any(isinstance(spec, StateFilter) and spec.is_rare for spec in self.filter_specs)
+
+    def _older_url(self, positions: list[_Position]) -> str:
+        """The address at which the list goes on. Empty if it has left nothing out."""
+        goes_on_at = positions[MAX_LISTED].value if self.is_capped else self.searched_back_to
+        if not isinstance(goes_on_at, datetime):
+            return ""
+        return self.get_query_string({"created_at__lt": (goes_on_at + _MARGIN).isoformat()})
+
+
+def _first_positions(parts: list[QuerySet[Row]], ordering: str) -> list[_Position]:
+    """Merge the start of each part. One row too many is read, to see whether there are more."""
+    column = ordering.removeprefix("-")
+    positions = set()
+    for part in parts:
+        for value, pk in part.values_list(column, "pk")[: MAX_LISTED + 1]:
+            positions.add(_Position(value, pk))
+    return sorted(positions, reverse=ordering.startswith("-"))

@@ -22,17 +22,26 @@ _NAMES = (
 
 def translate_names(app_config: AppConfig, using: str, **kwargs: Any) -> None:
     """After a migration, put our permissions' names in the project's language."""
-    with translation.override(settings.LANGUAGE_CODE):
-        names = {name: own for name in _NAMES if (own := translation.gettext(name)) != name}
-    if app_config.label != "django_idempotency" or not names:
+    if app_config.label != "django_idempotency":
+        return
+    translations = _translations()
+    if not translations:
         return
     try:
-        permission = kwargs.get("apps", apps).get_model("auth", "Permission")
+        permission_model = kwargs.get("apps", apps).get_model("auth", "Permission")
     except LookupError:
         return
-    if router.allow_migrate_model(using, permission):
-        # Django's own receiver may come after this one.
-        create_permissions(app_config, using=using, **kwargs)
-        ours = permission.objects.using(using).filter(content_type__app_label=app_config.label)
-        for name, translated in names.items():
-            ours.filter(name=name).update(name=translated)
+    if not router.allow_migrate_model(using, permission_model):
+        return
+    # Django's own receiver, which creates the permissions, may run after this one.
+    create_permissions(app_config, using=using, **kwargs)
+    ours = permission_model.objects.using(using).filter(content_type__app_label=app_config.label)
+    for name, translated in translations.items():
+        ours.filter(name=name).update(name=translated)
+
+
+def _translations() -> dict[str, str]:
+    """The names that differ in the project's language, by their English originals."""
+    with translation.override(settings.LANGUAGE_CODE):
+        translations = {name: translation.gettext(name) for name in _NAMES}
+    return {name: translated for name, translated in translations.items() if translated != name}

@@ -1,115 +1,165 @@
 """The page of a record, with its steps and the functions that it called."""
 
-from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 from uuid import UUID
 
 from django.contrib import admin
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
 from .. import _ids, _settings
-from .._phases import (
-    IN_DOUBT,
-    in_phase,
-)
-from ..models import QueuedCall, Reconciliation, Record
-from . import _decisions, _display, _filters, _lists, _stored
+from .._phases import IN_DOUBT, Phase, State, in_phase
+from ..models import CommandReceipt, QueuedCall, Reconciliation, Record
+from . import _display, _filters, _stored
+from ._base import as_uuid
+from ._decisions import UNFINISHED_PHASES, has_finished
+from ._display import Context
 from ._keys import KeyAdmin
 from ._reasons import Action
+from ._rows import alias_of, read_time, visible
 
+_Record = TypeVar("_Record", bound=Record)
+# The failure in the audit entry of a late attempt that said it had no effect.
 _NO_EFFECT = "mark_no_effect()"
 _MAX_SHOWN = 100
 
 
-class RecordAdmin(KeyAdmin):
-    # Not the primary key: a freed key that is claimed again is another operation.
+class RecordAdmin(KeyAdmin[_Record]):
+    # The primary key will not do: a freed key that is claimed again is another operation.
     id_field = "command_id"
     detail_template = "record"
     list_display = ("key_and_endpoint", "state_badge", "age", "caller")
     filter_parameters = ("state",)
 
     def is_named(self, text: str) -> Q:
-        with suppress(ValueError):
-            return super().is_named(text) | Q(parent_id=UUID(text))
-        return super().is_named(text)
+        named = super().is_named(text)
+        parent_id = as_uuid(text)
+        if parent_id:
+            named |= Q(parent_id=parent_id)
+        return named
 
     @admin.display(description=_("caller"))
-    def caller(self, record: Any) -> str:
+    def caller(self, record: Record) -> str:
         return Truncator(_display.caller(record)).chars(60)
 
-    def detail_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
-        trail, calls = _trail_of(row), _lists.visible(QueuedCall, row._state.db)
+    def detail_context(self, request: HttpRequest, row: _Record) -> Context:
+        entries = _audit_entries_of(row)
+        unnoted = entries.filter(needs_attention=True).defer("response_body")
+        calls = visible(QueuedCall.objects.using(alias_of(row)))
         own_call = calls.filter(key=row.key, digest=row.digest).defer("arguments").first()
-        context = {
-            "is_overdue": row.now - row.created_at > _display.OVERDUE,
-            "history": self.history(request, trail),
-            "unnoted": [
-                (entry, self.link_to(request, entry))
-                for entry in trail.filter(needs_attention=True).defer("response_body")
-            ],
+        owner = row.operation or row.parent
+        context: Context = {
+            "is_overdue": read_time(row) - row.created_at > _display.OVERDUE,
+            "was_not_resumed_in_time": _was_not_resumed_in_time(row),
+            "history": self.history(request, entries),
+            "unnoted": [(entry, self.link_to(request, entry)) for entry in unnoted],
             "steps": self.steps(request, row),
             "caused": self.caused_by(request, row.command_id),
-            "owner": (owner := row.operation or row.parent),
+            "owner": owner,
             "owner_url": self.link_to(request, owner),
             "call_url": self.link_to(request, own_call),
         }
-        if row.operation_id or row.resume_within:
-            context["title"] = _("Step") if row.operation_id else _("Resumable operation")
+        if row.operation_id:
+            context["title"] = _("Step")
+        elif row.resume_within:
+            context["title"] = _("Resumable operation")
         return context
 
-    def steps(self, request: HttpRequest, operation: Any) -> dict[str, Any]:
-        """In the order in which they began. One that was released has left only its name."""
-        if not (names := operation.step_names):
+    def steps(self, request: HttpRequest, operation: Record) -> Context:
+        """What `steps.html` shows: the operation's steps, in the order in which they began."""
+        if not operation.step_names:
             return {}
+        # Someone who finishes an operation by hand needs what its steps returned.
+        with_results = not has_finished(operation) and self.may(request, "view_response")
         records = operation.steps.with_phase()
-        # Whoever finishes an operation by hand needs what its steps gave.
-        with_results = not _decisions.has_finished(operation) and self.may(request, "view_response")
-        records = records if with_results else records.defer("response_body")
-        telling = records.filter(Q(step_name__in=names) | in_phase(*_decisions.UNFINISHED_PHASES))
-        found = {each.step_name: each for each in (*records[:_MAX_SHOWN], *telling)}
-        # The names are those of the first steps and of the latest.
-        names = [name for name in dict.fromkeys([*names[:-1], *found]) if name != names[-1]]
-        names.append(operation.step_names[-1])
-        late = _trail_of(operation).filter(action=Action.LATE_RESULT).exclude(failure=_NO_EFFECT)
-        late = {str(digest) for digest in late.values_list("digest", flat=True)}
-        steps = []
-        for name, digest in zip(names, _ids.step_digests(operation.command_id, names), strict=True):
-            steps.append({"name": name, "is_late": digest in late})
-            if record := found.get(name):
-                steps[-1].update(
-                    _display.describe(record),
-                    url=self.link_to(request, record),
-                    mode=_display.MODES[record.mode],
-                    stored=with_results and _stored.shown(_stored.read(record)[0]),
-                    needs_a_person=record.phase in IN_DOUBT,
-                )
-        return {"shown": steps, "left_out": records.count() - len(found)}
+        if not with_results:
+            records = records.defer("response_body")
+        # However many steps there are, the latest and the unfinished are shown.
+        essential = Q(step_name__in=operation.step_names) | in_phase(*UNFINISHED_PHASES)
+        found = [*records[:_MAX_SHOWN], *records.filter(essential)]
+        by_name = {str(record.step_name): record for record in found}
 
-    def caused_by(self, request: HttpRequest, command_id: object) -> dict[str, Any]:
+        names = _in_order(operation.step_names, list(by_name))
+        digests = _ids.step_digests(operation.command_id, names)
+        late_digests = _digests_with_late_results(operation)
+        shown = []
+        for name, digest in zip(names, digests, strict=True):
+            step: Context = {"name": name, "is_late": digest in late_digests}
+            # A step that was released has left only its name.
+            if name in by_name:
+                step.update(self._describe_step(request, by_name[name], with_result=with_results))
+            shown.append(step)
+        return {"shown": shown, "left_out": records.count() - len(by_name)}
+
+    def _describe_step(self, request: HttpRequest, step: Record, *, with_result: bool) -> Context:
+        context = {
+            **_display.describe(step),
+            "url": self.link_to(request, step),
+            "mode": _display.MODES[step.mode],
+            "needs_a_person": step.phase in IN_DOUBT,
+        }
+        if with_result:
+            context["stored"] = _stored.shown(_stored.read(step).result)
+        return context
+
+    def caused_by(self, request: HttpRequest, command_id: UUID) -> Context:
         """The calls that an operation queued, and the records of the functions that it ran."""
-        found = []
+        found: list[QueuedCall | Record] = []
         for alias in _settings.databases():
-            calls = _lists.visible(QueuedCall, alias).defer("arguments")
-            for rows in (calls, _lists.visible(Record, alias).defer("response_body")):
-                found += rows.with_phase().filter(parent_id=command_id)[: _MAX_SHOWN + 1]
+            calls = visible(QueuedCall.objects.using(alias)).filter(parent_id=command_id)
+            records = visible(Record.objects.using(alias)).filter(parent_id=command_id)
+            # One row too many is read, to see whether there are more.
+            found.extend(calls.with_phase().defer("arguments")[: _MAX_SHOWN + 1])
+            found.extend(records.with_phase().defer("response_body")[: _MAX_SHOWN + 1])
+        rows = sorted(found[:_MAX_SHOWN], key=lambda row: row.created_at)
         return {
             "is_cut": len(found) > _MAX_SHOWN,
-            "shown": [
-                _display.describe(row) | {"url": self.link_to(request, row)}
-                for row in sorted(found[:_MAX_SHOWN], key=lambda row: row.created_at)
-            ],
+            "shown": [_display.describe(row) | {"url": self.link_to(request, row)} for row in rows],
         }
 
 
-class CommandReceiptAdmin(RecordAdmin):
+class CommandReceiptAdmin(RecordAdmin[CommandReceipt]):
+    """The list of receipts, and the page of each.
+
+    Viewing them needs the permission `view_commandreceipt`. With `view_response` as well, an
+    operator sees stored responses, and with `erase_response` can erase them. It is on Django's
+    default admin site. For another site::
+
+        site.register(CommandReceipt, CommandReceiptAdmin)
+
+    Args:
+        model: `CommandReceipt`.
+        admin_site: The site that it is registered on.
+    """
+
     list_filter = (_filters.DatabaseFilter, _filters.ReceiptStateFilter, _filters.DAYS)
 
 
-def _trail_of(record: Any) -> Any:
+def _was_not_resumed_in_time(record: Record) -> bool:
+    """Whether time alone made it indeterminate. An attempt that fails stores that state."""
+    return record.phase == Phase.INDETERMINATE and record.state != State.INDETERMINATE
+
+
+def _in_order(step_names: list[str], found_names: list[str]) -> list[str]:
+    """A long `step_names` lacks its middle. The steps from there go just before the latest."""
+    *earlier, latest = step_names
+    names = dict.fromkeys([*earlier, *found_names])
+    names.pop(latest, None)
+    return [*names, latest]
+
+
+def _audit_entries_of(record: Record) -> QuerySet[Reconciliation]:
     """The audit entries of its key and of its steps."""
-    digests = [record.digest, *_ids.step_digests(record.command_id, record.step_names or ())]
-    digests += record.steps.values_list("digest", flat=True) if record.step_names else ()
-    return _lists.visible(Reconciliation, record._state.db).filter(digest__in=digests)
+    digests: list[UUID | str] = [record.digest]
+    if record.step_names:
+        digests.extend(_ids.step_digests(record.command_id, record.step_names))
+        digests.extend(record.steps.values_list("digest", flat=True))
+    return visible(Reconciliation.objects.using(alias_of(record))).filter(digest__in=digests)
+
+
+def _digests_with_late_results(operation: Record) -> set[str]:
+    late_results = _audit_entries_of(operation).filter(action=Action.LATE_RESULT)
+    digests = late_results.exclude(failure=_NO_EFFECT).values_list("digest", flat=True)
+    return {str(digest) for digest in digests}

@@ -2,40 +2,70 @@
 
 import json
 import re
-from contextlib import suppress
-from typing import Any
+from typing import NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.http import parse_header_parameters
-from django.utils.translation import gettext_lazy as _
+from django.utils.translation import gettext as _
 
 from .._encryption import CannotDecrypt, Seal
 from .._engine.rows import Result
 from .._http.stored_responses import StoredResponse
 from .._text import is_json, storable
-from ..models import QueuedCall
+from ..models import QueuedCall, Reconciliation, Record
+from ._display import Context
+from ._rows import Row
 
 _MAX_SHOWN = 8000
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s"{}\[\],:]+')
+_MAX_INDENT = 20
+_JSON_TOKEN = re.compile(
+    r"""
+    "(?:[^"\\]|\\.)*+"?     # A string, which may be cut off.
+    | \{\s*\} | \[\s*\]     # An empty object or array, which stays on one line.
+    | [{}\[\],:]            # Punctuation.
+    | [^\s"{}\[\],:]+       # A number, true, false or null.
+    """,
+    re.VERBOSE,
+)
 
 
-def read(row: Any) -> tuple[Result | None, Any]:
-    """What a record or an entry stores, or a call's arguments, and why it does not open."""
+class Contents(NamedTuple):
+    """`result` is None if nothing is stored, or if it cannot be decrypted."""
+
+    result: Result | None
+    why_unreadable: str = ""
+
+
+def read(row: Row) -> Contents:
+    """What a record or an audit entry stores, or a call's arguments."""
     try:
         if isinstance(row, QueuedCall):
-            return _arguments(row), ""
-        seal = Seal.of(row)
-        seal.open_fingerprint(getattr(row, "fingerprint", ""))
-        headers, body = seal.open_response(row.response_headers, row.response_body)
+            return Contents(_arguments(row))
+        return Contents(_response(row))
     except ImproperlyConfigured:
-        return None, _("IDEMPOTENCY_ENCRYPTION_KEYS is unusable, so this cannot be read.")
+        return Contents(None, _("IDEMPOTENCY_ENCRYPTION_KEYS is unusable, so this cannot be read."))
     except CannotDecrypt as error:
         if error.is_listed:
             why = _("The encryption key %(id)s does not open this, so it was altered or copied.")
         else:
             why = _("Its encryption key, %(id)s, is not in IDEMPOTENCY_ENCRYPTION_KEYS.")
-        return None, why % {"id": error.key_id}
-    return None if body is None else Result(row.response_status, headers, bytes(body)), ""
+        return Contents(None, why % {"id": error.key_id})
+
+
+def _response(row: Record | Reconciliation) -> Result | None:
+    seal = Seal.of(row)
+    if isinstance(row, Record):
+        # This raises for a lost encryption key even if the record has no body.
+        seal.open_fingerprint(row.fingerprint)
+    headers, body = seal.open_response(row.response_headers, _body_of(row))
+    if body is None:
+        return None
+    return Result(row.response_status, headers, body)
+
+
+def _body_of(row: Record | Reconciliation) -> bytes | None:
+    """Some database drivers give a memoryview."""
+    return None if row.response_body is None else bytes(row.response_body)
 
 
 def _arguments(call: QueuedCall) -> Result:
@@ -44,19 +74,21 @@ def _arguments(call: QueuedCall) -> Result:
     return Result(None, "", json.dumps({"args": args, "kwargs": kwargs}).encode())
 
 
-def shown(result: Result | None) -> dict[str, Any] | None:
+def shown(result: Result | None) -> Context | None:
+    """What `response.html` needs to show this result."""
     if result is None:
         return None
-    headers = StoredResponse.of_result(result).headers if result.status else {}
     body = result.body or b""
-    content_type = {name.lower(): value for name, value in headers.items()}.get("content-type", "")
-    try:
-        charset = parse_header_parameters(content_type)[1].get("charset", "utf-8")
-        text = body[:_MAX_SHOWN].decode(charset, errors="replace")
-    except (LookupError, ValueError):
-        text = body[:_MAX_SHOWN].decode(errors="replace")
-    # The result of a function or a step has no status, and is always JSON.
-    if is_json(content_type) or not result.status:
+    if result.status:
+        headers = StoredResponse.of_result(result).headers
+        by_lowercase_name = {name.lower(): value for name, value in headers.items()}
+        content_type = by_lowercase_name.get("content-type", "")
+    else:
+        # The result of a function or a step has no status, and is always JSON.
+        headers = {}
+        content_type = "application/json"
+    text = _decoded(body[:_MAX_SHOWN], content_type)
+    if is_json(content_type):
         text = _indented(text)
     return {
         "status": result.status,
@@ -67,25 +99,50 @@ def shown(result: Result | None) -> dict[str, Any] | None:
     }
 
 
+def _decoded(body: bytes, content_type: str) -> str:
+    try:
+        _media_type, parameters = parse_header_parameters(content_type)
+        return body.decode(parameters.get("charset", "utf-8"), errors="replace")
+    except (LookupError, ValueError):
+        return body.decode(errors="replace")
+
+
 def _indented(text: str) -> str:
     """Works on tokens, so that numbers stay as written and a cut document still formats."""
-    pieces, depth = [], 0
+    pieces = []
+    depth = 0
     for token in _JSON_TOKEN.findall(text):
-        depth += (token in ("{", "[")) - (token in ("}", "]"))
-        new_line = "\n" + "  " * min(depth, 20)
-        if token in ("}", "]"):
-            pieces.append(new_line + token)
-        elif token in ("{", "[", ","):
-            pieces.append(token + new_line)
+        if token in ("{", "["):
+            depth += 1
+            pieces.append(token + _new_line(depth))
+        elif token in ("}", "]"):
+            depth -= 1
+            pieces.append(_new_line(depth) + token)
+        elif token == ",":
+            pieces.append(token + _new_line(depth))
+        elif token == ":":
+            pieces.append(": ")
         else:
-            pieces.append(": " if token == ":" else _unescaped(token))
+            pieces.append(_unescaped(token))
     return "".join(pieces)
 
 
+def _new_line(depth: int) -> str:
+    return "\n" + "  " * min(depth, _MAX_INDENT)
+
+
 def _unescaped(token: str) -> str:
-    """A string with letters for its escapes. What is invisible stays escaped."""
-    if "\\u" in token:
-        with suppress(ValueError):
-            plain = json.dumps(json.loads(token), ensure_ascii=False)
-            return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in plain)
-    return token
+    """A JSON string with letters in place of its escapes. What is invisible stays escaped."""
+    if "\\u" not in token:
+        return token
+    try:
+        plain = json.dumps(json.loads(token), ensure_ascii=False)
+    except ValueError:
+        return token
+    return "".join(_escaped_if_invisible(character) for character in plain)
+
+
+def _escaped_if_invisible(character: str) -> str:
+    if character.isprintable():
+        return character
+    return json.dumps(character).strip('"')
