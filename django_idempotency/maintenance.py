@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from datetime import timedelta
 
 from django.db import connections, transaction
-from django.db.models import BooleanField, Q
+from django.db.models import BooleanField, QuerySet
 from django.db.models.expressions import RawSQL
 
 from . import _settings
@@ -25,13 +25,32 @@ _MAX_BATCH_SIZE = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class PurgeResult:
+    """What `purge_expired()` did or, in a dry run, would have done.
+
+    Attributes:
+        deleted: How many expired records it deleted. The steps that went with them do not count.
+        indeterminate: How many records wait to be reconciled. A purge never deletes those.
+        audit_entries: How many audit entries it deleted, for being older than
+            `IDEMPOTENCY_AUDIT_RETENTION`.
+    """
+
     deleted: int
     indeterminate: int
     audit_entries: int = 0
 
 
 def run_due() -> int:
-    """Try each queued call that is due, or hand it to IDEMPOTENCY_QUEUE. Gives their number."""
+    """Try each queued call that is due, or hand it to `IDEMPOTENCY_QUEUE` if that is set.
+
+    This is `idempotency_worker --once` as a function. It also serves the calls that those queue
+    in turn. A call that fails raises nothing here: its failure is stored with it.
+
+    Returns:
+        How many calls it tried or handed over, whether or not they succeeded.
+
+    Raises:
+        django.db.Error: A database failed. The calls in the other databases were served first.
+    """
     return worker.serve_all()
 
 
@@ -44,64 +63,100 @@ def purge_expired(
 ) -> PurgeResult:
     """Delete what is past its retention: completed records, their steps, and audit entries.
 
-    `progress` is called after each batch with the number of records deleted so far.
+    It is safe to stop, and to run beside requests or another purge.
+
+    Args:
+        database: The alias of the one database to purge. By default it purges each of
+            `IDEMPOTENCY_DATABASES`.
+        batch_size: How many records or audit entries to delete at a time, from 1 to 10,000.
+        dry_run: Count, but delete nothing.
+        progress: Called after each batch of records, with the number deleted so far. A dry run
+            does not call it.
+
+    Returns:
+        The counts, added up over the databases.
+
+    Raises:
+        ValueError: `batch_size` is out of range, or `database` is not in `IDEMPOTENCY_DATABASES`.
+        ImproperlyConfigured: `IDEMPOTENCY_AUDIT_RETENTION` has an unusable value.
     """
     if not 1 <= batch_size <= _MAX_BATCH_SIZE:
         raise ValueError(f"The batch size must be from 1 to {_MAX_BATCH_SIZE}.")
     audit_retention = _settings.audit_retention()
-    deleted = indeterminate = audit_entries = 0
+    deleted = 0
+    indeterminate = 0
+    audit_entries = 0
     for alias in _settings.chosen_databases(database):
-        expired = Record.objects.using(alias).expired()
         if dry_run:
-            deleted += expired.count()
+            deleted += Record.objects.using(alias).expired().count()
         else:
-            # One state at a time, so that the index gives the rows in order.
-            for state in FINISHED:
-                for count in _delete_in_batches(
-                    expired.filter(state=state), "expires_at", batch_size
-                ):
-                    deleted += count
-                    if progress:
-                        progress(deleted)
+            for count in _purge_records(alias, batch_size):
+                deleted += count
+                if progress:
+                    progress(deleted)
         if audit_retention is not None:
-            old = Reconciliation.objects.using(alias).filter(
-                created_at__lt=UtcNow() - audit_retention, needs_attention=None
-            )
-            audit_entries += (
-                old.count() if dry_run else sum(_delete_in_batches(old, "created_at", batch_size))
-            )
+            audit_entries += _purge_audit_trail(alias, audit_retention, batch_size, dry_run=dry_run)
         indeterminate += Reservation.objects.using(alias).indeterminate().count()
     return PurgeResult(deleted=deleted, indeterminate=indeterminate, audit_entries=audit_entries)
 
 
-def _delete_in_batches(expired: Any, time: str, size: int) -> Iterator[int]:
-    # Skipping locked rows keeps a purge from waiting for a request or for another purge.
-    # SQLite has no row locks, and fails a transaction that reads before it writes.
-    connection = connections[expired.db]
-    can_lock = connection.features.has_select_for_update_skip_locked
-    # Primary keys are random, so each costs more to find as their index outgrows the cache.
-    # PostgreSQL can name a row by its place instead, which holds for as long as it is locked.
-    by_place = connection.vendor == "postgresql"
-    ordered = expired.order_by(time).values_list(
-        time, RawSQL("ctid::text", []) if by_place else "pk"
-    )
-    remaining = ordered = ordered.select_for_update(skip_locked=True) if can_lock else ordered
+def _purge_records(alias: str, batch_size: int) -> Iterator[int]:
+    expired = Record.objects.using(alias).expired()
+    # The index is on the state and then the expiry, so it gives one state at a time in order.
+    for state in FINISHED:
+        yield from _delete_in_batches(expired.filter(state=state), "expires_at", batch_size)
+
+
+def _purge_audit_trail(alias: str, retention: timedelta, batch_size: int, *, dry_run: bool) -> int:
+    entries = Reconciliation.objects.using(alias)
+    # A late result stays until someone has noted it.
+    old = entries.filter(created_at__lt=UtcNow() - retention, needs_attention=None)
+    if dry_run:
+        return old.count()
+    return sum(_delete_in_batches(old, "created_at", batch_size))
+
+
+def _delete_in_batches(
+    rows: QuerySet[Record | Reconciliation], time_field: str, batch_size: int
+) -> Iterator[int]:
+    """Delete the rows in order of `time_field`, and yield how many each batch deleted."""
+    can_lock = connections[rows.db].features.has_select_for_update_skip_locked
+    ordered = rows.order_by(time_field).values_list(time_field, _row_id(rows.db))
+    if can_lock:
+        # Skipping locked rows keeps a purge from waiting for a request or for another purge.
+        ordered = ordered.select_for_update(skip_locked=True)
+    remaining = ordered
     while True:
-        with transaction.atomic(expired.db) if can_lock else nullcontext():
-            if not (batch := list(remaining[:size])):
+        # SQLite has no row locks, and fails a transaction that reads before it writes.
+        with transaction.atomic(rows.db) if can_lock else nullcontext():
+            batch = list(remaining[:batch_size])
+            if not batch:
                 return
-            names = [name for _, name in batch]
-            rows = expired.filter(_at_places(names) if by_place else Q(pk__in=names))
-            # First, so that a purge which stops in between leaves no step without its operation.
-            if expired.model is Record:
-                delete_rows(finished_steps(rows))
-            count = delete_rows(rows)
+            chosen = _with_row_ids(rows, [row_id for _time, row_id in batch])
+            if rows.model is Record:
+                # Steps go first, so that a purge that stops here leaves none without its operation.
+                delete_rows(finished_steps(chosen))
+            count = delete_rows(chosen)
         yield count
-        if len(batch) < size:
+        if len(batch) < batch_size:
             return
-        # Starting over instead would walk the index entries of all that was deleted before.
-        remaining = ordered.filter(**{f"{time}__gte": batch[-1][0]})
+        # Starting over would walk the index entries of all the rows that are already deleted.
+        last_time, _last_id = batch[-1]
+        remaining = ordered.filter(**{f"{time_field}__gte": last_time})
 
 
-def _at_places(places: list[str]) -> RawSQL:
-    return RawSQL("ctid = ANY(%s::tid[])", [places], output_field=BooleanField())
+def _row_id(alias: str) -> RawSQL | str:
+    """What to select so as to find a row again."""
+    if connections[alias].vendor == "postgresql":
+        # Primary keys are random, so each costs more to find as their index outgrows the cache.
+        # A ctid is the row's place in the table, and holds for as long as the row is locked.
+        return RawSQL("ctid::text", [])
+    return "pk"
+
+
+def _with_row_ids(
+    rows: QuerySet[Record | Reconciliation], row_ids: list[object]
+) -> QuerySet[Record | Reconciliation]:
+    if connections[rows.db].vendor == "postgresql":
+        return rows.filter(RawSQL("ctid = ANY(%s::tid[])", [row_ids], output_field=BooleanField()))
+    return rows.filter(pk__in=row_ids)
