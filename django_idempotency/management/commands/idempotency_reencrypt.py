@@ -2,14 +2,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections, transaction
-from django.db.models import Value
+from django.db.models import Model, QuerySet, Value
 from django.db.models.functions import Length
 
 from ... import _settings
@@ -20,6 +19,28 @@ from ...models import QueuedCall, Reconciliation, Record
 _MAX_BATCH_SIZE = 10_000
 _MAX_BATCH_BYTES = 16 * 1024 * 1024
 _SECONDS_BETWEEN_REPORTS = 5
+
+_Model = TypeVar("_Model", bound=Model)
+
+# Each writes a row only if it still holds what was read. The body is not sent back to be
+# compared, because it changes only together with its headers, or to NULL.
+_REWRITE_RECORD = """
+    UPDATE {table}
+    SET response_headers = %(headers)s, response_body = %(body)s, fingerprint = %(fingerprint)s
+    WHERE {pk} = %(pk)s
+        AND command_id = %(command_id)s
+        AND response_headers = %(old_headers)s
+        AND (response_body IS NULL) = %(had_no_body)s
+        AND fingerprint = %(old_fingerprint)s
+"""
+_REWRITE_AUDIT_ENTRY = """
+    UPDATE {table}
+    SET response_headers = %(headers)s, response_body = %(body)s
+    WHERE {pk} = %(pk)s
+        AND command_id = %(command_id)s
+        AND response_headers = %(old_headers)s
+        AND (response_body IS NULL) = %(had_no_body)s
+"""
 
 
 class Command(BaseCommand):
@@ -33,7 +54,8 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, database: str | None, batch_size: int, **options: Any) -> None:
         try:
-            aliases, first_id = _settings.chosen_databases(database), keyring().first_id
+            aliases = _settings.chosen_databases(database)
+            first_id = keyring().first_id
         except (ImproperlyConfigured, ValueError) as error:
             raise CommandError(error) from error
         if not first_id:
@@ -41,12 +63,14 @@ class Command(BaseCommand):
         if not 1 <= batch_size <= _MAX_BATCH_SIZE:
             raise CommandError(f"The batch size must be from 1 to {_MAX_BATCH_SIZE}.")
 
-        read = rewritten = 0
+        read = 0
+        rewritten = 0
         unopened: Counter[str] = Counter()
         next_report = time.monotonic()
         for alias in aliases:
             for batch in reseal(alias, batch_size):
-                read, rewritten = read + batch.read, rewritten + batch.rewritten
+                read += batch.read
+                rewritten += batch.rewritten
                 unopened.update(batch.unopened)
                 if options["verbosity"] and time.monotonic() >= next_report:
                     next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
@@ -67,6 +91,8 @@ class Tally(NamedTuple):
 
 
 class _Stored(NamedTuple):
+    """The encrypted columns of a record or an audit entry, and those that identify it."""
+
     pk: UUID
     digest: UUID
     command_id: UUID
@@ -75,94 +101,129 @@ class _Stored(NamedTuple):
     response_body: bytes | None
 
 
+class _Change(NamedTuple):
+    old: _Stored
+    new: _Stored
+
+
 def reseal(alias: str, batch_size: int) -> Iterator[Tally]:
-    """One tally for each batch, once that has committed."""
-    records = Record.objects.using(alias)
-    entries = Reconciliation.objects.using(alias).annotate(fingerprint=Value(""))
-    for table in (records, entries):
-        yield from map(_reseal, _batches(table, batch_size, "response_body"))
-    calls = QueuedCall.objects.using(alias)
-    yield from map(_reseal_calls, _batches(calls, batch_size, "arguments"))
+    """Encrypt one database's rows with the first key. Yields a tally as each batch commits."""
+    for records in _batches(Record.objects.using(alias), batch_size, "response_body"):
+        yield _reseal_responses(records)
+    for entries in _batches(Reconciliation.objects.using(alias), batch_size, "response_body"):
+        # An audit entry has no fingerprint. An empty one lets it be read like a record.
+        yield _reseal_responses(entries.annotate(fingerprint=Value("")))
+    for calls in _batches(QueuedCall.objects.using(alias), batch_size, "arguments"):
+        yield _reseal_calls(calls)
 
 
-def _batches(table: Any, size: int, largest_column: str) -> Iterator[Any]:
+def _batches(table: QuerySet[_Model], size: int, largest_column: str) -> Iterator[QuerySet[_Model]]:
+    """Ranges of primary keys, each of at most `size` rows and small enough to hold in memory."""
     rest = table
-    while heads := list(rest.order_by("pk").values_list("pk", Length(largest_column))[:size]):
-        totals = accumulate(length or 0 for _, length in heads)
-        fitting = max(1, sum(total <= _MAX_BATCH_BYTES for total in totals))
-        last = heads[fitting - 1][0]
-        yield rest.filter(pk__lte=last)
-        rest = table.filter(pk__gt=last)
+    while True:
+        lengths = list(rest.order_by("pk").values_list("pk", Length(largest_column))[:size])
+        if not lengths:
+            return
+        last_pk = _last_that_fits(lengths)
+        yield rest.filter(pk__lte=last_pk)
+        rest = table.filter(pk__gt=last_pk)
 
 
-def _reseal(batch: Any) -> Tally:
+def _last_that_fits(lengths: list[tuple[UUID, int | None]]) -> UUID:
+    """The primary key at which a batch ends. It takes the first row however large that is."""
+    last_pk, _length = lengths[0]
+    total = 0
+    for pk, length in lengths:
+        total += length or 0
+        if total > _MAX_BATCH_BYTES:
+            break
+        last_pk = pk
+    return last_pk
+
+
+def _reseal_responses(batch: QuerySet[Record | Reconciliation]) -> Tally:
     rewritten = 0
     while True:
-        rows = [*map(_Stored._make, batch.order_by("pk").values_list(*_Stored._fields))]
-        changes, unopened = [], []
+        rows = [_Stored(*columns) for columns in batch.order_by("pk").values_list(*_Stored._fields)]
+        changes = []
+        unopened = []
         for row in rows:
             try:
-                if fresh := _under_first_key(row):
-                    changes.append((row, fresh))
+                resealed = _under_first_key(row)
             except CannotDecrypt as error:
                 unopened.append(str(error))
-        written = with_retries(batch.db, partial(_rewrite, batch, changes)) if changes else 0
+                continue
+            if resealed:
+                changes.append(_Change(old=row, new=resealed))
+        written = 0
+        if changes:
+            written = with_retries(batch.db, partial(_rewrite, batch, changes))
         rewritten += written
-        # Else one changed meanwhile. If its response was erased, its fingerprint is still to do.
         if written == len(changes):
             return Tally(len(rows), rewritten, unopened)
+        # A row changed after it was read, so the batch is read again. If its response was erased,
+        # its fingerprint still has to be encrypted.
 
 
-def _reseal_calls(batch: Any) -> Tally:
+def _reseal_calls(batch: QuerySet[QueuedCall]) -> Tally:
     """A call's arguments never change, so there is nothing to compare."""
-    calls, changed, unopened = list(batch.only("digest", "arguments")), [], []
+    calls = list(batch.only("digest", "arguments"))
+    changed = []
+    unopened = []
     for call in calls:
         seal = Seal(call.digest, call.pk)
         try:
             plain = seal.open_arguments(call.arguments)
         except CannotDecrypt as error:
             unopened.append(str(error))
-        else:
-            if key_id(call.arguments) != keyring().first_id:
-                call.arguments = seal.arguments(plain)
-                changed.append(call)
+            continue
+        if key_id(call.arguments) != keyring().first_id:
+            call.arguments = seal.arguments(plain)
+            changed.append(call)
     with_retries(batch.db, partial(batch.bulk_update, changed, ["arguments"], batch_size=100))
     return Tally(len(calls), len(changed), unopened)
 
 
 def _under_first_key(row: _Stored) -> _Stored | None:
-    """None if it is so already. It is opened all the same, so that a run checks every row."""
+    """The row encrypted with the first key, or None if it already is."""
     seal = Seal.of(row)
+    # It is decrypted even if it needs no change, so that a run checks every row.
     fingerprint = seal.open_fingerprint(row.fingerprint)
-    response = seal.open_response(row.response_headers, row.response_body)
-    sealed_with = {key_id(row.fingerprint)} if fingerprint else set()
+    headers, body = seal.open_response(row.response_headers, row.response_body)
+    key_ids = []
+    if fingerprint:
+        key_ids.append(key_id(row.fingerprint))
     if row.response_body is not None:
-        sealed_with.add(key_id(row.response_headers))
-    if sealed_with <= {keyring().first_id}:
+        key_ids.append(key_id(row.response_headers))
+    if all(each == keyring().first_id for each in key_ids):
         return None
-    return _Stored(*row[:3], seal.fingerprint(fingerprint), *seal.response(*response))
-
-
-def _rewrite(batch: Any, changes: list[tuple[_Stored, _Stored]]) -> int:
-    """Write each row only if it still holds what was read. The ORM would build a statement each.
-
-    A body is not sent back to be compared: it changes only with its headers, or to NULL.
-    """
-    connection, meta = connections[batch.db], batch.model._meta
-    texts = ["response_headers", *(["fingerprint"] if batch.model is Record else [])]
-    equal = [f"{name} = %s" for name in texts]
-    sql = (
-        f"UPDATE {meta.db_table} SET {', '.join(equal)}, response_body = %s "
-        f"WHERE {' AND '.join(equal)} AND {meta.pk.column} = %s AND command_id = %s "
-        "AND (response_body IS NULL) = %s"
+    sealed_headers, sealed_body = seal.response(headers, body)
+    return row._replace(
+        fingerprint=seal.fingerprint(fingerprint),
+        response_headers=sealed_headers,
+        response_body=sealed_body,
     )
-    as_id = partial(meta.pk.get_db_prep_value, connection=connection)
-    rows = [
-        [getattr(new, name) for name in (*texts, "response_body")]
-        + [getattr(old, name) for name in texts]
-        + [as_id(old.pk), as_id(old.command_id), old.response_body is None]
+
+
+def _rewrite(batch: QuerySet[Record | Reconciliation], changes: list[_Change]) -> int:
+    """Write the changes, and count those written. The ORM would build a statement for each."""
+    connection = connections[batch.db]
+    meta = batch.model._meta
+    template = _REWRITE_RECORD if batch.model is Record else _REWRITE_AUDIT_ENTRY
+    sql = template.format(table=meta.db_table, pk=meta.pk.column).strip()
+    parameters = [
+        {
+            "pk": meta.pk.get_db_prep_value(old.pk, connection),
+            "command_id": meta.pk.get_db_prep_value(old.command_id, connection),
+            "old_headers": old.response_headers,
+            "old_fingerprint": old.fingerprint,
+            "had_no_body": old.response_body is None,
+            "headers": new.response_headers,
+            "fingerprint": new.fingerprint,
+            "body": new.response_body,
+        }
         for old, new in changes
     ]
     with transaction.atomic(batch.db), connection.cursor() as cursor:
-        cursor.executemany(sql, rows)
+        cursor.executemany(sql, parameters)
         return cursor.rowcount
