@@ -1,7 +1,7 @@
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db.models import F
@@ -12,10 +12,15 @@ from ..._engine.transactions import reconnect_if_lost
 from ..._phases import REPLAYABLE, Phase
 from ..._text import dotted_name
 from ...exceptions import InProgress
-from ...models import Reservation
+from ...models import RecordQuerySet, Reservation
 from ...reconciliation import StateChanged, WorkerMayBeRunning, _default_operator
 
 _OUTCOMES = ("released", "completed", "left", "skipped", "failed")
+
+
+class _Waiting(NamedTuple):
+    reservation: Reservation
+    is_interrupted: bool
 
 
 class Command(BaseCommand):
@@ -34,10 +39,11 @@ class Command(BaseCommand):
             self._list(reservations)
             return
 
-        if (reconciler := _settings.reconciler()) is None:
+        reconciler = _settings.reconciler()
+        if reconciler is None:
             raise CommandError("Set IDEMPOTENCY_RECONCILER to a callable(reservation).")
         totals: Counter[str] = Counter()
-        for _kind, reservation in reservations:
+        for reservation, _is_interrupted in reservations:
             outcome = self._reconcile(reconciler, reservation)
             self._report(reservation, outcome)
             totals[outcome] += 1
@@ -45,17 +51,23 @@ class Command(BaseCommand):
         if totals["failed"]:
             raise CommandError(f"The reconciler raised for {totals['failed']} reservation(s).")
 
-    def _list(self, reservations: Iterator[tuple[str, Reservation]]) -> None:
-        totals: Counter[str] = Counter()
-        for kind, reservation in reservations:
-            stopped = kind if kind == "interrupted" else "abandoned"
-            self._report(reservation, reservation.failure or stopped)
-            totals[kind] += 1
-        self.stdout.write(f"{totals['indeterminate']} indeterminate reservation(s).")
-        if totals["interrupted"]:
-            self.stdout.write(f"{totals['interrupted']} interrupted operation(s).")
+    def _list(self, reservations: Iterator[_Waiting]) -> None:
+        indeterminate = 0
+        interrupted = 0
+        for reservation, is_interrupted in reservations:
+            if is_interrupted:
+                interrupted += 1
+                self._report(reservation, reservation.failure or Phase.INTERRUPTED)
+            else:
+                indeterminate += 1
+                self._report(reservation, reservation.failure or Phase.ABANDONED)
+        self.stdout.write(f"{indeterminate} indeterminate reservation(s).")
+        if interrupted:
+            self.stdout.write(f"{interrupted} interrupted operation(s).")
 
-    def _reconcile(self, reconciler: Callable[[Any], object], reservation: Reservation) -> str:
+    def _reconcile(
+        self, reconciler: Callable[[Reservation], object], reservation: Reservation
+    ) -> str:
         alias = str(reservation._state.db)
         token = _default_operator.set("reconcile_reservations")
         try:
@@ -63,31 +75,47 @@ class Command(BaseCommand):
         except (StateChanged, WorkerMayBeRunning, InProgress):
             return "skipped"
         except Exception as error:
-            # Without its message, which can quote a provider's credential or a body.
+            # The error's message is left out, because it can quote a credential or a body.
             frames = "".join(traceback.format_tb(error.__traceback__))
             self.stderr.write(f"{frames}{dotted_name(error)} for {reservation.command_id}")
             reconnect_if_lost(alias)
             return "failed"
         finally:
             _default_operator.reset(token)
-        stored = Reservation.objects.using(alias).filter(command_id=reservation.command_id)
-        if (now := stored.with_phase().only("resume_until").first()) is None:
-            return "released"
-        if now.phase in (*REPLAYABLE, Phase.EXPIRED):
-            return "completed"
-        return "left" if now.resume_until == reservation.resume_until else "released"
+        return _outcome_of(reservation)
 
     def _report(self, reservation: Reservation, outcome: str) -> None:
         endpoint = f"{reservation.method} {reservation.path}".strip() or reservation.view_name
         self.stdout.write(f"{reservation.command_id}  {endpoint}  {outcome}")
 
 
-def _waiting(aliases: Sequence[str]) -> Iterator[tuple[str, Reservation]]:
+def _outcome_of(before: Reservation) -> str:
+    """What the reconciler did, judged by reading the record again."""
+    stored = Reservation.objects.using(before._state.db).filter(command_id=before.command_id)
+    after = stored.with_phase().only("resume_until").first()
+    if after is None:
+        return "released"
+    if after.phase in (*REPLAYABLE, Phase.EXPIRED):
+        return "completed"
+    # Releasing a resumable operation keeps its record, and gives it more time to resume.
+    if after.resume_until != before.resume_until:
+        return "released"
+    return "left"
+
+
+def _waiting(aliases: Sequence[str]) -> Iterator[_Waiting]:
     for alias in aliases:
         records = Reservation.objects.using(alias)
+        for reservation in _one_by_one(records.indeterminate()):
+            yield _Waiting(reservation, is_interrupted=False)
         # The client's own retry gets the first chance at an interrupted operation.
-        forsaken = records.interrupted().filter(abandon_at__lte=UtcNow() - F("abandon_after"))
-        for kind, waiting in ("indeterminate", records.indeterminate()), ("interrupted", forsaken):
-            # Each is read when its turn comes, since an operator may have settled it by then.
-            for digest in list(waiting.order_by("created_at").values_list("digest", flat=True)):
-                yield from ((kind, each) for each in waiting.filter(digest=digest))
+        not_retried = records.interrupted().filter(abandon_at__lte=UtcNow() - F("abandon_after"))
+        for reservation in _one_by_one(not_retried):
+            yield _Waiting(reservation, is_interrupted=True)
+
+
+def _one_by_one(records: RecordQuerySet[Reservation]) -> Iterator[Reservation]:
+    """Each is read when its turn comes, since an operator may have settled it by then."""
+    digests = list(records.order_by("created_at").values_list("digest", flat=True))
+    for digest in digests:
+        yield from records.filter(digest=digest)
