@@ -131,8 +131,9 @@ class Fault(NamedTuple):
         return ImproperlyConfigured(f"{where}: {self.problem} {self.fix}")
 
 
+# Only a request can show this fault, so no system check has an id for it.
 NO_USER_UNDER_PROTECT = Fault(
-    "E030",
+    "",
     "protect() covers this route, which admits callers who are not users. Their keys cannot be "
     "told apart, and a login must never be replayed.",
     "Exclude the route, or put @idempotent on its view, with a scope that names its callers.",

@@ -12,12 +12,10 @@ from django.template import TemplateDoesNotExist
 from django.template.loader import get_template
 from django.urls import get_resolver
 from django.views.generic.detail import SingleObjectMixin
-from rest_framework import permissions
 
 from .. import _settings, scopes
 from .._encryption import keyring
-from .._http.access import is_projects_own
-from .._http.policy import NO_USER_UNDER_PROTECT, Fault, Policy
+from .._http.policy import Fault, Policy
 from .._http.refusals import is_header_name
 from .._text import dotted_name
 from . import routes, tables
@@ -169,15 +167,13 @@ def _check_policy(write: Write) -> Iterator[Fault]:
         table.cls, table.handler_names(write.method)
     ):
         yield tables.RUNS_BEFORE_PROTECTION
-    if entry.by_route and _admits_anonymous(table):
-        yield NO_USER_UNDER_PROTECT
     if policy.store_response and _LOGINS.intersection(map(dotted_name, _bases(table.cls))):
         yield Fault(
             "E031",
             "The view hands out a credential, which would be stored with its response.",
             "Exclude or exempt it, or give its policy store_response=False.",
         )
-    yield from _check_identity(write, policy)
+    yield from _check_identity(policy)
     yield from _check_database(write.table, policy)
     yield from _check_refusal_page(policy)
     if policy.mode != "receipt":
@@ -287,7 +283,7 @@ _LOGINS = {
 }
 
 
-def _check_identity(write: Write, policy: Policy) -> Iterator[Fault]:
+def _check_identity(policy: Policy) -> Iterator[Fault]:
     if policy.key_from is None and policy.dialect.key_header is None:
         yield Fault(
             "E010",
@@ -301,32 +297,10 @@ def _check_identity(write: Write, policy: Policy) -> Iterator[Fault]:
             "Give it scope=, or set IDEMPOTENCY_SCOPE, to a callable that names the company.",
         )
     if parts := list(_scope_parts(policy.scope or _settings.scope())):
-        yield from _check_scope(write, parts)
+        yield from _check_scope(parts)
 
 
-def _check_scope(write: Write, parts: list[Any]) -> Iterator[Fault]:
-    table, guards = write.table, _guards(_setting(write.table, "permission_classes"))
-    is_per_caller = scopes.per_credential in parts or scopes.per_user in parts
-    needs_a_user = is_per_caller and not table.entries[write.method].by_route
-    # Where djangorestframework-api-key looks. Its setting is spelled as in `request.META`.
-    name = getattr(settings, "API_KEY_CUSTOM_HEADER", None) or "Authorization"
-    header = name.removeprefix("HTTP_").replace("_", "-").title()
-    by_header = f'scopes.per_header("{header}")'
-    if needs_a_user and _never_has_a_user(table, guards):
-        yield Fault(
-            "E012",
-            "The view admits callers by a permission but authenticates no user, "
-            "so their keys cannot be told apart.",
-            f"Use {by_header}, or scopes.shared(...) for a single caller.",
-        )
-    elif needs_a_user and _may_lack_a_user(guards):
-        yield Fault(
-            "E029",
-            "The view's permissions can admit a caller who is no user. Its scope needs a user, "
-            "so that caller's requests fail if they have an idempotency key.",
-            f"Give the policy scope=, a callable that uses {by_header} when there is no user. "
-            "If all callers are users, add IsAuthenticated to permission_classes.",
-        )
+def _check_scope(parts: list[Any]) -> Iterator[Fault]:
     if scopes._unnamed_sender in parts:
         yield Fault(
             "E027",
@@ -358,64 +332,6 @@ def _scope_parts(scope: Any) -> Iterator[Any]:
             yield from _scope_parts(part)
     else:
         yield scope
-
-
-def _never_has_a_user(table: Table, guards: list[Any]) -> bool:
-    if not guards or permissions.IsAuthenticated in guards:
-        return False
-    return not _setting(table, "authentication_classes") or all(map(_is_api_key, guards))
-
-
-def _may_lack_a_user(guards: list[Any]) -> bool:
-    """Whether the permissions let in a guest, or someone who has only an API key."""
-    if not guards:
-        return False
-    guest, key_holder = (
-        min(_admits(guard, has_api_key=has_api_key) for guard in guards)
-        for has_api_key in (False, True)
-    )
-    return guest == _YES or key_holder > guest
-
-
-def _admits_anonymous(table: Table) -> bool:
-    if is_projects_own(table.cls.get_permissions):
-        return False  # Only a request can tell.
-    guards = _guards(_setting(table, "permission_classes"))
-    return not guards or _never_has_a_user(table, guards) or _may_lack_a_user(guards)
-
-
-# So that `&` is min, `|` is max and `~` is the negative.
-_NO, _UNKNOWN, _YES = -1, 0, 1
-
-
-def _admits(guard: Any, *, has_api_key: bool) -> int:
-    """What a permission says to a write by a caller who is no user."""
-    if operator := getattr(guard, "operator_class", None):
-        first = _admits(guard.op1_class, has_api_key=has_api_key)
-        if operator is permissions.NOT:
-            return -first
-        second = _admits(guard.op2_class, has_api_key=has_api_key)
-        return min(first, second) if operator is permissions.AND else max(first, second)
-    if _is_api_key(guard):
-        return _YES if has_api_key else _NO
-    if guard is permissions.AllowAny:
-        return _YES
-    for_users = {
-        permissions.DjangoModelPermissions,
-        permissions.IsAdminUser,
-        permissions.IsAuthenticated,
-        permissions.IsAuthenticatedOrReadOnly,
-    }
-    return _NO if for_users.intersection(_bases(guard)) else _UNKNOWN
-
-
-def _guards(classes: Any) -> list[Any]:
-    return [guard for guard in classes or () if guard is not permissions.AllowAny]
-
-
-def _is_api_key(guard: Any) -> bool:
-    # djangorestframework-api-key checks its keys in a permission and sets no user.
-    return any(base.__name__ == "BaseHasAPIKey" for base in _bases(guard))
 
 
 def _bases(cls: Any) -> tuple[type, ...]:

@@ -7,8 +7,6 @@ from django.http import HttpResponse
 from django.utils.decorators import method_decorator
 from django.views import View as PlainView
 from knox.auth import TokenAuthentication as KnoxAuthentication
-from rest_framework.permissions import AllowAny, BasePermission, IsAdminUser, IsAuthenticated
-from rest_framework_api_key.permissions import HasAPIKey
 
 from django_idempotency import IdempotentMixin, idempotent, presets, scopes
 from tests.adapters.test_placements import LONE, WHOLE, generic_create, through_method_decorator
@@ -74,10 +72,8 @@ def atomic_above_a_lone_method():
     return entries(create=transaction.atomic(idempotent(Entries.create)))
 
 
-API_KEYS = {"permission_classes": [HasAPIKey]}
 KNOX = {"authentication_classes": [type("Own", (KnoxAuthentication,), {})]}
 BANK = scopes.shared("bank")
-TENANT_AND_USER = scopes.combine(scopes.per_header("X-Tenant"), scopes.per_user)
 
 
 @pytest.mark.parametrize(
@@ -93,11 +89,6 @@ TENANT_AND_USER = scopes.combine(scopes.per_header("X-Tenant"), scopes.per_user)
         (lambda: idempotent(presets.WEBHOOK, key_from=str, scope=BANK)(entries()), []),
         (lambda: idempotent(entries(**KNOX)), []),
         (lambda: idempotent(presets.MUCANDA)(entries()), ["E011"]),
-        (lambda: idempotent(entries(**API_KEYS)), ["E012"]),
-        (lambda: idempotent(scope=TENANT_AND_USER)(entries(authentication_classes=[])), []),
-        (lambda: idempotent(scope=TENANT_AND_USER)(entries(**API_KEYS)), ["E012"]),
-        (lambda: idempotent(scope=scopes.per_header("Authorization"))(entries(**API_KEYS)), []),
-        (lambda: idempotent(entries(permission_classes=[HasAPIKey, IsAuthenticated])), []),
         (lambda: idempotent(using="other")(entries()), ["E013"]),
         (lambda: idempotent(presets.RECEIPT, using="other")(entries()), ["E013", "E014"]),
         (lambda: transaction.atomic(idempotent(entries()).as_view({"post": "create"})), ["E016"]),
@@ -114,45 +105,6 @@ TENANT_AND_USER = scopes.combine(scopes.per_header("X-Tenant"), scopes.per_user)
 def test_a_view(mount, make_view, codes):
     mount(make_view())
     assert found() == codes
-
-
-class Custom(BasePermission):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("permissions", "fails"),
-    [
-        ([HasAPIKey | IsAuthenticated], True),
-        ([IsAdminUser | HasAPIKey], True),
-        ([HasAPIKey | Custom], True),
-        ([HasAPIKey, Custom], True),
-        ([HasAPIKey | IsAuthenticated, Custom], True),
-        ([(HasAPIKey & Custom) | IsAdminUser], True),
-        ([~IsAuthenticated], True),
-        ([AllowAny | IsAuthenticated], True),
-        ([HasAPIKey & IsAuthenticated], False),
-        ([HasAPIKey | IsAdminUser, IsAuthenticated], False),
-        ([HasAPIKey, IsAdminUser], False),
-        ([IsAdminUser | Custom], False),
-        ([~HasAPIKey & IsAuthenticated], False),
-        ([Custom], False),
-        ([AllowAny], False),
-    ],
-)
-def test_composed_permissions(mount, permissions, fails):
-    mount(idempotent(scope=BANK)(entries(permission_classes=permissions)), "scoped/")
-    assert found() == []
-    mount(idempotent(entries(permission_classes=permissions)))
-    assert found() == (["E029"] if fails else [])
-
-
-@pytest.mark.parametrize("permission", [HasAPIKey, HasAPIKey | IsAuthenticated])
-def test_the_hint_names_the_projects_api_key_header(mount, settings, permission):
-    settings.API_KEY_CUSTOM_HEADER = "HTTP_X_API_KEY"
-    mount(idempotent(entries(permission_classes=[permission])))
-    (message,) = checks.run_checks(tags=["django_idempotency"])
-    assert 'per_header("X-Api-Key")' in message.hint
 
 
 @pytest.mark.parametrize("form", LONE + WHOLE)

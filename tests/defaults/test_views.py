@@ -142,7 +142,7 @@ def test_protect_refuses_callers_who_are_no_users(policy, settings, permissions)
     urls.urlpatterns += protect([path("x/", view.as_view())], policy)
     response = Caller().post(headers={"X-Api-Key": APIKey.objects.create_key(name="a")[1]})
     assert "Exclude the route" in str(response.exc_info[1])
-    assert (errors(), Entry.objects.count()) == (["E030"], 0)
+    assert Entry.objects.count() == 0
 
 
 def test_two_other_credentials_of_one_user_are_two_callers(mount, alice):

@@ -101,7 +101,7 @@ def test_logins_that_are_not_excluded_fail_the_checks(djoser):
     }
 
 
-def test_a_guests_key_is_refused_where_the_checks_cannot_see_guests():
+def test_a_guests_key_is_refused():
     response = Caller().post(ANN, path="/protected/users/")
     assert "Exclude the route" in str(response.exc_info[1])
     assert not User.objects.exists()

@@ -21,7 +21,6 @@ from rest_framework.response import Response
 from rest_framework.routers import DefaultRouter
 from rest_framework.urlpatterns import format_suffix_patterns
 from rest_framework.views import APIView
-from rest_framework_api_key.permissions import HasAPIKey
 
 from django_idempotency import (
     IdempotentMixin,
@@ -321,8 +320,6 @@ def test_the_checks_see_the_policy(route):
     for view in (OwnInit.as_view(), WRAPPERS["without wraps"](function)):
         route(protect(at_x(view), presets.MUCANDA))
         assert problems() == ["E011"]
-    route(protect(at_x(Plain.as_view(permission_classes=[HasAPIKey])), presets.RESERVATION))
-    assert problems() == ["E030"]
 
 
 @pytest.mark.parametrize("shape", ["class", "own __init__", "api_view", "router", "nested"])

@@ -96,18 +96,13 @@ def test_djangos_views(route, policy):
 
 
 @pytest.mark.parametrize(
-    ("permissions", "expected"),
-    [
-        ([], "unprotected"),
-        ([AllowAny], "unprotected"),
-        ([HasAPIKey], "unprotected"),
-        ([IsAuthenticated | HasAPIKey], "unprotected"),
-        ([AllowAny, IsAuthenticated], "reservation"),
-    ],
+    "permissions",
+    [[], [AllowAny], [HasAPIKey], [IsAuthenticated | HasAPIKey], [AllowAny, IsAuthenticated]],
 )
-def test_protect_counts_only_where_callers_must_authenticate(permissions, expected, route, policy):
+def test_protect_counts_whatever_the_permissions(permissions, route, policy):
+    """Only the request can tell a caller who is no user, and it refuses that caller's key."""
     route(protect(at_x(Plain.as_view(permission_classes=permissions)), policy))
-    assert listed() == [("POST", "x", expected)]
+    assert listed() == [("POST", "x", "reservation")]
 
 
 def test_permissions_that_depend_on_the_action(route, policy):
