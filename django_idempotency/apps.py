@@ -19,7 +19,8 @@ class IdempotencyConfig(AppConfig):
         from . import queues
         from ._http.access import install_router
         from ._http.statements import watch_requests
-        from ._views.checks import check_settings, check_views
+        from ._views.checks import check_views
+        from ._views.settings_checks import check_settings
 
         checks.register(check_settings, self.label)
         checks.register(check_views, self.label, checks.Tags.urls)

@@ -1,80 +1,17 @@
-"""System checks: one id for each way in which a project can be misconfigured."""
+"""The system check of every routed view. Each way to misconfigure one has its own id."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from django.apps import apps
 from django.conf import settings
 from django.core import checks
-from django.core.exceptions import ImproperlyConfigured
-from django.db import connections, router, transaction
-from django.template import TemplateDoesNotExist
-from django.template.loader import get_template
 from django.urls import get_resolver
-from django.views.generic.detail import SingleObjectMixin
 
-from .. import _settings, scopes
-from .._encryption import keyring
-from .._http.policy import Fault, Policy
-from .._http.refusals import is_header_name
-from .._text import dotted_name
+from .._http.policy import Fault
 from . import routes, tables
+from .policy_checks import check_policy, view_attribute
 from .routes import Write
-from .tables import MARKS, Table, layers
-
-
-def _message(fault: Fault, obj: str | None = None) -> checks.CheckMessage:
-    return checks.Error(fault.problem, hint=fault.fix, obj=obj, id=f"django_idempotency.{fault.id}")
-
-
-# Settings
-
-
-def _are_aliases(value: object) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and 0 < len(value) == len(set(value))
-        and all(alias in connections for alias in value)
-    )
-
-
-_SETTINGS: list[tuple[str, str, Callable[[], Any], Callable[[Any], bool], str]] = [
-    ("E001", "POLICY", _settings.policy, lambda value: isinstance(value, Policy),
-     "the dotted path of a Policy"),
-    ("E002", "SCOPE", _settings.scope, callable,
-     "the dotted path of a callable(request)"),
-    ("E003", "DATABASES", _settings.databases, _are_aliases,
-     "a list of aliases from DATABASES, each named once"),
-    ("E004", "REQUEST_ID_HEADER", _settings.request_id_header, is_header_name,
-     'a header name, such as "X-Request-Id"'),
-    ("E005", "MAX_RESPONSE_BYTES", _settings.max_response_bytes,
-     lambda value: type(value) is int and value > 0, "a positive whole number"),
-    ("E006", "RECONCILER", _settings.reconciler, lambda value: value is None or callable(value),
-     "None or the dotted path of a callable(reservation)"),
-    ("E023", "ENCRYPTION_KEYS", keyring, bool,
-     "a list of keys, each 32 random bytes in URL-safe base64, and install the encryption extra"),
-    ("E024", "AUDIT_RETENTION", _settings.audit_retention, lambda value: True,
-     "None, or a timedelta from zero to 100 years"),
-    ("E040", "QUEUE", _settings.queue, lambda value: value is None or callable(value),
-     "None or the dotted path of a callable(call_id)"),
-]  # fmt: skip
-
-
-def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
-    errors = []
-    for code, name, read, is_valid, expected in _SETTINGS:
-        try:
-            problem = None if is_valid(read()) else f"IDEMPOTENCY_{name} has an unusable value."
-        except ImportError as cause:
-            problem = f"IDEMPOTENCY_{name} cannot be imported: {cause}"
-        except ImproperlyConfigured as cause:
-            problem = str(cause)
-        if problem:
-            errors.append(_message(Fault(code, problem, f"Set it to {expected}.")))
-    return errors
-
-
-# Views
+from .settings_checks import as_error, check_settings
 
 
 def check_views(**kwargs: Any) -> list[checks.CheckMessage]:
@@ -89,12 +26,12 @@ def check_views(**kwargs: Any) -> list[checks.CheckMessage]:
         ]
         for source, fault in faults:
             name = f"{source.__module__}.{getattr(source, '__name__', source)}"
-            found[name, fault.id] = _message(fault, name)
+            found[name, fault.id] = as_error(fault, name)
     return list(found.values())
 
 
 def faults_of(write: Write) -> list[Fault]:
-    return [*_check_placement(write), *_check_policy(write)]
+    return [*_check_placement(write), *check_policy(write)]
 
 
 _NEVER_APPLIES = Fault(
@@ -133,7 +70,7 @@ def _check_placement(write: Write) -> Iterator[Fault]:
             yield tables.NOT_A_HANDLER
         elif not tables.is_drf_view(table.cls) and tables.has_access_check_inside(method):
             yield tables.ACCESS_CHECK_INSIDE
-    if table.cls and not table.entries and _setting(table, "idempotency_policy") is not None:
+    if table.cls and not table.entries and view_attribute(table, "idempotency_policy") is not None:
         yield Fault(
             "E008",
             "idempotency_policy is set, but nothing protects this view.",
@@ -157,182 +94,3 @@ def _check_operation(operation: Any) -> Iterator[Fault]:
         )
     elif not ninja.is_protected(operation):
         yield tables.NOT_BELOW_NINJA
-
-
-def _check_policy(write: Write) -> Iterator[Fault]:
-    if (policy := write.table.policy(write.method)) is None:
-        return
-    table, entry = write.table, write.table.entries[write.method]
-    if entry.is_lone and tables.runs_before_protection(
-        table.cls, table.handler_names(write.method)
-    ):
-        yield tables.RUNS_BEFORE_PROTECTION
-    if policy.store_response and _LOGINS.intersection(map(dotted_name, _bases(table.cls))):
-        yield Fault(
-            "E031",
-            "The view hands out a credential, which would be stored with its response.",
-            "Exclude or exempt it, or give its policy store_response=False.",
-        )
-    yield from _check_identity(policy)
-    yield from _check_database(write.table, policy)
-    yield from _check_refusal_page(policy)
-    if policy.mode != "receipt":
-        yield from _check_commits_first(write, policy)
-
-
-def _lone_handlers(write: Write) -> list[Any]:
-    """The methods that a request passes through, if it is one of them that claims the key."""
-    if not write.table.entries[write.method].is_lone:
-        return []
-    cls, names = write.table.cls, write.table.handler_names(write.method)
-    return [tables.written_handler(cls, getattr(cls, name, None)) for name in names]
-
-
-def _setting(table: Table, name: str) -> Any:
-    return table.initkwargs.get(name, getattr(table.cls, name, None))
-
-
-def _check_database(table: Table, policy: Policy) -> Iterator[Fault]:
-    if callable(policy.using):
-        return
-    alias = policy.using or _settings.default_database()
-    if alias not in _settings.databases():
-        yield Fault(
-            "E013",
-            f"Keys are stored in {alias!r}, which the admin and the commands would miss.",
-            "Add the alias to IDEMPOTENCY_DATABASES.",
-        )
-    if policy.mode == "receipt" and (model_alias := _write_database(table)) not in (None, alias):
-        yield Fault(
-            "E014",
-            f"The receipt is written to {alias!r} but the view's model to {model_alias!r}, "
-            "so they cannot commit together.",
-            f"Give the policy using={model_alias!r}, or use a reservation.",
-        )
-
-
-def _write_database(table: Table) -> str | None:
-    if (queryset := _setting(table, "queryset")) is not None:
-        return queryset.select_for_update().db if hasattr(queryset, "model") else None
-    makers = (_setting(table, name) for name in ("serializer_class", "form_class"))
-    owners = [getattr(maker, "Meta", None) for maker in makers]
-    models = [model for owner in owners if (model := getattr(owner, "model", None))]
-    if table.cls and issubclass(table.cls, SingleObjectMixin) and _setting(table, "model"):
-        models.append(_setting(table, "model"))
-    return router.db_for_write(models[0]) if models else None
-
-
-def _check_refusal_page(policy: Policy) -> Iterator[Fault]:
-    if not (name := policy.dialect._refusal_template):
-        return
-    try:
-        get_template(name)
-    except TemplateDoesNotExist:
-        yield Fault(
-            "E019",
-            f"A form's refusals need the template {name}, which cannot be found.",
-            "Turn APP_DIRS on for Django's template engine, or supply a template of that name.",
-        )
-
-
-def _check_commits_first(write: Write, policy: Policy) -> Iterator[Fault]:
-    callback, cls, lone = write.callback, write.table.cls, _lone_handlers(write)
-    around = [*layers(callback), *layers(cls.dispatch)] if cls else []
-    for handler in lone if cls else [callback]:
-        wrappers = list(layers(handler))
-        # `wraps` copies the marks outwards, so the last layer that has them is ours.
-        around += [layer for layer in wrappers if hasattr(layer, MARKS)]
-    if any(map(_is_atomic_wrapper, around)):
-        yield Fault(
-            "E016",
-            "An atomic() around the protection keeps the key from committing first.",
-            "Remove it: each receipt step has its own transaction."
-            if policy.mode == "resumable"
-            else "Move atomic() inside: put it on the handler, below @idempotent.",
-        )
-    alias = None if callable(policy.using) else policy.using or _settings.default_database()
-    if alias in connections.settings and not connections.settings[alias]["AUTOCOMMIT"]:
-        yield Fault(
-            "E017",
-            f"AUTOCOMMIT is off for {alias!r}, so the key cannot commit first.",
-            "Turn it on, or give the policy using= with an alias that has it on.",
-        )
-
-
-def _is_atomic_wrapper(function: Any) -> bool:
-    """`@atomic` leaves no mark but its closure, also when `method_decorator` applies it."""
-    held = tables.closure(function)
-    return any(
-        decorator is transaction.atomic or isinstance(decorator, transaction.Atomic)
-        for decorator in (held.get("self"), *held.get("decorators", ()))
-    )
-
-
-# Callers
-
-_LOGINS = {
-    "rest_framework.authtoken.views.ObtainAuthToken",
-    "knox.views.LoginView",
-    "rest_framework_simplejwt.views.TokenViewBase",
-    "djoser.views.TokenCreateView",
-    "djoser.social.views.ProviderAuthView",
-    "dj_rest_auth.views.LoginView",
-    "dj_rest_auth.registration.views.RegisterView",
-    "oauth2_provider.views.base.TokenView",
-    "oauth2_provider.views.base.AuthorizationView",
-}
-
-
-def _check_identity(policy: Policy) -> Iterator[Fault]:
-    if policy.key_from is None and policy.dialect.key_header is None:
-        yield Fault(
-            "E010",
-            "The policy does not say where its key is.",
-            "Give it key_from=, a callable(request) that returns the event's id.",
-        )
-    if policy.scope is scopes._supplied_by_project and not _settings.scope_is_set():
-        yield Fault(
-            "E011",
-            "The policy needs a scope that only the project can supply.",
-            "Give it scope=, or set IDEMPOTENCY_SCOPE, to a callable that names the company.",
-        )
-    if parts := list(_scope_parts(policy.scope or _settings.scope())):
-        yield from _check_scope(parts)
-
-
-def _check_scope(parts: list[Any]) -> Iterator[Fault]:
-    if scopes._unnamed_sender in parts:
-        yield Fault(
-            "E027",
-            "The webhook's policy does not name its sender, so of two senders' events with one id, "
-            "the second would be dropped.",
-            'Give it scope=, such as scopes.shared("bank"). If the endpoint has already received '
-            "events without one, use scopes.per_endpoint.",
-        )
-    is_built_in = all(getattr(part, "__module__", None) == scopes.__name__ for part in parts)
-    if apps.is_installed("django_tenants") and is_built_in:
-        yield Fault(
-            "E028",
-            "django-tenants is installed, but the scope does not name the schema. Callers in two "
-            "tenants can share keys, responses and downstream keys.",
-            "In scope= or IDEMPOTENCY_SCOPE, use scopes.combine() to add a callable that returns "
-            "connection.schema_name.",
-        )
-
-
-def _scope_parts(scope: Any) -> Iterator[Any]:
-    """The scopes that this one is made of."""
-    if scope is scopes._supplied_by_project:
-        if _settings.scope_is_set():
-            yield from _scope_parts(_settings.scope())
-    elif scope is scopes._per_visitor:
-        yield from _scope_parts(_settings.scope())
-    elif isinstance(scope, scopes._Combined):
-        for part in scope.parts:
-            yield from _scope_parts(part)
-    else:
-        yield scope
-
-
-def _bases(cls: Any) -> tuple[type, ...]:
-    return getattr(cls, "__mro__", ())
