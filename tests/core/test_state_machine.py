@@ -12,8 +12,8 @@ from rest_framework.exceptions import ValidationError
 from rest_framework.response import Response
 
 from django_idempotency import maintenance, reconciliation
+from django_idempotency._testing.crash import Crash
 from django_idempotency.models import Record
-from django_idempotency.testing import _Crash as Crash
 from tests.app.models import Entry
 from tests.support.api import let_time_pass, refusal, replayed
 
