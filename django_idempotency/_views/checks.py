@@ -8,10 +8,11 @@ from django.core import checks
 from django.urls import get_resolver
 
 from .._http.policy import Fault
-from . import routes, tables
+from . import placement, routes, tables
 from .policy_checks import check_policy, view_attribute
 from .routes import Write
 from .settings_checks import as_error, check_settings
+from .wrappers import is_function_view
 
 
 def check_views(**kwargs: Any) -> list[checks.CheckMessage]:
@@ -49,27 +50,27 @@ def _decorated_in_vain(callback: Any, writes: list[Write]) -> Iterator[Any]:
         if write.table.policy(write.method)
         or getattr(write.table.entries.get(write.method), "is_exempt", False)
     ]
-    if (table := tables.table_of(callback)).cls and not tables.is_function_view(table.cls):
+    if (table := tables.table_of(callback)).cls and not is_function_view(table.cls):
         applied = {name for write in decided for name in table.handler_names(write.method)}
         served = {"get", *(write.method for write in writes)}
         for name in {table.handler_names(method)[0] for method in served} - applied:
-            if tables.protections(getattr(table.cls, name, None)):
+            if placement.protections(getattr(table.cls, name, None)):
                 yield table.cls
         return
     for function in [each.view_func for each in routes.operations(callback)] or [callback]:
         written = [function, *(table.handlers("GET") + table.handlers("POST") if table.cls else ())]
         is_applied = any(write.callback is function for write in decided)
-        if not is_applied and any(map(tables.protections, written)):
+        if not is_applied and any(map(placement.protections, written)):
             yield table.cls or function
 
 
 def _check_placement(write: Write) -> Iterator[Fault]:
     table, entry = write.table, write.table.entries.get(write.method)
-    for name, method in tables.decorated_methods(table.cls) if table.cls else ():
-        if tables.is_djangos_own_step(table.cls, name):
-            yield tables.NOT_A_HANDLER
-        elif not tables.is_drf_view(table.cls) and tables.has_access_check_inside(method):
-            yield tables.ACCESS_CHECK_INSIDE
+    for name, method in placement.decorated_methods(table.cls) if table.cls else ():
+        if placement.is_djangos_own_step(table.cls, name):
+            yield placement.NOT_A_HANDLER
+        elif not tables.is_drf_view(table.cls) and placement.has_access_check_inside(method):
+            yield placement.ACCESS_CHECK_INSIDE
     if table.cls and not table.entries and view_attribute(table, "idempotency_policy") is not None:
         yield Fault(
             "E008",
@@ -93,4 +94,4 @@ def _check_operation(operation: Any) -> Iterator[Fault]:
             "Go back to the version of django-ninja that you had, or upgrade django-idempotency.",
         )
     elif not ninja.is_protected(operation):
-        yield tables.NOT_BELOW_NINJA
+        yield placement.NOT_BELOW_NINJA

@@ -7,7 +7,8 @@ from types import CellType, FunctionType
 from typing import Any
 
 from .classes import Factory
-from .tables import Table, closure, is_drf_view
+from .tables import Table, is_drf_view
+from .wrappers import closure
 
 # Their `as_view()` returns a function that uses its class only to call it.
 _AS_VIEW_MODULES = ("django.views.generic.base", "rest_framework.viewsets", "adrf.viewsets")

@@ -16,9 +16,10 @@ from django.views import View
 from .._http.atomic_requests import take_over
 from .._http.policy import Entry, Mark, Policy, PolicyFields
 from .._text import dotted_name
-from . import classes, tables
+from . import classes, placement, tables
 from .copies import Copier
-from .tables import MARKS, TABLE
+from .tables import TABLE
+from .wrappers import MARKS, is_function_view, layers
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 # One object, since `method_decorator` applies the decorator anew for each call.
@@ -60,11 +61,11 @@ def _apply(mark: Mark, target: Any) -> Any:
     if hasattr(target, "cls") or hasattr(target, "view_class"):
         return _mark_api_view(mark, target)
     # Ninja keeps the function that it was given, and authenticates inside an operation's `run`.
-    owners = (type(getattr(layer, "__self__", None)) for layer in tables.layers(target))
+    owners = (type(getattr(layer, "__self__", None)) for layer in layers(target))
     is_registered = any(hasattr(target, name) for name in _LEFT_BY_NINJA)
     if is_registered or "ninja.operation" in [owner.__module__ for owner in owners]:
         if not mark.exempt or hasattr(target, MARKS):
-            raise tables.NOT_BELOW_NINJA.as_exception(dotted_name(target))
+            raise placement.NOT_BELOW_NINJA.as_exception(dotted_name(target))
         vars(target).update({MARKS: (mark,), TABLE: tables.function_table(target, [mark])})
         return target
     return Decorated(target, mark)
@@ -86,7 +87,7 @@ def _mark_api_view(mark: Mark, view: Any) -> Any:
     cls = getattr(view, "cls", None) or view.view_class
     marks = (*getattr(view, MARKS, ()), mark)
     copier = Copier(partial(tables.class_table, marks=marks))
-    if not tables.is_function_view(cls) or (made := copier.copy(view)) is view:
+    if not is_function_view(cls) or (made := copier.copy(view)) is view:
         raise ImproperlyConfigured(
             f"The result of {cls.__name__}.as_view() cannot be made idempotent. Decorate the class."
         )
@@ -174,8 +175,8 @@ class Decorated:
             entry = self._entry_in(view, entry)
             names = tables.Table(type(view), getattr(view, "action_map", {})).handler_names
             is_first = not (outer and outer.has_claimed)
-            if is_first and tables.runs_before_protection(view, names(request.method)):
-                entry.faults.append(tables.RUNS_BEFORE_PROTECTION)
+            if is_first and placement.runs_before_protection(view, names(request.method)):
+                entry.faults.append(placement.RUNS_BEFORE_PROTECTION)
         if request is not http_request:
             return drf.LoneExchange(view, request, entry, self)
         if tables.is_routed_to_ninja(request):
@@ -199,7 +200,7 @@ class Decorated:
             if isinstance(each, Request) and "view" in each.parser_context:
                 return each.parser_context["view"], each
         # `method_decorator` passes no `self`: it decorates a partial of the bound method.
-        methods = (getattr(layer, "func", layer) for layer in tables.layers(self))
+        methods = (getattr(layer, "func", layer) for layer in layers(self))
         owners = (candidates[0], *(getattr(method, "__self__", None) for method in methods))
         view = next((owner for owner in owners if isinstance(owner, View)), None)
         request = next((each for each in candidates if isinstance(each, HttpRequest)), None)
@@ -207,7 +208,7 @@ class Decorated:
             tables.is_drf_view(type(view)) or self.__name__ in ("setup", "dispatch")
         )
         if request is None or is_too_early:
-            raise tables.NOT_A_HANDLER.as_exception(dotted_name(self))
+            raise placement.NOT_A_HANDLER.as_exception(dotted_name(self))
         return view or unwrap(self), request
 
 

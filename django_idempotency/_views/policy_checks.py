@@ -12,19 +12,20 @@ from django.views.generic.detail import SingleObjectMixin
 from .. import _settings, scopes
 from .._http.policy import Fault, Policy
 from .._text import dotted_name
-from . import tables
+from . import placement
 from .routes import Write
-from .tables import MARKS, Table, layers
+from .tables import Table
+from .wrappers import MARKS, closure, layers, written_handler
 
 
 def check_policy(write: Write) -> Iterator[Fault]:
     if (policy := write.table.policy(write.method)) is None:
         return
     table, entry = write.table, write.table.entries[write.method]
-    if entry.is_lone and tables.runs_before_protection(
+    if entry.is_lone and placement.runs_before_protection(
         table.cls, table.handler_names(write.method)
     ):
-        yield tables.RUNS_BEFORE_PROTECTION
+        yield placement.RUNS_BEFORE_PROTECTION
     if policy.store_response and _LOGINS.intersection(map(dotted_name, _bases(table.cls))):
         yield Fault(
             "E031",
@@ -43,7 +44,7 @@ def _lone_handlers(write: Write) -> list[Any]:
     if not write.table.entries[write.method].is_lone:
         return []
     cls, names = write.table.cls, write.table.handler_names(write.method)
-    return [tables.written_handler(cls, getattr(cls, name, None)) for name in names]
+    return [written_handler(cls, getattr(cls, name, None)) for name in names]
 
 
 def view_attribute(table: Table, name: str) -> Any:
@@ -119,7 +120,7 @@ def _check_commits_first(write: Write, policy: Policy) -> Iterator[Fault]:
 
 def _is_atomic_wrapper(function: Any) -> bool:
     """`@atomic` leaves no mark but its closure, also when `method_decorator` applies it."""
-    held = tables.closure(function)
+    held = closure(function)
     return any(
         decorator is transaction.atomic or isinstance(decorator, transaction.Atomic)
         for decorator in (held.get("self"), *held.get("decorators", ()))

@@ -19,7 +19,8 @@ from django.views import View
 from .._http.policy import WRITE_METHODS, Policy
 from . import classes, tables
 from .copies import Copier
-from .tables import MARKS, Table, closure, layers
+from .tables import Table
+from .wrappers import MARKS, closure, layers
 
 # Unbound, since mypy takes a list of both views and includes for a list of objects.
 _Pattern = TypeVar("_Pattern")

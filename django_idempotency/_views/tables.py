@@ -3,53 +3,47 @@
 The request, the system checks, OpenAPI and `idempotency_routes` all read that table.
 """
 
-import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
-from types import FunctionType
+from functools import cached_property
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction
-from django.views import View
 from django.views.generic.edit import ProcessFormView
 
 from .._http.access import is_projects_own
-from .._http.pages import ALL_FIELDS
 from .._http.policy import WRITE_METHODS, Entry, Fault, Mark, Policy
+from .placement import (
+    ACCESS_CHECK_INSIDE,
+    NOT_BELOW_NINJA,
+    checks_access_inside,
+    has_access_check_inside,
+)
+from .wrappers import MARKS, layers, secret_names, written_handler
 
-# On a decorated class or function, and on whatever `functools.wraps` has copied that to.
-MARKS = "_idempotency_marks"
+__all__ = [
+    "MARKS",
+    "NOT_BELOW_NINJA",
+    "TABLE",
+    "Table",
+    "class_marks",
+    "class_table",
+    "function_table",
+    "is_drf_view",
+    "is_ninja_route",
+    "is_outermost",
+    "is_routed_to_ninja",
+    "layers",
+    "remember",
+    "table_of",
+    "table_of_instance",
+    "written_handler",
+]
+
 # On a routed function, and on the instance that a schema generator makes of its class.
 TABLE = "_idempotency_table"
 # On a protected class: a table for each way in which `as_view()` was called.
 _TABLES = "_idempotency_tables"
-
-ACCESS_CHECK_INSIDE = Fault(
-    "E018",
-    "login_required, permission_required or user_passes_test is inside the protection, so a "
-    "replay would skip it.",
-    "Put it above @idempotent. On a protected class, put it on dispatch, or use "
-    "LoginRequiredMixin, PermissionRequiredMixin or UserPassesTestMixin.",
-)
-NOT_A_HANDLER = Fault(
-    "E007",
-    "The decorator is on a method that is not called with a request which has passed the view's "
-    "checks.",
-    "Decorate the view's class, or a handler such as post or create.",
-)
-RUNS_BEFORE_PROTECTION = Fault(
-    "E025",
-    "A method that is not idempotent calls one that is, and would run again on a retry.",
-    "Put @idempotent on the class, or on the method that handles the request.",
-)
-NOT_BELOW_NINJA = Fault(
-    "E021",
-    "It is not protected as a django-ninja operation.",
-    "Put @idempotent on the operation's own function, below @api.post or its like, and use "
-    "functools.wraps in any decorator between them.",
-)
 
 # How DRF's generic views, and then adrf's, hand a request on.
 _DELEGATES = {
@@ -115,7 +109,7 @@ def function_table(function: Any, marks: Sequence[Mark]) -> Table:
     for method in WRITE_METHODS:
         entry = table.entries[method] = Entry(method, marks, marks)
         entry.faults += [ACCESS_CHECK_INSIDE] * has_access_check_inside(function)
-        entry.secret_names = _secret_names([function])
+        entry.secret_names = secret_names([function])
     return table
 
 
@@ -139,13 +133,13 @@ def class_table(
         fallback = [] if is_whole or own else [Mark(route_policy)]
         entry = table.entries[method] = Entry(method, [*fallback, *of_class, *marks, *own], own)
         handlers = table.handlers(method)
-        entry.by_route, entry.secret_names = bool(fallback), _secret_names(handlers)
+        entry.by_route, entry.secret_names = bool(fallback), secret_names(handlers)
         # A decorator above ours may check access, so a replay must not skip it.
         marked = next((each for each in handlers if hasattr(each, MARKS)), None)
         is_hidden = marked is not None and not is_outermost(marked)
         entry.is_lone = not is_served or (is_hidden and not is_whole)
         entry.faults += faults
-        if not is_drf_view(cls) and _checks_access_inside(handlers, is_lone=entry.is_lone):
+        if not is_drf_view(cls) and checks_access_inside(handlers, is_lone=entry.is_lone):
             entry.faults.append(ACCESS_CHECK_INSIDE)
     return table
 
@@ -225,115 +219,3 @@ def is_routed_to_ninja(request: Any) -> bool:
 def is_outermost(function: Any) -> bool:
     """Whether no decorator is above ours. One that is has copied the table, but is not its own."""
     return getattr(getattr(function, TABLE, None), "callback", None) is function
-
-
-# Misplaced decorators
-
-
-def runs_before_protection(view: Any, names: Sequence[str]) -> bool:
-    """Whether a request meets a handler of the project's own before any decorated one."""
-    cls = view if isinstance(view, type) else type(view)
-    for name in names:
-        handler = written_handler(cls, getattr(view, name, None))
-        # A decorator without `wraps` has the marks only in its closure.
-        inner = closure(getattr(handler, "__func__", handler)).values()
-        if any(hasattr(each, MARKS) for each in (handler, *inner)):
-            return False
-        if is_projects_own(handler):
-            return True
-    return False
-
-
-def _checks_access_inside(handlers: list[Any], *, is_lone: bool) -> bool:
-    is_inside = not is_lone
-    for handler in handlers:
-        if (
-            any(map(_checks_access, layers(handler)))
-            if is_inside
-            else has_access_check_inside(handler)
-        ):
-            return True
-        is_inside = is_inside or protections(handler) > 0
-    return False
-
-
-def has_access_check_inside(function: Any) -> bool:
-    """`wraps` copies marks outwards, so the layers inside the protection have fewer."""
-    for layer in layers(function):
-        # `method_decorator` stacks a list of decorators only when the method is called.
-        if len(decorators := closure(layer).get("decorators", ())) > 1:
-            stacked = reduce(lambda inner, wrap: wrap(inner), decorators, lambda request: None)
-            if has_access_check_inside(stacked):
-                return True
-        if _checks_access(layer) and protections(layer) < protections(function):
-            return True
-    return False
-
-
-def _checks_access(function: Any) -> bool:
-    """Django's decorators leave these for LoginRequiredMiddleware."""
-    return hasattr(function, "login_url") and hasattr(function, "redirect_field_name")
-
-
-def protections(function: Any) -> int:
-    return sum(not mark.exempt for mark in getattr(function, MARKS, ()))
-
-
-def decorated_methods(cls: type) -> Iterator[tuple[str, Any]]:
-    """With their names. Overridden ones too, which `super()` reaches."""
-    for base in cls.__mro__:
-        for name, member in vars(base).items():
-            # Statically, or a lazy attribute would be evaluated.
-            if inspect.getattr_static(member, MARKS, None) and not isinstance(member, type):
-                yield name, member
-
-
-def is_djangos_own_step(cls: type, name: str) -> bool:
-    """Such a method comes before the view's checks, or is not given the request."""
-    ancestors = (base for base in cls.__mro__ if base.__module__.startswith("django."))
-    return name not in View.http_method_names and any(name in vars(base) for base in ancestors)
-
-
-# Decorators that keep what they wrap only in a closure
-
-
-def is_function_view(cls: type) -> bool:
-    """`@api_view` renames the class that it builds, but leaves its qualified name."""
-    return cls.__qualname__ == "WrappedAPIView"
-
-
-def written_handler(cls: type, handler: Any) -> Any:
-    """The function below `@api_view`, which has the marks."""
-    if is_function_view(cls):
-        return closure(inspect.unwrap(handler)).get("func", handler)
-    return handler
-
-
-def _secret_names(handlers: list[Any]) -> list[str]:
-    """What `sensitive_post_parameters` was given. On a handler, it runs only after the claim."""
-    wrappers = [layer for handler in handlers for layer in layers(handler)]
-    wrappers += [each for layer in wrappers for each in closure(layer).get("decorators", ())]
-    return [
-        name
-        for each in wrappers
-        if getattr(each, "__globals__", {}).get("__name__") == "django.views.decorators.debug"
-        for name in closure(each).get("parameters", [None]) or [ALL_FIELDS]
-        if name
-    ]
-
-
-def layers(function: Any) -> Iterator[Any]:
-    """A function and all that its decorators wrapped, outermost first."""
-    while function is not None:
-        yield function
-        function = getattr(function, "__wrapped__", None)
-
-
-def closure(function: Any) -> dict[str, Any]:
-    held = {}
-    if type(function) is FunctionType:  # Not isinstance, which a proxy passes for what it wraps.
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        for name, cell in cells:
-            with suppress(ValueError):  # A variable that is yet to be assigned.
-                held[name] = cell.cell_contents
-    return held
