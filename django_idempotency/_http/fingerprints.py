@@ -8,19 +8,13 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from io import BytesIO
-from typing import IO, Any
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
 
-from django.conf import settings
-from django.core.exceptions import BadRequest, ImproperlyConfigured, RequestDataTooBig
+from django.core.exceptions import ImproperlyConfigured
 from django.core.files import File
 from django.core.files.uploadhandler import FileUploadHandler
-from django.core.handlers.asgi import ASGIRequest
-from django.core.handlers.wsgi import LimitedStream
 from django.http import HttpRequest, QueryDict
 from django.http.multipartparser import MultiPartParser, MultiPartParserError
 from django.http.request import split_domain_port
@@ -31,17 +25,38 @@ from django.utils.translation import gettext
 from .._engine.canonical import TooDeep, canonical, canonical_json, name_and_hash, sha256
 from .._engine.fingerprints import Fingerprint
 from .._text import is_json
+from .bodies import (
+    UnusableBody,
+    announced_length,
+    chunks,
+    require_whole,
+    require_within_limit,
+    rewindable,
+    whole_if_read,
+)
 from .keys import header
 from .pages import ALL_FIELDS
+
+__all__ = [
+    "FORM",
+    "MULTIPART",
+    "Fingerprinter",
+    "UnusableBody",
+    "announced_length",
+    "describe_data",
+    "describe_file",
+    "describe_form",
+    "describe_upload",
+    "nested_too_deeply",
+    "require_within_limit",
+    "stream_is_gone",
+    "whole_if_read",
+]
 
 _VERSION = "v1"
 # A larger body is compared as bytes, so that it is never held in memory on our account.
 MAX_PARSED_BYTES = 10 * 1024 * 1024
 FORM, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
-
-
-class UnusableBody(BadRequest):
-    """No key may be claimed for this body. The message is for the client."""
 
 
 def nested_too_deeply() -> UnusableBody:
@@ -187,102 +202,3 @@ class _Hasher(FileUploadHandler):
 
     def file_complete(self, file_size: int) -> Any:
         return _HashedFile([self.file_name, self._digest.hexdigest()])
-
-
-# Reading the body without taking it from the handler, which needs Django's private parts
-
-_CHUNK_BYTES = 64 * 1024
-
-
-def announced_length(request: HttpRequest) -> int:
-    try:
-        return int(request.META.get("CONTENT_LENGTH") or 0)
-    except ValueError:
-        return 0
-
-
-def require_within_limit(request: HttpRequest) -> None:
-    """Raise what `request.body` would, without reading."""
-    limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-    if limit is not None and announced_length(request) > limit:
-        raise RequestDataTooBig("Request body exceeded settings.DATA_UPLOAD_MAX_MEMORY_SIZE.")
-
-
-def chunks(stream: IO[bytes]) -> Iterator[bytes]:
-    return iter(partial(stream.read, _CHUNK_BYTES), b"")
-
-
-def rewindable(request: Any) -> IO[bytes] | None:
-    """The whole body as a file that the handler can still read once rewound, or None if consumed.
-
-    `request.body` would hold an upload in memory, and `request.read()` would take it from
-    the handler.
-    """
-    require_whole(request)
-    if hasattr(request, "_body"):
-        return BytesIO(request._body)
-    return None if request._read_started else request._stream
-
-
-def require_whole(request: Any) -> None:
-    """Refuse a body that was cut off in transit, whoever has read it so far.
-
-    What is left of it may well parse: `amount=1000` arrives as `amount=10`.
-    """
-    if not _receive(request):
-        raise _cut_off()
-
-
-@contextmanager
-def whole_if_read(request: Any) -> Iterator[None]:
-    """For a project's function: what it made of a cut body does not count, result or error."""
-    try:
-        yield
-    finally:
-        if request._read_started:
-            require_whole(request)
-
-
-def _receive(request: Any) -> bool:
-    """Buffer what is still on its way, and tell whether all of the body came."""
-    stream = request._stream
-    if isinstance(stream, LimitedStream):
-        source: Any = stream  # It counts what it has handed out.
-        if source._pos < source.limit or not request._read_started:
-            _buffer(request, in_memory=source.limit <= settings.FILE_UPLOAD_MAX_MEMORY_SIZE)
-        return source._pos == source.limit
-    if not getattr(stream, "seekable", bool)():
-        if not request._read_started:
-            _buffer(request, in_memory=False)
-        return True
-    if hasattr(request, "_body") or isinstance(request, ASGIRequest):
-        # Django's copy of what arrived. `_body` itself may have been rewritten by middleware.
-        position, size = stream.tell(), stream.seek(0, os.SEEK_END)
-        stream.seek(position)
-        return size >= announced_length(request)
-    return True
-
-
-def _buffer(request: Any, *, in_memory: bool) -> None:
-    if in_memory:
-        request._stream = BytesIO(b"".join(_arriving(request._stream)))
-        return
-    with_request = ExitStack()
-    with_request.callback(request.close)
-    request.close = with_request.close
-    folder = settings.FILE_UPLOAD_TEMP_DIR
-    file = with_request.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-    file.writelines(_arriving(request._stream))
-    file.seek(0)
-    request._stream = file
-
-
-def _arriving(stream: IO[bytes]) -> Iterator[bytes]:
-    try:
-        yield from chunks(stream)
-    except OSError as error:  # How some servers report a client that went away.
-        raise _cut_off() from error
-
-
-def _cut_off() -> UnusableBody:
-    return UnusableBody(gettext("The request's body is shorter than it announced."))
