@@ -1,9 +1,11 @@
 """The project's settings. `override_settings` works, since it empties the cache."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
 from django.conf import settings
@@ -13,8 +15,11 @@ from django.db import DEFAULT_DB_ALIAS, router
 from django.dispatch import receiver
 from django.utils.module_loading import import_string
 
+if TYPE_CHECKING:
+    from ._http.policy import Policy
 
-def policy() -> Any:
+
+def policy() -> Policy:
     return _imported("IDEMPOTENCY_POLICY", "django_idempotency.presets.RESERVATION")
 
 

@@ -150,36 +150,56 @@ class Mark:
 
 
 class Entry:
-    """What a view does about keys, for one HTTP method. A view's table has one for each write
-    method that somebody has decided about, if only to exempt it.
+    """What a view does about keys, for one HTTP method.
+
+    A view's table has one for each write method that somebody has decided about, if only to
+    exempt it.
     """
 
     def __init__(self, method: str, marks: Sequence[Mark], own_marks: Sequence[Mark]) -> None:
         """`marks` go from the weakest to the strongest. `own_marks` are those of the handler."""
-        self.method, self.own_marks = method, own_marks
+        self.method = method
+        self.own_marks = own_marks
         self.faults: list[Fault] = []
         self.secret_names: list[str] = []
-        # It is from `protect`, and no decorator.
+        # The policy comes from `protect`, and not from a decorator.
         self.by_route = False
-        # The decorated handler claims the key when it is called, rather than its view before that.
+        # The decorated handler claims the key when it is called. Otherwise `dispatch` has by then.
         self.is_lone = False
-        fields: dict[str, Any] = {}
-        policy, self.is_exempt = None, False
+        self.is_exempt = marks[-1].exempt if marks else False
+
+        named_policy: Policy | None = None
+        self._overrides: dict[str, Any] = {}
         for mark in marks:
             if mark.policy:
-                policy, fields = mark.policy, {}
-            fields, self.is_exempt = {**fields, **mark.fields}, mark.exempt
-        # What to change in the project's policy, which is read late so that tests can replace it.
-        self._fields = None if policy else fields
-        self._derived: tuple[Policy | None, Policy | None] = None, None
-        self.policy = self._applied(policy, fields) if policy else None
+                # A mark that names a policy discards the keywords of all weaker marks.
+                named_policy = mark.policy
+                self._overrides = {}
+            self._overrides.update(mark.fields)
+        self._follows_project = named_policy is None
+        self.policy = self._derive(named_policy) if named_policy else None
+        # IDEMPOTENCY_POLICY, and what was derived from it. One tuple, so that threads see both.
+        self._cached: tuple[Policy | None, Policy | None] = (None, None)
+
+    def current_policy(self) -> Policy | None:
+        """The policy that applies now, or None if this method is not protected."""
+        return self.policy or self.projects_policy()
 
     def projects_policy(self) -> Policy | None:
-        """In place of `policy`, if no mark names one."""
-        if self._fields is not None and self._derived[0] is not (base := _settings.policy()):
-            self._derived = base, self._applied(base, self._fields)
-        return self._derived[1]
+        """IDEMPOTENCY_POLICY with the marks' keywords, or None if a mark names a policy."""
+        if not self._follows_project:
+            return None
+        # The setting is read for each request, so that `override_settings` works.
+        setting = _settings.policy()
+        cached_setting, derived = self._cached
+        if cached_setting is not setting:
+            derived = self._derive(setting)
+            self._cached = (setting, derived)
+        return derived
 
-    def _applied(self, policy: Policy, fields: Mapping[str, Any]) -> Policy | None:
-        policy = policy.replace(**fields) if fields else policy
-        return policy if self.method in policy.methods and not self.is_exempt else None
+    def _derive(self, policy: Policy) -> Policy | None:
+        if self._overrides:
+            policy = policy.replace(**self._overrides)
+        if self.is_exempt or self.method not in policy.methods:
+            return None
+        return policy

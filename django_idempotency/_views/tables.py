@@ -74,7 +74,7 @@ class Table:
 
     def policy(self, method: str) -> Policy | None:
         entry = self.entries.get(method)
-        return (entry.policy or entry.projects_policy()) if entry else None
+        return entry.current_policy() if entry else None
 
     @cached_property
     def is_async(self) -> bool:
