@@ -165,7 +165,7 @@ class Entry:
         # The policy comes from `protect`, and not from a decorator.
         self.by_route = False
         # The decorated handler claims the key when it is called. Otherwise `dispatch` has by then.
-        self.is_lone = False
+        self.handler_claims_key = False
         self.is_exempt = marks[-1].exempt if marks else False
 
         named_policy: Policy | None = None

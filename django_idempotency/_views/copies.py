@@ -1,7 +1,7 @@
 """Protects a DRF view whose `as_view()` has been called already, without changing its class."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import CellType, FunctionType
 from typing import Any
@@ -10,8 +10,12 @@ from .classes import Factory
 from .tables import Table, is_drf_view
 from .wrappers import closure
 
-# Their `as_view()` returns a function that uses its class only to call it.
+# In these modules, the function from `as_view()` uses its class only to make an instance.
 _AS_VIEW_MODULES = ("django.views.generic.base", "rest_framework.viewsets", "adrf.viewsets")
+
+
+# It gets a class, and the actions and keywords of `as_view()`. None leaves the view alone.
+_TableFor = Callable[[type, Mapping[str, str] | None, Mapping[str, Any]], Table | None]
 
 
 class Copier:
@@ -21,65 +25,82 @@ class Copier:
     to call the next copy. The originals, which other routes may share, stay as they are.
     """
 
-    def __init__(self, table_for: Callable[..., Table | None]) -> None:
+    def __init__(self, table_for: _TableFor) -> None:
         self._table_for = table_for
         self._copies: dict[int, Any] = {}
         self.tables: list[Table] = []
 
     def copy(self, layer: Any) -> Any:
-        """`layer` itself, if it leads to no view that gets a table."""
+        """A copy of `layer` that leads to the protected view, or `layer` if it leads to none."""
         if not callable(layer) or isinstance(layer, type):
             return layer
         if id(layer) not in self._copies:
-            self._copies[id(layer)] = layer  # A function may refer to itself.
-            # Not isinstance, which a proxy passes for what it wraps.
-            copiers = {FunctionType: self._function, partial: self._partial}
-            self._copies[id(layer)] = copiers.get(type(layer), self._instance)(layer)
+            self._copies[id(layer)] = layer  # This ends the recursion if it refers to itself.
+            self._copies[id(layer)] = self._copy_callable(layer)
         return self._copies[id(layer)]
 
-    def _function(self, function: Any) -> Any:
-        held = closure(function)
-        if function.__globals__.get("__name__") in _AS_VIEW_MODULES and "cls" in held:
-            changes = self._new_factory(held["cls"], held.get("actions"), held["initkwargs"])
+    def _copy_callable(self, layer: object) -> object:
+        # `isinstance` would also accept a proxy of a function.
+        if type(layer) is FunctionType:
+            return self._copy_function(layer)
+        if type(layer) is partial:
+            return self._copy_partial(layer)
+        return self._copy_instance(layer)
+
+    def _copy_function(self, function: FunctionType) -> FunctionType:
+        variables = closure(function)
+        if function.__globals__.get("__name__") in _AS_VIEW_MODULES and "cls" in variables:
+            changes = self._factory_for_class(variables)
         else:
-            changes = self._changes(held)
+            changes = self._changed_values(variables)
         if not changes:
             return function
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        cells.update({name: CellType(value) for name, value in changes.items()})
-        code, defaults = function.__code__, function.__defaults__
-        made = FunctionType(code, function.__globals__, None, defaults, tuple(cells.values()))
+        for name, value in changes.items():
+            cells[name] = CellType(value)
+        clone = FunctionType(
+            function.__code__,
+            function.__globals__,
+            argdefs=function.__defaults__,
+            closure=tuple(cells.values()),
+        )
         for name in ("__module__", "__name__", "__qualname__", "__doc__", "__kwdefaults__"):
-            setattr(made, name, getattr(function, name))
-        vars(made).update(vars(function))
-        return made
+            setattr(clone, name, getattr(function, name))
+        vars(clone).update(vars(function))
+        return clone
 
-    def _new_factory(self, cls: Any, actions: Any, initkwargs: Any) -> dict[str, Any]:
-        written = cls.table.cls if isinstance(cls, Factory) else cls
-        table = self._table_for(written, actions, initkwargs) if is_drf_view(written) else None
+    def _factory_for_class(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """What to change in the closure of the function that `as_view()` returned."""
+        cls = variables["cls"]
+        if isinstance(cls, Factory):  # The function is itself a copy.
+            cls = cls.table.cls
+        if not is_drf_view(cls):
+            return {}
+        table = self._table_for(cls, variables.get("actions"), variables["initkwargs"])
         if table is None:
             return {}
         self.tables.append(table)
         return {"cls": Factory(table)}
 
-    def _partial(self, bound: Any) -> Any:
-        held = [bound.func, *bound.args, *bound.keywords.values()]
-        if all(self.copy(value) is value for value in held):
+    def _copy_partial(self, bound: partial[Any]) -> partial[Any]:
+        values = [bound.func, *bound.args, *bound.keywords.values()]
+        if all(self.copy(value) is value for value in values):
             return bound
         keywords = {name: self.copy(value) for name, value in bound.keywords.items()}
-        made = partial(self.copy(bound.func), *map(self.copy, bound.args), **keywords)
-        vars(made).update(vars(bound))
-        return made
+        clone = partial(self.copy(bound.func), *map(self.copy, bound.args), **keywords)
+        vars(clone).update(vars(bound))
+        return clone
 
-    def _instance(self, wrapper: Any) -> Any:
-        # `update_wrapper` leaves `__wrapped__` whether or not the wrapper calls through it.
-        changes = self._changes(getattr(wrapper, "__dict__", {}))
-        if not changes.keys() - {"__wrapped__"}:
+    def _copy_instance(self, wrapper: object) -> object:
+        changes = self._changed_values(getattr(wrapper, "__dict__", {}))
+        # `update_wrapper` sets `__wrapped__` whether or not the wrapper calls through it.
+        if all(name == "__wrapped__" for name in changes):
             return wrapper
-        made = copy.copy(wrapper)
-        vars(made).update(changes)
-        return made
+        clone = copy.copy(wrapper)
+        vars(clone).update(changes)
+        return clone
 
-    def _changes(self, held: dict[str, Any]) -> dict[str, Any]:
-        copies = {name: self.copy(value) for name, value in held.items()}
-        return {name: value for name, value in copies.items() if value is not held[name]}
+    def _changed_values(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The copies of those values that lead to the view."""
+        copies = {name: self.copy(value) for name, value in values.items()}
+        return {name: value for name, value in copies.items() if value is not values[name]}

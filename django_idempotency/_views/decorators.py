@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from inspect import iscoroutine, unwrap
 from types import MethodType
-from typing import Any, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
@@ -21,11 +21,16 @@ from .copies import Copier
 from .tables import TABLE
 from .wrappers import MARKS, is_function_view, layers
 
+if TYPE_CHECKING:
+    from .._http.exchange import Exchange
+
 _Target = TypeVar("_Target", bound=Callable[..., Any])
-# One object, since `method_decorator` applies the decorator anew for each call.
-_PLAIN, _EXEMPT = Mark(), Mark(exempt=True)
-# What ninja, and then django-ninja-extra's versions, leave on a function that they have routed.
+# Marks are compared by identity, and `method_decorator` applies the decorator anew for each call.
+_PLAIN = Mark()
+_EXEMPT = Mark(exempt=True)
+# Ninja sets the first of these on a function that it has routed, and django-ninja-extra the others.
 _LEFT_BY_NINJA = ("_ninja_operation", "__route_function__", "OPERATION_ENDPOINT_KEY")
+# Ninja calls each function in this list with the operation that it makes of a view.
 _NINJAS_CALLBACKS = "_ninja_contribute_to_operation"
 
 
@@ -36,22 +41,52 @@ def idempotent(
 @overload
 def idempotent(target: _Target, /) -> _Target: ...
 def idempotent(policy: Any = None, /, **fields: Any) -> Any:
-    """Protect a view: a class, one of its handlers, or a function.
+    """Make a view's writes happen once for each idempotency key.
 
-    Keywords override the fields of `policy`, or else those of the enclosing policy.
+    Put it on a view class, on one of its handlers or on a function view, bare or with arguments.
+
+    Args:
+        policy: How to protect the view. By default a handler takes its class's policy, and
+            failing that the project's IDEMPOTENCY_POLICY.
+        **fields: Fields of `Policy` to override. `mode="resumable"` without a policy also sets
+            `required=True`.
+
+    Returns:
+        The class itself, or the protected function. Given arguments, a decorator that does so.
+
+    Raises:
+        TypeError: `policy` is not a `Policy`, or a keyword is not one of its fields.
+        ValueError: A field has an unusable value.
+        ImproperlyConfigured: The target cannot be protected. The message names the fix.
     """
-    if callable(policy):
+    if callable(policy):  # The decorator was used without parentheses.
         return idempotent(**fields)(policy)
     if policy is not None and not isinstance(policy, Policy):
         raise TypeError(f"idempotent() takes a Policy, not {policy!r}.")
     if policy is None and fields.get("mode") == "resumable":
         fields.setdefault("required", True)  # The mode needs it, whichever policy is inherited.
     derived = (policy or Policy()).replace(**fields)  # A bad keyword fails here, at import.
-    return partial(_apply, Mark(derived) if policy else Mark(fields=fields) if fields else _PLAIN)
+    if policy:
+        mark = Mark(derived)
+    elif fields:
+        mark = Mark(fields=fields)
+    else:
+        mark = _PLAIN
+    return partial(_apply, mark)
 
 
 def idempotency_exempt(target: _Target, /) -> _Target:
-    """Ignore keys for this handler or view."""
+    """Ignore idempotency keys here, whatever the view's class or `protect` says.
+
+    Args:
+        target: A view class, one of its handlers or a function view.
+
+    Returns:
+        The class itself, or the exempt function. `idempotency_routes` lists it as exempt.
+
+    Raises:
+        ImproperlyConfigured: The target is not a view, or is the result of `as_view()`.
+    """
     return _apply(_EXEMPT, target)
 
 
@@ -60,18 +95,26 @@ def _apply(mark: Mark, target: Any) -> Any:
         return _mark_class(mark, target)
     if hasattr(target, "cls") or hasattr(target, "view_class"):
         return _mark_api_view(mark, target)
-    # Ninja keeps the function that it was given, and authenticates inside an operation's `run`.
-    owners = (type(getattr(layer, "__self__", None)) for layer in layers(target))
-    is_registered = any(hasattr(target, name) for name in _LEFT_BY_NINJA)
-    if is_registered or "ninja.operation" in [owner.__module__ for owner in owners]:
+    if _is_taken_by_ninja(target):
+        # Ninja would never call a wrapper. An exemption needs none, so it can still be recorded.
         if not mark.exempt or hasattr(target, MARKS):
             raise placement.NOT_BELOW_NINJA.as_exception(dotted_name(target))
-        vars(target).update({MARKS: (mark,), TABLE: tables.function_table(target, [mark])})
+        vars(target)[TABLE] = tables.function_table(target, [mark])
+        vars(target)[MARKS] = (mark,)
         return target
     return Decorated(target, mark)
 
 
-def _mark_class(mark: Mark, cls: Any) -> type:
+def _is_taken_by_ninja(target: object) -> bool:
+    """Whether ninja has routed this function already, or it is an operation's own `run`."""
+    if any(hasattr(target, name) for name in _LEFT_BY_NINJA):
+        return True
+    # `decorate_view` gives a decorator the operation's `run`, which has yet to authenticate.
+    owners = [getattr(layer, "__self__", None) for layer in layers(target)]
+    return any(type(owner).__module__ == "ninja.operation" for owner in owners)
+
+
+def _mark_class(mark: Mark, cls: type) -> type:
     if not issubclass(cls, View):
         raise ImproperlyConfigured(
             f"{cls.__name__} is not a view, so it cannot be made idempotent. "
@@ -87,17 +130,29 @@ def _mark_api_view(mark: Mark, view: Any) -> Any:
     cls = getattr(view, "cls", None) or view.view_class
     marks = (*getattr(view, MARKS, ()), mark)
     copier = Copier(partial(tables.class_table, marks=marks))
-    if not is_function_view(cls) or (made := copier.copy(view)) is view:
+    protected = copier.copy(view) if is_function_view(cls) else view
+    if protected is view:
         raise ImproperlyConfigured(
             f"The result of {cls.__name__}.as_view() cannot be made idempotent. Decorate the class."
         )
-    setattr(made, MARKS, marks)
-    return classes.describe(classes.with_table(made, copier.tables[0]), copier.tables[0])
+    setattr(protected, MARKS, marks)
+    table = copier.tables[0]
+    return classes.describe(classes.with_table(protected, table), table)
 
 
 class IdempotentMixin:
-    # Protects every write action of a view. List it before the view class.
-    # Not a docstring, which schema generators would publish as the view's description.
+    """Protects every write action of a view, as `@idempotent` on its class would.
+
+    List it before the view class among the bases.
+
+    Attributes:
+        idempotency_policy: The view's policy, or None for the project's IDEMPOTENCY_POLICY.
+            `as_view()` takes it as a keyword too. A decorated handler's own policy comes first.
+
+    Raises:
+        ImproperlyConfigured: A class lists it after the view class, or has an async handler that
+            DRF would not await.
+    """
 
     idempotency_policy: Policy | None = None
     _idempotency_marks = ()
@@ -110,6 +165,9 @@ class IdempotentMixin:
 
 
 classes.protect_class(IdempotentMixin)
+# Editors read the docstring from the source. At run time, schema generators would publish it as
+# the description of every view that has none of its own.
+IdempotentMixin.__doc__ = None
 
 
 class Decorated:
@@ -122,12 +180,12 @@ class Decorated:
         marks = (*getattr(function, MARKS, ()), mark)
         setattr(self, MARKS, marks)
         setattr(self, TABLE, tables.function_table(self, marks))
-        # Only ninja calls these. Ours is first, so that `decorate_view` stays outside.
+        # Our callback comes first, so that `decorate_view` wraps the protection from outside.
         others = [each for each in getattr(self, _NINJAS_CALLBACKS, ()) if each is not _to_ninja]
         setattr(self, _NINJAS_CALLBACKS, [_to_ninja, *others])
         if iscoroutinefunction(function):
             markcoroutinefunction(self)
-            take_over(self)  # Django reads this only from a function that it routes.
+            take_over(self)  # Django would refuse an async view under ATOMIC_REQUESTS.
 
     def __set_name__(self, owner: type, name: str) -> None:
         if not getattr(self, MARKS)[-1].exempt:
@@ -144,6 +202,7 @@ class Decorated:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         handler = partial(self.__wrapped__, *args, **kwargs)
+        # The request is a function's first argument, a method's second, or a keyword.
         exchange = self._exchange(*args[:2], kwargs.get("request"))
         if iscoroutinefunction(self):
             return exchange.arun(handler) if exchange else handler()
@@ -156,28 +215,27 @@ class Decorated:
             )
         return result
 
-    def _exchange(self, *candidates: Any) -> Any:
-        """The one that is to claim the key, or None if the view has seen to that."""
+    def _exchange(self, *candidates: object) -> Exchange | None:
+        """The exchange that is to claim the key, or None if the view's `dispatch` has done so."""
         from .._http.exchange import Exchange, serving  # These import the models.
         from . import django, drf
 
         view, request = self._view_and_request(candidates)
-        http_request, marks = getattr(request, "_request", request), getattr(self, MARKS)
+        http_request = getattr(request, "_request", request)
         outer = serving.get()
         if outer and outer.adapter.view is view and outer.adapter.http_request is http_request:
             if outer.waits_for_handler:
                 return outer
-            applied = outer.adapter.entry.own_marks if outer.adapter.entry else []
-            if set(marks) <= set(applied) or (applied and applied[-1].exempt):
+            if self._is_covered_by(outer.adapter.entry):
                 return None
         entry = getattr(self, TABLE).entries.get(request.method)
         if entry and isinstance(view, View):
             entry = self._entry_in(view, entry)
-            names = tables.Table(type(view), getattr(view, "action_map", {})).handler_names
-            is_first = not (outer and outer.has_claimed)
-            if is_first and placement.runs_before_protection(view, names(request.method)):
-                entry.faults.append(placement.RUNS_BEFORE_PROTECTION)
-        if request is not http_request:
+            if outer is None or not outer.has_claimed:
+                table = tables.Table(type(view), getattr(view, "action_map", {}))
+                if placement.runs_before_protection(view, table.handler_names(request.method)):
+                    entry.faults.append(placement.RUNS_BEFORE_PROTECTION)
+        if request is not http_request:  # Only DRF wraps Django's request.
             return drf.LoneExchange(view, request, entry, self)
         if tables.is_routed_to_ninja(request):
             from . import ninja
@@ -185,15 +243,27 @@ class Decorated:
             return ninja.CalledExchange(ninja.CalledAdapter(view, request, entry, self))
         return Exchange(django.DjangoAdapter(view, request, entry, self))
 
+    def _is_covered_by(self, entry: Entry | None) -> bool:
+        """Whether the entry that `dispatch` applied has our marks, or overrules them."""
+        if entry is None or not entry.own_marks:
+            return False
+        return entry.own_marks[-1].exempt or set(getattr(self, MARKS)) <= set(entry.own_marks)
+
     def _entry_in(self, view: View, own: Entry) -> Entry:
-        """For a method whose class has no table, or reaches it by a way of its own."""
-        of_class, faults = tables.class_marks(type(view), vars(view))
-        entry = Entry(own.method, [*of_class, *own.own_marks], own.own_marks)
+        """This method's entry, with the marks of the view's class added.
+
+        It is needed if the class has no table, or calls the method in a way of its own.
+        """
+        class_marks, class_faults = tables.class_marks(type(view), vars(view))
+        entry = Entry(own.method, [*class_marks, *own.own_marks], own.own_marks)
         entry.secret_names = own.secret_names
-        entry.faults = faults + (own.faults if not tables.is_drf_view(type(view)) else [])
+        entry.faults += class_faults
+        if not tables.is_drf_view(type(view)):
+            entry.faults += own.faults
         return entry
 
-    def _view_and_request(self, candidates: tuple[Any, ...]) -> tuple[Any, Any]:
+    def _view_and_request(self, candidates: tuple[object, ...]) -> tuple[Any, Any]:
+        """The view's instance, or else the function, and the request of the view's framework."""
         from rest_framework.request import Request
 
         for each in candidates:

@@ -1,15 +1,14 @@
 """Finds a decorator that is in the wrong place. The request and the checks both ask here."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from django.views import View
 
 from .._http.access import is_projects_own
 from .._http.policy import Fault
-from .wrappers import MARKS, closure, layers, written_handler
+from .wrappers import MARKS, closure, layers, method_decorators, written_handler
 
 ACCESS_CHECK_INSIDE = Fault(
     "E018",
@@ -37,12 +36,12 @@ NOT_BELOW_NINJA = Fault(
 )
 
 
-def runs_before_protection(view: Any, names: Sequence[str]) -> bool:
+def runs_before_protection(view: View | type[View], names: Sequence[str]) -> bool:
     """Whether a request meets a handler of the project's own before any decorated one."""
     cls = view if isinstance(view, type) else type(view)
     for name in names:
         handler = written_handler(cls, getattr(view, name, None))
-        # A decorator without `wraps` has the marks only in its closure.
+        # A decorator without `wraps` does not copy the marks, so look in its closure too.
         inner = closure(getattr(handler, "__func__", handler)).values()
         if any(hasattr(each, MARKS) for each in (handler, *inner)):
             return False
@@ -51,51 +50,67 @@ def runs_before_protection(view: Any, names: Sequence[str]) -> bool:
     return False
 
 
-def checks_access_inside(handlers: list[Any], *, is_lone: bool) -> bool:
-    is_inside = not is_lone
+def checks_access_inside(handlers: Iterable[object], *, handler_claims_key: bool) -> bool:
+    """Whether a replay would skip an access check on one of these methods, outermost first."""
+    is_key_claimed = not handler_claims_key
     for handler in handlers:
-        if (
-            any(map(_checks_access, layers(handler)))
-            if is_inside
-            else has_access_check_inside(handler)
-        ):
+        if is_key_claimed:
+            if any(_checks_access(layer) for layer in layers(handler)):
+                return True
+        elif has_access_check_inside(handler):
             return True
-        is_inside = is_inside or protections(handler) > 0
+        if protections(handler) > 0:
+            is_key_claimed = True
     return False
 
 
-def has_access_check_inside(function: Any) -> bool:
-    """`wraps` copies marks outwards, so the layers inside the protection have fewer."""
+def has_access_check_inside(function: object) -> bool:
+    """Whether `login_required` or its like is below `@idempotent` on this function."""
     for layer in layers(function):
-        # `method_decorator` stacks a list of decorators only when the method is called.
-        if len(decorators := closure(layer).get("decorators", ())) > 1:
-            stacked = reduce(lambda inner, wrap: wrap(inner), decorators, lambda request: None)
-            if has_access_check_inside(stacked):
-                return True
+        decorators = method_decorators(layer)
+        if len(decorators) > 1 and has_access_check_inside(_stacked(decorators)):
+            return True
+        # `wraps` copies marks outwards, so a layer inside the protection has fewer of them.
         if _checks_access(layer) and protections(layer) < protections(function):
             return True
     return False
 
 
-def _checks_access(function: Any) -> bool:
-    """Django's decorators leave these for LoginRequiredMiddleware."""
+def _stacked(decorators: Iterable[Any]) -> object:
+    """The decorators around an empty view, as `method_decorator` will stack them for a call."""
+
+    def view(request: object) -> None:
+        pass
+
+    for decorator in decorators:
+        view = decorator(view)
+    return view
+
+
+def _checks_access(function: object) -> bool:
+    """Django's access decorators set these attributes for LoginRequiredMiddleware."""
     return hasattr(function, "login_url") and hasattr(function, "redirect_field_name")
 
 
-def protections(function: Any) -> int:
-    return sum(not mark.exempt for mark in getattr(function, MARKS, ()))
+def protections(function: object) -> int:
+    """How many times `@idempotent` was applied to this function, or to those that it wraps."""
+    marks = getattr(function, MARKS, ())
+    return len([mark for mark in marks if not mark.exempt])
 
 
 def decorated_methods(cls: type) -> Iterator[tuple[str, Any]]:
-    """With their names. Overridden ones too, which `super()` reaches."""
+    """Each decorated method with its name. Overridden ones count, since `super()` reaches them."""
     for base in cls.__mro__:
         for name, member in vars(base).items():
-            # Statically, or a lazy attribute would be evaluated.
+            # A plain `getattr` would evaluate a lazy object.
             if inspect.getattr_static(member, MARKS, None) and not isinstance(member, type):
                 yield name, member
 
 
 def is_djangos_own_step(cls: type, name: str) -> bool:
-    """Such a method comes before the view's checks, or is not given the request."""
+    """Whether this is a method of Django's that is no handler, such as `dispatch` or `form_valid`.
+
+    Such a method runs before the view's checks, or is not given the request.
+    """
     ancestors = (base for base in cls.__mro__ if base.__module__.startswith("django."))
     return name not in View.http_method_names and any(name in vars(base) for base in ancestors)

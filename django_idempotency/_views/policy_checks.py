@@ -5,63 +5,87 @@ from typing import Any
 
 from django.apps import apps
 from django.db import connections, router, transaction
+from django.db.models import Model
 from django.template import TemplateDoesNotExist
 from django.template.loader import get_template
 from django.views.generic.detail import SingleObjectMixin
 
 from .. import _settings, scopes
-from .._http.policy import Fault, Policy
+from .._http.policy import Fault, Policy, Scope
 from .._text import dotted_name
 from . import placement
 from .routes import Write
 from .tables import Table
-from .wrappers import MARKS, closure, layers, written_handler
+from .wrappers import MARKS, closure, layers, method_decorators, written_handler
+
+# The response of these views, and of their subclasses, holds a credential.
+_LOGIN_VIEWS = {
+    "rest_framework.authtoken.views.ObtainAuthToken",
+    "knox.views.LoginView",
+    "rest_framework_simplejwt.views.TokenViewBase",
+    "djoser.views.TokenCreateView",
+    "djoser.social.views.ProviderAuthView",
+    "dj_rest_auth.views.LoginView",
+    "dj_rest_auth.registration.views.RegisterView",
+    "oauth2_provider.views.base.TokenView",
+    "oauth2_provider.views.base.AuthorizationView",
+}
 
 
 def check_policy(write: Write) -> Iterator[Fault]:
-    if (policy := write.table.policy(write.method)) is None:
+    table = write.table
+    policy = table.policy(write.method)
+    if policy is None:
         return
-    table, entry = write.table, write.table.entries[write.method]
-    if entry.is_lone and placement.runs_before_protection(
-        table.cls, table.handler_names(write.method)
-    ):
-        yield placement.RUNS_BEFORE_PROTECTION
-    if policy.store_response and _LOGINS.intersection(map(dotted_name, _bases(table.cls))):
+    if table.entries[write.method].handler_claims_key:
+        names = table.handler_names(write.method)
+        if placement.runs_before_protection(table.cls, names):
+            yield placement.RUNS_BEFORE_PROTECTION
+    if policy.store_response and _is_login_view(table.cls):
         yield Fault(
             "E031",
             "The view hands out a credential, which would be stored with its response.",
             "Exclude or exempt it, or give its policy store_response=False.",
         )
     yield from _check_identity(policy)
-    yield from _check_database(write.table, policy)
+    yield from _check_database(table, policy)
     yield from _check_refusal_page(policy)
     if policy.mode != "receipt":
         yield from _check_commits_first(write, policy)
 
 
-def _lone_handlers(write: Write) -> list[Any]:
-    """The methods that a request passes through, if it is one of them that claims the key."""
-    if not write.table.entries[write.method].is_lone:
-        return []
-    cls, names = write.table.cls, write.table.handler_names(write.method)
-    return [written_handler(cls, getattr(cls, name, None)) for name in names]
-
-
 def view_attribute(table: Table, name: str) -> Any:
+    """What the view's instances will have under this name, from `as_view()` or from the class."""
     return table.initkwargs.get(name, getattr(table.cls, name, None))
 
 
-def _check_database(table: Table, policy: Policy) -> Iterator[Fault]:
+def _is_login_view(cls: type | None) -> bool:
+    if cls is None:
+        return False
+    return any(dotted_name(base) in _LOGIN_VIEWS for base in cls.__mro__)
+
+
+def _key_database(policy: Policy) -> str | None:
+    """The alias that holds the policy's keys, or None if each request chooses one."""
     if callable(policy.using):
+        return None
+    return policy.using or _settings.default_database()
+
+
+def _check_database(table: Table, policy: Policy) -> Iterator[Fault]:
+    alias = _key_database(policy)
+    if alias is None:
         return
-    alias = policy.using or _settings.default_database()
     if alias not in _settings.databases():
         yield Fault(
             "E013",
             f"Keys are stored in {alias!r}, which the admin and the commands would miss.",
             "Add the alias to IDEMPOTENCY_DATABASES.",
         )
-    if policy.mode == "receipt" and (model_alias := _write_database(table)) not in (None, alias):
+    if policy.mode != "receipt":
+        return
+    model_alias = _model_database(table)
+    if model_alias is not None and model_alias != alias:
         yield Fault(
             "E014",
             f"The receipt is written to {alias!r} but the view's model to {model_alias!r}, "
@@ -70,19 +94,32 @@ def _check_database(table: Table, policy: Policy) -> Iterator[Fault]:
         )
 
 
-def _write_database(table: Table) -> str | None:
-    if (queryset := view_attribute(table, "queryset")) is not None:
-        return queryset.select_for_update().db if hasattr(queryset, "model") else None
-    makers = (view_attribute(table, name) for name in ("serializer_class", "form_class"))
-    owners = [getattr(maker, "Meta", None) for maker in makers]
-    models = [model for owner in owners if (model := getattr(owner, "model", None))]
-    if table.cls and issubclass(table.cls, SingleObjectMixin) and view_attribute(table, "model"):
-        models.append(view_attribute(table, "model"))
-    return router.db_for_write(models[0]) if models else None
+def _model_database(table: Table) -> str | None:
+    """The alias that the view's model is written to, or None if the view names no model."""
+    queryset = view_attribute(table, "queryset")
+    if queryset is not None:
+        if not hasattr(queryset, "model"):
+            return None
+        # With `select_for_update()`, a queryset asks the routers for the write database.
+        return queryset.select_for_update().db
+    model = _model_of(table)
+    return router.db_for_write(model) if model else None
+
+
+def _model_of(table: Table) -> type[Model] | None:
+    for name in ("serializer_class", "form_class"):
+        meta = getattr(view_attribute(table, name), "Meta", None)
+        model = getattr(meta, "model", None)
+        if model:
+            return model
+    if table.cls and issubclass(table.cls, SingleObjectMixin):
+        return view_attribute(table, "model")
+    return None
 
 
 def _check_refusal_page(policy: Policy) -> Iterator[Fault]:
-    if not (name := policy.dialect._refusal_template):
+    name = policy.dialect._refusal_template
+    if not name:
         return
     try:
         get_template(name)
@@ -95,21 +132,14 @@ def _check_refusal_page(policy: Policy) -> Iterator[Fault]:
 
 
 def _check_commits_first(write: Write, policy: Policy) -> Iterator[Fault]:
-    callback, cls, lone = write.callback, write.table.cls, _lone_handlers(write)
-    around = [*layers(callback), *layers(cls.dispatch)] if cls else []
-    for handler in lone if cls else [callback]:
-        wrappers = list(layers(handler))
-        # `wraps` copies the marks outwards, so the last layer that has them is ours.
-        around += [layer for layer in wrappers if hasattr(layer, MARKS)]
-    if any(map(_is_atomic_wrapper, around)):
-        yield Fault(
-            "E016",
-            "An atomic() around the protection keeps the key from committing first.",
-            "Remove it: each receipt step has its own transaction."
-            if policy.mode == "resumable"
-            else "Move atomic() inside: put it on the handler, below @idempotent.",
-        )
-    alias = None if callable(policy.using) else policy.using or _settings.default_database()
+    if any(_is_atomic_wrapper(layer) for layer in _layers_around_claim(write)):
+        if policy.mode == "resumable":
+            fix = "Remove it: each receipt step has its own transaction."
+        else:
+            fix = "Move atomic() inside: put it on the handler, below @idempotent."
+        problem = "An atomic() around the protection keeps the key from committing first."
+        yield Fault("E016", problem, fix)
+    alias = _key_database(policy)
     if alias in connections.settings and not connections.settings[alias]["AUTOCOMMIT"]:
         yield Fault(
             "E017",
@@ -118,28 +148,32 @@ def _check_commits_first(write: Write, policy: Policy) -> Iterator[Fault]:
         )
 
 
-def _is_atomic_wrapper(function: Any) -> bool:
+def _layers_around_claim(write: Write) -> Iterator[object]:
+    """The decorators' wrappers that a request is inside of when its key is claimed."""
+    table = write.table
+    if table.cls is None:
+        yield from _layers_down_to_ours(write.callback)
+        return
+    yield from layers(write.callback)
+    yield from layers(table.cls.dispatch)
+    if table.entries[write.method].handler_claims_key:
+        for name in table.handler_names(write.method):
+            handler = written_handler(table.cls, getattr(table.cls, name, None))
+            yield from _layers_down_to_ours(handler)
+
+
+def _layers_down_to_ours(handler: object) -> list[object]:
+    # `wraps` copies the marks outwards, so the last layer that has them is ours.
+    return [layer for layer in layers(handler) if hasattr(layer, MARKS)]
+
+
+def _is_atomic_wrapper(function: object) -> bool:
     """`@atomic` leaves no mark but its closure, also when `method_decorator` applies it."""
-    held = closure(function)
+    decorators = [closure(function).get("self"), *method_decorators(function)]
     return any(
         decorator is transaction.atomic or isinstance(decorator, transaction.Atomic)
-        for decorator in (held.get("self"), *held.get("decorators", ()))
+        for decorator in decorators
     )
-
-
-# Callers
-
-_LOGINS = {
-    "rest_framework.authtoken.views.ObtainAuthToken",
-    "knox.views.LoginView",
-    "rest_framework_simplejwt.views.TokenViewBase",
-    "djoser.views.TokenCreateView",
-    "djoser.social.views.ProviderAuthView",
-    "dj_rest_auth.views.LoginView",
-    "dj_rest_auth.registration.views.RegisterView",
-    "oauth2_provider.views.base.TokenView",
-    "oauth2_provider.views.base.AuthorizationView",
-}
 
 
 def _check_identity(policy: Policy) -> Iterator[Fault]:
@@ -155,11 +189,12 @@ def _check_identity(policy: Policy) -> Iterator[Fault]:
             "The policy needs a scope that only the project can supply.",
             "Give it scope=, or set IDEMPOTENCY_SCOPE, to a callable that names the company.",
         )
-    if parts := list(_scope_parts(policy.scope or _settings.scope())):
+    parts = list(_scope_parts(policy.scope or _settings.scope()))
+    if parts:
         yield from _check_scope(parts)
 
 
-def _check_scope(parts: list[Any]) -> Iterator[Fault]:
+def _check_scope(parts: list[Scope]) -> Iterator[Fault]:
     if scopes._unnamed_sender in parts:
         yield Fault(
             "E027",
@@ -179,7 +214,7 @@ def _check_scope(parts: list[Any]) -> Iterator[Fault]:
         )
 
 
-def _scope_parts(scope: Any) -> Iterator[Any]:
+def _scope_parts(scope: Scope) -> Iterator[Scope]:
     """The scopes that this one is made of."""
     if scope is scopes._supplied_by_project:
         if _settings.scope_is_set():
@@ -191,7 +226,3 @@ def _scope_parts(scope: Any) -> Iterator[Any]:
             yield from _scope_parts(part)
     else:
         yield scope
-
-
-def _bases(cls: Any) -> tuple[type, ...]:
-    return getattr(cls, "__mro__", ())

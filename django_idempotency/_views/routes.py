@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import update_wrapper
 from inspect import isfunction, unwrap
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
-from django.urls import URLResolver, get_resolver
+from django.urls import URLPattern, URLResolver, get_resolver
 from django.views import View
 
 from .._http.policy import WRITE_METHODS, Policy
@@ -22,12 +22,17 @@ from .copies import Copier
 from .tables import Table
 from .wrappers import MARKS, closure, layers
 
-# Unbound, since mypy takes a list of both views and includes for a list of objects.
+if TYPE_CHECKING:
+    from ninja.operation import Operation
+
+# It has no bound, since mypy takes a list of both views and includes for a list of objects.
 _Pattern = TypeVar("_Pattern")
 
 
 @dataclass(frozen=True)
 class Route:
+    """A URL pattern, with what the `include()`s above it add to its path and its name."""
+
     path: str = ""
     namespaces: tuple[str, ...] = ()
     app_names: tuple[str, ...] = ()
@@ -42,7 +47,8 @@ class Route:
     def is_excluded(self) -> bool:
         return isinstance(self.callback, _Callback) and self.callback.is_excluded
 
-    def below(self, pattern: Any) -> Route:
+    def below(self, pattern: URLPattern | URLResolver) -> Route:
+        """The route of a pattern that this one includes."""
         path = self.path + str(pattern.pattern).removeprefix("^")
         if not isinstance(pattern, URLResolver):
             name = pattern.name or ""
@@ -69,9 +75,9 @@ class Write(NamedTuple):
 
     method: str
     table: Table
-    # What is routed, or a ninja operation's function.
+    # The routed function, or under ninja the operation's function.
     callback: Any
-    operation: Any = None
+    operation: Operation | None = None
 
     @property
     def source(self) -> Any:
@@ -79,14 +85,18 @@ class Write(NamedTuple):
         return self.table.cls or unwrap(self.callback)
 
 
-def operations(callback: Any) -> list[Any]:
-    """Those of a ninja route, whose view is a closure over the object that has them."""
-    *_, view = layers(callback)
-    owner = closure(view).get("self") if tables.is_ninja_route(callback) else None
-    return getattr(owner, "operations", [])
+def operations(callback: object) -> list[Operation]:
+    """The operations of a ninja route. Any other route has none."""
+    if not tables.is_ninja_route(callback):
+        return []
+    # Ninja's view is a closure over the `PathView` that has the operations.
+    view = list(layers(callback))[-1]
+    path_view = closure(view).get("self")
+    return getattr(path_view, "operations", [])
 
 
-def writes(callback: Any) -> Iterator[Write]:
+def writes(callback: object) -> Iterator[Write]:
+    """Each write method that a routed function serves."""
     if tables.is_ninja_route(callback):
         for operation in operations(callback):
             function = operation.view_func
@@ -95,43 +105,49 @@ def writes(callback: Any) -> Iterator[Write]:
         return
     table = tables.table_of(callback)
     for method in sorted(WRITE_METHODS):
-        if _serves(table, method) if table.cls else _may_serve(callback, method):
+        if table.cls:
+            is_served = _class_serves(table, method)
+        else:
+            is_served = _function_serves(callback, method)
+        if is_served:
             yield Write(method, table, callback)
 
 
 def project_writes() -> Iterator[tuple[Route, Write]]:
-    """All but those of Django's admin and of ninja's own documentation."""
+    """The project's writes, apart from Django's admin and ninja's own documentation."""
     seen: Counter[str] = Counter()
     for route in routes_in(get_resolver().url_patterns):
         if "admin" in route.app_names or _is_ninjas_page(route.callback):
             continue
         found = list(writes(route.callback))
         if found and found[0].operation:
-            # A path has one route for each of its operations, in their order and with their names.
-            of_path = operations(route.callback)
-            named = of_path[seen[route.path] % len(of_path)]
+            # Ninja routes a path once for each of its operations, in their order.
+            path_operations = operations(route.callback)
+            operation = path_operations[seen[route.path] % len(path_operations)]
             seen[route.path] += 1
-            found = [write for write in found if write.operation is named]
-        yield from ((route, write) for write in found)
+            found = [write for write in found if write.operation is operation]
+        for write in found:
+            yield route, write
 
 
-def _serves(table: Table, method: str) -> bool:
+def _class_serves(table: Table, method: str) -> bool:
     allowed = table.initkwargs.get("http_method_names", table.cls.http_method_names)
     # A property would need a request, and may allow any.
     is_allowed = isinstance(allowed, property) or method.lower() in allowed
     return is_allowed and hasattr(table.cls, table.handler_names(method)[0])
 
 
-def _may_serve(function: Any, method: str) -> bool:
+def _function_serves(function: object, method: str) -> bool:
     """A function takes every method, unless `require_http_methods` holds a list of them."""
-    return all(
-        method in closure(layer).get("request_method_list", [method])
-        for layer in layers(function)
-        if isfunction(layer) and layer.__globals__["__name__"] == "django.views.decorators.http"
-    )
+    for layer in layers(function):
+        if isfunction(layer) and layer.__globals__["__name__"] == "django.views.decorators.http":
+            allowed = closure(layer).get("request_method_list")
+            if allowed is not None and method not in allowed:
+                return False
+    return True
 
 
-def _is_ninjas_page(callback: Any) -> bool:
+def _is_ninjas_page(callback: object) -> bool:
     functions = (getattr(layer, "func", layer) for layer in layers(callback))
     return any(getattr(each, "__module__", "") == "ninja.openapi.views" for each in functions)
 
@@ -139,59 +155,91 @@ def _is_ninjas_page(callback: Any) -> bool:
 def protect(
     urlpatterns: Iterable[_Pattern], policy: Policy, *, exclude: Iterable[str] = ()
 ) -> list[_Pattern]:
-    """A copy of the patterns, in which writes to DRF views have this policy.
+    """Give a policy to the writes of every DRF view in these URL patterns.
 
-    A view's own policy or exemption stands. `exclude` holds `namespace:name`s, with wildcards.
+    A view's own policy or exemption stands. Django's views and ninja's are left alone.
+
+    Args:
+        urlpatterns: The patterns. Their `include()`s and routers are followed.
+        policy: The policy of each write that has none.
+        exclude: The routes to exempt, as `namespace:name` with `fnmatch` wildcards. Namespaces
+            count from these patterns.
+
+    Returns:
+        New patterns, to use in place of the given ones. No pattern or view class is changed.
+
+    Raises:
+        TypeError: `policy` is not a `Policy`, or `exclude` is a single string.
+        ImproperlyConfigured: An entry of `exclude` matches no route, or a decorator keeps its view
+            out of reach.
     """
     if not isinstance(policy, Policy):
         raise TypeError(f"protect() takes a Policy, not {policy!r}.")
     if isinstance(exclude, str):
         raise TypeError(f"exclude takes a list of names: exclude=[{exclude!r}].")
-    urlpatterns, exclude = list(urlpatterns), list(exclude)
+    urlpatterns = list(urlpatterns)
+    exclude = list(exclude)
     names = [route.name for route in routes_in(urlpatterns)]
-    for wanted in exclude:
-        if not any(fnmatchcase(name, wanted) for name in names):
+    for excluded in exclude:
+        if not any(fnmatchcase(name, excluded) for name in names):
             raise ImproperlyConfigured(
-                f"exclude has {wanted!r}, which matches no route in these patterns. Write it as "
+                f"exclude has {excluded!r}, which matches no route in these patterns. Write it as "
                 "namespace:name, with only the namespaces that are inside the patterns."
             )
 
     def callback_for(route: Route) -> Any:
         if isinstance(route.callback, _Callback):
             return route.callback  # An inner `protect` has decided.
-        if any(fnmatchcase(route.name, wanted) for wanted in exclude):
-            return _Callback(route.callback, route.callback)
+        if any(fnmatchcase(route.name, excluded) for excluded in exclude):
+            return _Callback(original=route.callback, view=route.callback)
         return _protected(route, policy)
 
     return _rerouted(urlpatterns, callback_for, ROOT)
 
 
-def _rerouted(patterns: Iterable[Any], callback_for: Callable[[Route], Any], parent: Route) -> Any:
+def _rerouted(
+    patterns: Iterable[Any], callback_for: Callable[[Route], Any], parent: Route
+) -> list[Any]:
+    """The patterns with new callbacks. A pattern is replaced by a copy only if it changes."""
     result = []
     for pattern in patterns:
-        route, made = parent.below(pattern), copy.copy(pattern)
+        route = parent.below(pattern)
+        clone = copy.copy(pattern)
         if isinstance(pattern, URLResolver):
-            # Anew, so that it shares no cache with the original.
-            arguments = (made.default_kwargs, made.app_name, made.namespace)
-            URLResolver.__init__(made, made.pattern, made.urlconf_name, *arguments)
-            made.url_patterns = _rerouted(pattern.url_patterns, callback_for, route)
-            is_changed = made.url_patterns != list(pattern.url_patterns)
+            # Initialise the copy again, so that it shares no cache with the original.
+            URLResolver.__init__(
+                clone,
+                pattern.pattern,
+                pattern.urlconf_name,
+                pattern.default_kwargs,
+                pattern.app_name,
+                pattern.namespace,
+            )
+            clone.url_patterns = _rerouted(pattern.url_patterns, callback_for, route)
+            is_changed = clone.url_patterns != list(pattern.url_patterns)
         else:
-            made.callback = callback_for(route)
-            is_changed = made.callback is not pattern.callback
-        result.append(made if is_changed else pattern)
+            clone.callback = callback_for(route)
+            is_changed = clone.callback is not pattern.callback
+        result.append(clone if is_changed else pattern)
     return result
 
 
 def _protected(route: Route, policy: Policy) -> Any:
-    def table_for(cls: type, *arguments: Any) -> Table | None:
-        is_decided = hasattr(cls, MARKS)
-        return None if is_decided else tables.class_table(cls, *arguments, route_policy=policy)
+    """The route's callback with this policy, or as it is if `protect` does not apply to it."""
 
-    original, copier = route.callback, Copier(table_for)
-    if hasattr(original, MARKS):  # A decorated function, whatever it calls.
+    def table_for(
+        cls: type, actions: Mapping[str, str] | None, initkwargs: Mapping[str, Any]
+    ) -> Table | None:
+        if hasattr(cls, MARKS):  # The class has its own policy, or is exempt.
+            return None
+        return tables.class_table(cls, actions, initkwargs, route_policy=policy)
+
+    original = route.callback
+    if hasattr(original, MARKS):  # A decorated function keeps its policy, whatever it calls.
         return original
-    view, cls = copier.copy(original), getattr(original, "cls", None)
+    cls = getattr(original, "cls", None)
+    copier = Copier(table_for)
+    view = copier.copy(original)
     if view is original:
         if isinstance(cls, type) and issubclass(cls, View) and not hasattr(cls, MARKS):
             raise ImproperlyConfigured(
@@ -199,18 +247,21 @@ def _protected(route: Route, policy: Policy) -> Any:
                 "Put @idempotent on the view's class, or name the route and exclude it."
             )
         return original
-    callback = classes.with_table(_Callback(original, view), copier.tables[0])
-    # A wrapper without `wraps` hides the view from schemas, and must go on doing so.
-    return classes.describe(callback, copier.tables[0]) if cls else callback
+    table = copier.tables[0]
+    callback = classes.with_table(_Callback(original, view), table)
+    if not cls:  # A wrapper without `wraps` hides the view from schemas, and must go on doing so.
+        return callback
+    return classes.describe(callback, table)
 
 
 class _Callback:
     """Equal to the view that it replaces, so that `reverse(view)` still finds the route."""
 
-    def __init__(self, original: Any, view: Any) -> None:
+    def __init__(self, original: Callable[..., Any], view: Callable[..., Any]) -> None:
         update_wrapper(self, view)
         self.is_excluded = view is original
-        self._original, self._view = original, view
+        self._original = original
+        self._view = view
         if iscoroutinefunction(original):
             markcoroutinefunction(self)
 

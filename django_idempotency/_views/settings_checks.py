@@ -1,7 +1,7 @@
 """The system check of the IDEMPOTENCY_* settings."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
@@ -18,44 +18,108 @@ def as_error(fault: Fault, obj: str | None = None) -> checks.CheckMessage:
 
 
 def _are_aliases(value: object) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and 0 < len(value) == len(set(value))
-        and all(alias in connections for alias in value)
-    )
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    has_repeats = len(set(value)) < len(value)
+    return not has_repeats and all(alias in connections for alias in value)
 
 
-_SETTINGS: list[tuple[str, str, Callable[[], Any], Callable[[Any], bool], str]] = [
-    ("E001", "POLICY", _settings.policy, lambda value: isinstance(value, Policy),
-     "the dotted path of a Policy"),
-    ("E002", "SCOPE", _settings.scope, callable,
-     "the dotted path of a callable(request)"),
-    ("E003", "DATABASES", _settings.databases, _are_aliases,
-     "a list of aliases from DATABASES, each named once"),
-    ("E004", "REQUEST_ID_HEADER", _settings.request_id_header, is_header_name,
-     'a header name, such as "X-Request-Id"'),
-    ("E005", "MAX_RESPONSE_BYTES", _settings.max_response_bytes,
-     lambda value: type(value) is int and value > 0, "a positive whole number"),
-    ("E006", "RECONCILER", _settings.reconciler, lambda value: value is None or callable(value),
-     "None or the dotted path of a callable(reservation)"),
-    ("E023", "ENCRYPTION_KEYS", keyring, bool,
-     "a list of keys, each 32 random bytes in URL-safe base64, and install the encryption extra"),
-    ("E024", "AUDIT_RETENTION", _settings.audit_retention, lambda value: True,
-     "None, or a timedelta from zero to 100 years"),
-    ("E040", "QUEUE", _settings.queue, lambda value: value is None or callable(value),
-     "None or the dotted path of a callable(call_id)"),
-]  # fmt: skip
+def _is_optional_callable(value: object) -> bool:
+    return value is None or callable(value)
+
+
+class _Setting(NamedTuple):
+    check_id: str
+    name: str
+    # It may raise ImportError or ImproperlyConfigured.
+    read: Callable[[], object]
+    # It completes the hint "Set it to ...".
+    expected: str
+    # By default, a value is valid if it can be read.
+    is_valid: Callable[[object], bool] = lambda value: True
+
+    def problem(self) -> str | None:
+        try:
+            if not self.is_valid(self.read()):
+                return f"{self.name} has an unusable value."
+        except ImportError as error:
+            return f"{self.name} cannot be imported: {error}"
+        except ImproperlyConfigured as error:
+            return str(error)
+        return None
+
+
+_SETTINGS = [
+    _Setting(
+        "E001",
+        "IDEMPOTENCY_POLICY",
+        read=_settings.policy,
+        expected="the dotted path of a Policy",
+        is_valid=lambda value: isinstance(value, Policy),
+    ),
+    _Setting(
+        "E002",
+        "IDEMPOTENCY_SCOPE",
+        read=_settings.scope,
+        expected="the dotted path of a callable(request)",
+        is_valid=callable,
+    ),
+    _Setting(
+        "E003",
+        "IDEMPOTENCY_DATABASES",
+        read=_settings.databases,
+        expected="a list of aliases from DATABASES, each named once",
+        is_valid=_are_aliases,
+    ),
+    _Setting(
+        "E004",
+        "IDEMPOTENCY_REQUEST_ID_HEADER",
+        read=_settings.request_id_header,
+        expected='a header name, such as "X-Request-Id"',
+        is_valid=is_header_name,
+    ),
+    _Setting(
+        "E005",
+        "IDEMPOTENCY_MAX_RESPONSE_BYTES",
+        read=_settings.max_response_bytes,
+        expected="a positive whole number",
+        is_valid=lambda value: type(value) is int and value > 0,
+    ),
+    _Setting(
+        "E006",
+        "IDEMPOTENCY_RECONCILER",
+        read=_settings.reconciler,
+        expected="None or the dotted path of a callable(reservation)",
+        is_valid=_is_optional_callable,
+    ),
+    _Setting(
+        "E023",
+        "IDEMPOTENCY_ENCRYPTION_KEYS",
+        read=keyring,
+        expected="a list of keys, each 32 random bytes in URL-safe base64, "
+        "and install the encryption extra",
+    ),
+    _Setting(
+        "E024",
+        "IDEMPOTENCY_AUDIT_RETENTION",
+        read=_settings.audit_retention,
+        expected="None, or a timedelta from zero to 100 years",
+    ),
+    _Setting(
+        "E040",
+        "IDEMPOTENCY_QUEUE",
+        read=_settings.queue,
+        expected="None or the dotted path of a callable(call_id)",
+        is_valid=_is_optional_callable,
+    ),
+]
 
 
 def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
     errors = []
-    for code, name, read, is_valid, expected in _SETTINGS:
-        try:
-            problem = None if is_valid(read()) else f"IDEMPOTENCY_{name} has an unusable value."
-        except ImportError as cause:
-            problem = f"IDEMPOTENCY_{name} cannot be imported: {cause}"
-        except ImproperlyConfigured as cause:
-            problem = str(cause)
+    for setting in _SETTINGS:
+        problem = setting.problem()
         if problem:
-            errors.append(as_error(Fault(code, problem, f"Set it to {expected}.")))
+            fault = Fault(setting.check_id, problem, f"Set it to {setting.expected}.")
+            errors.append(as_error(fault))
     return errors

@@ -68,7 +68,7 @@ def unprotected_override():
     return View
 
 
-def atomic_above_a_lone_method():
+def atomic_above_a_decorated_method():
     return entries(create=transaction.atomic(idempotent(Entries.create)))
 
 
@@ -94,7 +94,7 @@ BANK = scopes.shared("bank")
         (lambda: transaction.atomic(idempotent(entries()).as_view({"post": "create"})), ["E016"]),
         (lambda: method_decorator(transaction.atomic, "dispatch")(idempotent(entries())), ["E016"]),
         (lambda: idempotent(method_decorator(transaction.atomic, "dispatch")(entries())), ["E016"]),
-        (atomic_above_a_lone_method, ["E016"]),
+        (atomic_above_a_decorated_method, ["E016"]),
         (lambda: entries(create=idempotent(transaction.atomic(Entries.create))), []),
         (unprotected_override, ["E025"]),
         (lambda: type("View", (generic_create(presets.RECEIPT),), {"post": create}), []),

@@ -6,10 +6,12 @@ import jsonschema
 import pytest
 from django.core.management import call_command
 from drf_spectacular.generators import SchemaGenerator
+from drf_spectacular.plumbing import get_doc
 from drf_spectacular.utils import OpenApiParameter, OpenApiResponse, extend_schema
 from drf_spectacular.validation import validate_schema
 from rest_framework.decorators import api_view
 from rest_framework.renderers import BrowsableAPIRenderer, JSONRenderer
+from rest_framework.views import APIView
 
 from django_idempotency import IdempotentMixin, idempotent, presets, scopes
 from tests.support.api import KEY, Entries, EntrySerializer, create
@@ -151,3 +153,10 @@ def test_a_webhook_is_never_said_to_be_gone():
     paths = generate()["paths"]
     assert "410" in paths["/transfers/"]["post"]["responses"]
     assert "410" not in paths["/webhooks/deposits/"]["post"]["responses"]
+
+
+def test_the_mixin_gives_a_view_no_description():
+    class Undocumented(IdempotentMixin, APIView):
+        pass
+
+    assert get_doc(Undocumented) == ""
