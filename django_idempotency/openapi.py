@@ -27,13 +27,18 @@ _UUID = {"type": "string", "format": "uuid"}
 
 
 class IdempotencySchemaMixin:
-    """For a project that has its own AutoSchema. It adds to an operation and replaces nothing."""
+    """Adds the key's header, the replay headers and the refusals to each protected operation.
+
+    If you have an `AutoSchema` of your own, put this first among its bases. Whatever you have
+    declared stays.
+    """
 
     view: Any
     method: str
     registry: Any
 
     def get_operation(self, path: str, path_regex: str, *args: Any, **kwargs: Any) -> _Json | None:
+        """Return drf-spectacular's operation, with our additions if its method is protected."""
         operation = super().get_operation(path, path_regex, *args, **kwargs)  # type: ignore[misc]
         policy = _table(self.view, path_regex).policy(self.method)
         if not operation or policy is None:
@@ -54,7 +59,10 @@ class IdempotencySchemaMixin:
 
 
 class AutoSchema(IdempotencySchemaMixin, openapi.AutoSchema):
-    """The value for REST_FRAMEWORK["DEFAULT_SCHEMA_CLASS"]."""
+    """drf-spectacular's `AutoSchema`, which also documents idempotency keys.
+
+    Set REST_FRAMEWORK["DEFAULT_SCHEMA_CLASS"] to "django_idempotency.openapi.AutoSchema".
+    """
 
 
 def _table(view: Any, path_regex: str) -> Table:

@@ -28,12 +28,25 @@ __all__ = [
 ]
 
 RESERVATION = Policy()
+"""For a handler with effects outside the database. The key commits before the handler runs.
+
+A key is optional, and is kept for 24 hours. This is the default policy.
+"""
 
 RECEIPT = Policy(mode="receipt", required=True, key_format=ANY_UUID, retention=None)
+"""For a handler that only writes to one database. The key commits with those writes.
+
+A key is required, must be a UUID, and is kept for ever.
+"""
 
 RESUMABLE = Policy(
     mode="resumable", required=True, retention=None, abandon_after=timedelta(minutes=1)
 )
+"""For a handler made of steps. After a crash, a retry goes on from the last finished one.
+
+A key is required, and is kept for ever. An attempt counts as interrupted a minute after its last
+step began.
+"""
 
 FORM = Policy(
     mode="receipt",
@@ -48,6 +61,10 @@ FORM = Policy(
         key_header=None, meta_command_id=False, _refusal_template="django_idempotency/refused.html"
     ),
 )
+"""A receipt for an HTML form's POST. `{% idempotency_key %}` puts the required key in the form.
+
+A key is kept for 24 hours. A duplicate waits for up to 10 seconds, and a refusal is a page.
+"""
 
 WEBHOOK = Policy(
     mode="receipt",
@@ -61,6 +78,10 @@ WEBHOOK = Policy(
     dialect=Dialect(key_header=None, meta_command_id=False),
     _status_suffices=True,
 )
+"""A receipt for each event's id, kept for 30 days. A repeat replays even if its body differs.
+
+Give it `key_from`, which finds the id, and `scope`, which names the sender.
+"""
 
 LIQI = Policy(
     methods={"POST", "PUT", "PATCH"},
@@ -76,6 +97,10 @@ LIQI = Policy(
         },
     ),
 )
+"""Liqi's contract: a reservation for POST, PUT and PATCH, kept for 24 hours.
+
+The key is optional, and goes in `X-Idempotency-Key`.
+"""
 
 IETF = Policy(
     methods={"POST", "PATCH"},
@@ -94,15 +119,21 @@ IETF = Policy(
         },
     ),
 )
+"""The IETF's draft standard: a reservation for POST and PATCH, kept for 24 hours.
+
+The key is optional, and may be quoted. Refusals are problem+json: 422 for a conflict, and 409 for
+a simultaneous duplicate.
+"""
 
 
 def _stripe_error(refusal: Refusal) -> dict[str, Any]:
-    kind = "api_error" if refusal.status >= 500 else "invalid_request_error"
-    code = refusal.code
-    if code == Conflict.code:
+    if refusal.code == Conflict.code:
         kind = "idempotency_error"
-    elif code == InProgress.code:
-        code = "idempotency_key_in_use"
+    elif refusal.status >= 500:
+        kind = "api_error"
+    else:
+        kind = "invalid_request_error"
+    code = "idempotency_key_in_use" if refusal.code == InProgress.code else refusal.code
     return {"error": {"type": kind, "code": code, "message": refusal.message}}
 
 
@@ -124,6 +155,11 @@ STRIPE = Policy(
         refusal_headers=lambda refusal: {"Stripe-Should-Retry": str(refusal.retryable).lower()},
     ),
 )
+"""Stripe's contract: a reservation for POST, with an optional key that is kept for 24 hours.
+
+Each `Stripe-Account` has its own keys. Refusals have Stripe's shape: 400 for a conflict, 409 for a
+simultaneous duplicate, and 500 for an indeterminate key.
+"""
 
 _MUCANDA_PROBLEMS = {
     KeyRequired.code: ("IDEMPOTENCIA_CHAVE_OBRIGATORIA", "Chave em falta"),
@@ -170,3 +206,8 @@ MUCANDA = Policy(
         language="pt-br",
     ),
 )
+"""Mucanda's contract: a receipt for POST and PATCH, with optional keys kept for 72 hours.
+
+It needs a scope that names the company. Any 4xx rolls back, a duplicate waits for up to 30
+seconds, and refusals are problem+json in Portuguese.
+"""

@@ -10,13 +10,27 @@ _PATIENCE_SECONDS = 1
 
 
 def run(call_id: str) -> None:
-    """Make an attempt at the call, if it is still there and due."""
+    """Make one attempt at a queued call. Call this from the task on your own queue.
+
+    It does nothing if the call is finished or not due, so a message may safely come twice.
+
+    Args:
+        call_id: The id that the IDEMPOTENCY_QUEUE function was given.
+    """
     from ._calls import worker
 
     worker.run_by_id(str(call_id))
 
 
 def celery(call_id: str) -> None:
+    """Send a queued call to Celery, as the task `django_idempotency.run_call`.
+
+    Name this function in IDEMPOTENCY_QUEUE, also for Celery's workers. It gives the broker about
+    a second, and raises the broker's error after that. `idempotency_worker` then sends it again.
+
+    Args:
+        call_id: The id of the queued call.
+    """
     from kombu.pools import producers
 
     task = _celery_task()
@@ -30,6 +44,13 @@ def celery(call_id: str) -> None:
 
 
 def django_tasks(call_id: str) -> None:
+    """Send a queued call to the default back end of `django.tasks`.
+
+    Name this function in IDEMPOTENCY_QUEUE. Before Django 6.0 it needs the django-tasks package.
+
+    Args:
+        call_id: The id of the queued call.
+    """
     from ._django_task import run_call
 
     run_call.enqueue(call_id)

@@ -23,6 +23,21 @@ __all__ = [
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
+    """What happened to a request, a `once` function or a step. Receivers get it as `event`.
+
+    Attributes:
+        mode: "receipt", "reservation" or "resumable".
+        key: The idempotency key, or None if there was none.
+        command_id: The id of the record. None for `refused` and `key_missing`.
+        request_id: The id of the attempt.
+        view_name: The name of the view, or of the function.
+        database: The alias that holds the key, or None if none was chosen.
+        status: The response's status, or None if that is not known or there is no response.
+        reason: Why it happened. Each signal says what this holds.
+        actor: Who called, without any credential. Only `key_missing` sets it.
+        duration: The time since the attempt began. None for `reconciled` and `key_missing`.
+    """
+
     mode: str
     key: str | None
     command_id: UUID | None
@@ -31,18 +46,34 @@ class Event:
     database: str | None
     status: int | None
     reason: str
-    # Who called. Only `key_missing` says.
     actor: str = ""
-    # How long the attempt had taken. None for `reconciled` and `key_missing`.
     duration: timedelta | None = None
 
 
 completed = Signal(use_caching=True)
+"""An attempt has finished, and its result is committed. `event.reason` is empty."""
+
 replayed = Signal(use_caching=True)
+"""A duplicate got the stored result, and ran no handler. `event.reason` is empty."""
+
 refused = Signal(use_caching=True)
+"""A request or a call was refused. `event.reason` is the refusal's code."""
+
 became_indeterminate = Signal(use_caching=True)
+"""An attempt may have had its effect, so its key waits to be reconciled.
+
+`event.reason` is the exception's type, or the response's status.
+"""
+
 reconciled = Signal(use_caching=True)
+"""A person or a reconciler has acted on a record. `event.reason` is the audit entry's action."""
+
 key_missing = Signal(use_caching=True)
+"""A protected write came without a key, from the caller in `event.actor`.
+
+`event.reason` is the refusal's code if a key was required, and otherwise empty.
+"""
+
 
 # A key can unlock a response, and a database error's text can quote a body, so the log holds only
 # ids and the names of types.

@@ -26,13 +26,32 @@ _Client = TypeVar("_Client", bound="Client | AsyncClient")
 
 
 def with_keys(client: _Client) -> _Client:
-    """The same test client, now adding a fresh key to each write that has none."""
+    """Make a test client add a fresh UUID key to each write that has none.
+
+    The key goes in the policy's header, or in a form's field. For a `key_from` of your own, the
+    test has to send the key itself.
+
+    Args:
+        client: Django's `Client` or `AsyncClient`, or DRF's `APIClient`.
+
+    Returns:
+        The same client, changed in place.
+    """
     vars(client)["generic"] = adding_keys(client)
     return client
 
 
 def advance(time: timedelta) -> None:
-    """Make that much time pass for everything stored. The database's clock cannot be patched."""
+    """Make time pass for every record, queued call and audit entry.
+
+    Patching Python's clock does not move the database's, so this moves the stored times back.
+
+    Args:
+        time: How much time is to pass.
+
+    Raises:
+        ValueError: `time` is negative.
+    """
     if time < timedelta(0):
         raise ValueError("advance() takes a timedelta that is not negative.")
     for alias, schema in tenants.places(_settings.databases()):
@@ -48,10 +67,19 @@ def assert_idempotent(
 ) -> None:
     """Check the replay, then crash the operation at every statement and commit, and retry it.
 
-    `send(key)` makes the request with a test client and returns the response, or calls the `once`
-    function and returns its result. It is called with many keys, and each must be able to succeed.
-    `effects()` counts what should happen, which is `expect` more for each key. The calls that the
-    operation queues are run and crashed too.
+    The calls that the operation queues are run and crashed too. It needs real commits, so use
+    `TransactionTestCase` or `django_db(transaction=True)`.
+
+    Args:
+        send: A `callable(key)` that makes the request with a test client and returns the response,
+            or calls the `once` function and returns its result. It gets dozens of keys, and must
+            be able to succeed with each.
+        effects: A callable that counts the effects so far, such as `Transfer.objects.count`.
+        expect: How many effects one operation has.
+
+    Raises:
+        AssertionError: An effect was repeated or lost, a retry was not replayed, or the test is
+            inside a transaction. The message names the point of any crash, and the likely fix.
     """
     __tracebackhide__ = True
     if any(connection.in_atomic_block for connection in connections.all(initialized_only=True)):

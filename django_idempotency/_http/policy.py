@@ -33,7 +33,44 @@ WRITE_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})
 
 @dataclass(frozen=True, kw_only=True)
 class Policy(Rules):
-    """How a view treats idempotency keys. `Policy()` is `presets.RESERVATION`."""
+    """How a view treats idempotency keys. `Policy()` is `presets.RESERVATION`.
+
+    It is frozen, so derive one from a preset with `replace()`. No callable may be async, and no
+    duration may exceed 100 years.
+
+    Attributes:
+        mode: "receipt" commits the key in the handler's transaction. "reservation" commits it
+            before the handler runs. "resumable" lets a retry go on from the last finished step,
+            and needs `required=True`.
+        methods: The HTTP methods to protect, among POST, PUT, PATCH and DELETE.
+        required: Whether to refuse a request without a key, or a `callable(request)` that decides.
+        key_format: Which keys are valid. By default, 1 to 255 printable ASCII characters.
+        key_from: A `callable(request)` that finds the key, in place of the dialect's header. It
+            gives a string, an integer, a UUID or a tuple of them. None or KeyError means no key.
+        scope: A `callable(request)` that says whose key it is. None means IDEMPOTENCY_SCOPE.
+        fingerprint: A `callable(request)` that gives bytes or JSON-like data, to compare in place
+            of the query and the body.
+        retention: How long a completed record replays, or None for ever. Unless you set it, that
+            is 24 hours, or 45 days if the handler took a downstream key.
+        store_response: If false, only the status is kept.
+        commit_client_errors: Whether a receipt commits and replays a 4xx that the handler returns.
+            You have to choose only if the handler has written by then.
+        client_errors: Your exception classes that mean "refused, and nothing is half done". A
+            reservation stores the response to one, instead of becoming indeterminate.
+        wait: How long a duplicate waits for the running attempt. It holds a thread and a
+            connection meanwhile.
+        abandon_after: When a running reservation counts as abandoned. Keep it above the server's
+            request time-out. A resumable operation is interrupted this long after its last step
+            began.
+        resume_within: How long after its first attempt an operation may be resumed. Keep it below
+            the time for which your providers remember a key.
+        using: The database that holds the key: an alias, or a `callable(request)` that gives one.
+            None means the router's write database.
+        dialect: The names of the headers, and the shape of refusals.
+
+    Raises:
+        ValueError: A field has an unusable value.
+    """
 
     methods: Collection[str] = WRITE_METHODS
     required: bool | Callable[[Request], bool] = False
@@ -55,7 +92,15 @@ class Policy(Rules):
         object.__setattr__(self, "methods", frozenset(name.upper() for name in self.methods))
 
     def replace(self, **fields: Unpack[PolicyFields]) -> Self:
-        """A copy with these fields changed."""
+        """Return a copy of this policy with some fields changed.
+
+        Args:
+            **fields: The new values, by the names of the fields.
+
+        Raises:
+            TypeError: A keyword is not a field.
+            ValueError: A field has an unusable value.
+        """
         return dataclasses.replace(self, **fields)
 
 

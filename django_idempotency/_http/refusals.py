@@ -62,7 +62,17 @@ DEFAULT_STATUSES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Refusal:
-    """What a dialect is given to word."""
+    """Why a request was refused, as a dialect's `refusal_body` and `refusal_headers` get it.
+
+    Attributes:
+        code: The reason, such as "idempotency_conflict". It is never translated.
+        status: The response's status, from the dialect's `statuses`.
+        message: An explanation for the client, in the dialect's language or else the active one.
+        retryable: Whether the same request, with the same key, may succeed later.
+        request_id: The id of this attempt.
+        original_request_id: If the key is indeterminate, the id of the attempt that left it so.
+        request_headers: The request's headers. They may hold the caller's credential.
+    """
 
     code: str
     status: int
@@ -76,7 +86,27 @@ class Refusal:
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """How a contract looks on the wire."""
+    """The names of a contract's headers, and the shape of its refusals. It is frozen.
+
+    Attributes:
+        key_header: The request header that holds the key. With None, the policy needs `key_from`.
+        quoted_key: Whether a quoted string is the same key as its bare form.
+        echo_key: Whether responses repeat a valid key in `key_header`.
+        replay_header: The response header that is set to "true" on a replay.
+        request_id_header: The response header that names this attempt. None means
+            IDEMPOTENCY_REQUEST_ID_HEADER.
+        original_request_header: A response header that names the attempt that ran.
+        meta_command_id: Whether a receipt adds `meta.command_id` to a JSON response.
+        statuses: The status for each refusal's code that is not to have its default one.
+        refusal_body: A `callable(refusal)` that gives JSON data. It bypasses the exception handler
+            and the renderer.
+        refusal_content_type: The content type of that body.
+        refusal_headers: A `callable(refusal)` that gives headers, which are applied last.
+        language: A fixed language for messages, such as "pt-br". None means the active one.
+
+    Raises:
+        ValueError: A header's name, a code, a status or a callable is unusable.
+    """
 
     key_header: str | None = "Idempotency-Key"
     quoted_key: bool = False
@@ -111,7 +141,16 @@ class Dialect:
         object.__setattr__(self, "statuses", {**DEFAULT_STATUSES, **self.statuses})
 
     def replace(self, **fields: Any) -> Self:
-        """A copy with these fields changed."""
+        """Return a copy of this dialect with some fields changed.
+
+        Args:
+            **fields: The new values, by the names of the fields. A new `statuses` is laid over
+                the default statuses, and not over this dialect's.
+
+        Raises:
+            TypeError: A keyword is not a field.
+            ValueError: A field has an unusable value.
+        """
         return dataclasses.replace(self, **fields)
 
 
