@@ -11,7 +11,7 @@ from typing import Any
 from django.urls import get_resolver
 from django.views import View
 from drf_spectacular import openapi
-from drf_spectacular.plumbing import ResolvedComponent
+from drf_spectacular.plumbing import ComponentRegistry, ResolvedComponent
 
 from ._http import openapi as additions
 from ._http.policy import Policy
@@ -33,9 +33,10 @@ class IdempotencySchemaMixin:
     declared stays.
     """
 
+    # drf-spectacular's AutoSchema sets these.
     view: Any
     method: str
-    registry: Any
+    registry: ComponentRegistry
 
     def get_operation(self, path: str, path_regex: str, *args: Any, **kwargs: Any) -> _Json | None:
         """Return drf-spectacular's operation, with our additions if its method is protected."""
@@ -65,7 +66,7 @@ class AutoSchema(IdempotencySchemaMixin, openapi.AutoSchema):
     """
 
 
-def _table(view: Any, path_regex: str) -> Table:
+def _table(view: View, path_regex: str) -> Table:
     if hasattr(view, TABLE):
         return getattr(view, TABLE)
     # `protect` cannot hand its table to a view whose `__init__` is the project's own.
@@ -77,13 +78,12 @@ def _table(view: Any, path_regex: str) -> Table:
     return class_table(type(view), getattr(view, "action_map", None), vars(view))
 
 
-def _add_meta(response: _Json, policy: Policy, registry: Any) -> None:
+def _add_meta(response: _Json, policy: Policy, registry: ComponentRegistry) -> None:
     if policy.mode != "receipt" or not policy.dialect.meta_command_id:
         return
     for media_type, content in response.get("content", {}).items():
-        schema = resolved = content.get("schema", {})
-        if name := schema.get("$ref", "").rpartition("/")[2]:
-            resolved = registry.build({}).get("schemas", {}).get(name, {})
+        schema = content.get("schema", {})
+        resolved = _resolved(schema, registry)
         has_own_meta = "meta" in resolved.get("properties", {})
         if is_json(media_type) and resolved.get("type") == "object" and not has_own_meta:
             meta = {"type": "object", "properties": {"command_id": dict(_UUID)}}
@@ -91,10 +91,20 @@ def _add_meta(response: _Json, policy: Policy, registry: Any) -> None:
             content["schema"] = {"allOf": [schema, addition]}
 
 
-def _register(schema: _Json, registry: Any, *, is_default: bool) -> _Json:
-    # Dialects have no names, so their shapes name their components.
-    suffix = "" if is_default else f"{zlib.crc32(json.dumps(schema).encode()):08X}"
-    name = f"IdempotencyRefusal{suffix}"
+def _resolved(schema: _Json, registry: ComponentRegistry) -> _Json:
+    """The component that a `$ref` names, or else the schema itself."""
+    name = schema.get("$ref", "").rpartition("/")[2]
+    if not name:
+        return schema
+    return registry.build({}).get("schemas", {}).get(name, {})
+
+
+def _register(schema: _Json, registry: ComponentRegistry, *, is_default: bool) -> _Json:
+    name = "IdempotencyRefusal"
+    if not is_default:
+        # A dialect has no name, so a checksum of its schema tells its component from the others.
+        checksum = zlib.crc32(json.dumps(schema).encode())
+        name += f"{checksum:08X}"
     component = ResolvedComponent(name, ResolvedComponent.SCHEMA, schema, object=name)
     registry.register_on_missing(component)
     return component.ref

@@ -17,6 +17,8 @@ from django.core.handlers.wsgi import LimitedStream
 from django.http import HttpRequest
 from django.utils.translation import gettext
 
+# A request is typed `Any` below wherever Django's stubs lack the private attributes in use.
+
 _CHUNK_BYTES = 64 * 1024
 
 
@@ -51,7 +53,9 @@ def rewindable(request: Any) -> IO[bytes] | None:
     require_whole(request)
     if hasattr(request, "_body"):
         return BytesIO(request._body)
-    return None if request._read_started else request._stream
+    if request._read_started:
+        return None
+    return request._stream
 
 
 def require_whole(request: Any) -> None:
@@ -65,7 +69,10 @@ def require_whole(request: Any) -> None:
 
 @contextmanager
 def whole_if_read(request: Any) -> Iterator[None]:
-    """For a project's function: what it made of a cut body does not count, result or error."""
+    """Refuse the request if the project's code in this block has read a body that was cut off.
+
+    That replaces whatever the block returned or raised.
+    """
     try:
         yield
     finally:
@@ -77,17 +84,19 @@ def _receive(request: Any) -> bool:
     """Buffer what is still on its way, and tell whether all of the body came."""
     stream = request._stream
     if isinstance(stream, LimitedStream):
-        source: Any = stream  # It counts what it has handed out.
-        if source._pos < source.limit or not request._read_started:
-            _buffer(request, in_memory=source.limit <= settings.FILE_UPLOAD_MAX_MEMORY_SIZE)
-        return source._pos == source.limit
-    if not getattr(stream, "seekable", bool)():
+        limited: Any = stream  # Its `_pos` counts the bytes that have been read from it.
+        if limited._pos < limited.limit or not request._read_started:
+            _buffer(request, in_memory=limited.limit <= settings.FILE_UPLOAD_MAX_MEMORY_SIZE)
+        return limited._pos == limited.limit
+    is_seekable = hasattr(stream, "seekable") and stream.seekable()
+    if not is_seekable:
         if not request._read_started:
             _buffer(request, in_memory=False)
         return True
     if hasattr(request, "_body") or isinstance(request, ASGIRequest):
-        # Django's copy of what arrived. `_body` itself may have been rewritten by middleware.
-        position, size = stream.tell(), stream.seek(0, os.SEEK_END)
+        # Measure the stream, which holds what arrived. Middleware may have rewritten `_body`.
+        position = stream.tell()
+        size = stream.seek(0, os.SEEK_END)
         stream.seek(position)
         return size >= announced_length(request)
     return True
@@ -97,11 +106,12 @@ def _buffer(request: Any, *, in_memory: bool) -> None:
     if in_memory:
         request._stream = BytesIO(b"".join(_arriving(request._stream)))
         return
-    with_request = ExitStack()
-    with_request.callback(request.close)
-    request.close = with_request.close
+    # The temporary file is closed when Django closes the request.
+    cleanup = ExitStack()
+    cleanup.callback(request.close)
+    request.close = cleanup.close
     folder = settings.FILE_UPLOAD_TEMP_DIR
-    file = with_request.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+    file = cleanup.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
     file.writelines(_arriving(request._stream))
     file.seek(0)
     request._stream = file
@@ -110,7 +120,7 @@ def _buffer(request: Any, *, in_memory: bool) -> None:
 def _arriving(stream: IO[bytes]) -> Iterator[bytes]:
     try:
         yield from chunks(stream)
-    except OSError as error:  # How some servers report a client that went away.
+    except OSError as error:  # Some servers raise this when the client has gone away.
         raise _cut_off() from error
 
 

@@ -1,4 +1,4 @@
-"""Which request a key was used for.
+"""Fingerprints a request, so that a retry can be told from another request with the same key.
 
 Receipts can live for ever. A change to what is hashed needs a new version, with this one kept
 for the records that carry it.
@@ -10,7 +10,7 @@ import hashlib
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.files import File
@@ -56,7 +56,8 @@ __all__ = [
 _VERSION = "v1"
 # A larger body is compared as bytes, so that it is never held in memory on our account.
 MAX_PARSED_BYTES = 10 * 1024 * 1024
-FORM, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
+FORM = "application/x-www-form-urlencoded"
+MULTIPART = "multipart/form-data"
 
 
 def nested_too_deeply() -> UnusableBody:
@@ -80,7 +81,7 @@ class Fingerprinter:
         self.request = request
         self.method = request.method
         self.media_type = content_type.partition(";")[0].strip().lower()
-        # Set if the body is JSON too deep for the view's parser, and was compared as bytes.
+        # This is set if the body is JSON too deep for the view's parser, and was hashed as bytes.
         self.is_unreadable = False
 
     def fingerprint(
@@ -93,17 +94,18 @@ class Fingerprinter:
         except TooDeep:
             raise nested_too_deeply() from None
         endpoint = canonical([self.method, host, self.request.path])
-        found = Fingerprint.of(_VERSION, endpoint + content, secret_names)
-        if ALL_FIELDS in secret_names:
-            return found._replace(redacted=Fingerprint.of(_VERSION, endpoint).redacted)
-        return found
+        fingerprint = Fingerprint.of(_VERSION, endpoint + content, secret_names)
+        if ALL_FIELDS in secret_names:  # Only the endpoint is left once secrets are removed.
+            return fingerprint._replace(redacted=Fingerprint.of(_VERSION, endpoint).redacted)
+        return fingerprint
 
     def refuse_unread(self) -> None:
         """Raise if the headers show that the view would refuse the body."""
 
     def describe_consumed_body(self) -> str:
         """What stands in for a body that a CSRF check or an authenticator has consumed."""
-        # Django freezes the handlers when it parses. An empty POST alone could be either case.
+        # Django freezes the upload handlers when it parses a body. An empty `POST` would not
+        # tell an empty upload from one that was read in another way.
         was_parsed = isinstance(self.request.upload_handlers, ImmutableList)
         if self.media_type != MULTIPART or not was_parsed:
             raise stream_is_gone()
@@ -120,32 +122,37 @@ class Fingerprinter:
         fields = _fields(query) if query else {}
         description = canonical([fields, self.media_type, _file_name(self.request)])
         self.refuse_unread()
-        if (body := rewindable(self.request)) is None:
+        body = rewindable(self.request)
+        if body is None:
             return description + self.describe_consumed_body()
         try:
             return description + self._describe_body(body)
         finally:
             body.seek(0)
 
-    def _describe_body(self, body: Any) -> str:
-        request, media_type = self.request, self.media_type
+    def _describe_body(self, body: IO[bytes]) -> str:
+        """Describe the body by its meaning if it can be parsed, and otherwise by its bytes."""
         size = body.seek(0, os.SEEK_END)
         body.seek(0)
-        if media_type == MULTIPART:
+        if self.media_type == MULTIPART:
             with suppress(MultiPartParserError):
-                parser = MultiPartParser(request.META, body, [_Hasher()], request.encoding)
-                fields, files = parser.parse()
-                return _describe_fields(fields, dict(files.lists()))
-        elif media_type == FORM and size <= MAX_PARSED_BYTES:
+                return self._describe_multipart(body)
+        elif self.media_type == FORM and size <= MAX_PARSED_BYTES:
             return describe_form(body.read())
-        elif is_json(media_type) and size <= MAX_PARSED_BYTES:
+        elif is_json(self.media_type) and size <= MAX_PARSED_BYTES:
             try:
-                with suppress(ValueError):
-                    return "json:" + canonical_json(body.read())
+                return "json:" + canonical_json(body.read())
+            except ValueError:
+                pass  # It is not JSON, or is deeper than `MAX_DEPTH`.
             except RecursionError:
                 self.is_unreadable = self.parses_json
         body.seek(0)
         return "bytes:" + sha256(chunks(body))
+
+    def _describe_multipart(self, body: Any) -> str:  # Django's stubs refuse an `IO[bytes]`.
+        parser = MultiPartParser(self.request.META, body, [_Hasher()], self.request.encoding)
+        fields, files = parser.parse()
+        return _describe_fields(fields, dict(files.lists()))
 
 
 def describe_data(data: object) -> str:
@@ -153,7 +160,8 @@ def describe_data(data: object) -> str:
 
 
 def describe_file(file: File[bytes]) -> str:
-    return "bytes:" + name_and_hash(file)[1]
+    _name, content_hash = name_and_hash(file)
+    return "bytes:" + content_hash
 
 
 def describe_form(encoded: bytes) -> str:
@@ -161,7 +169,7 @@ def describe_form(encoded: bytes) -> str:
 
 
 def describe_upload(fields: QueryDict, files: MultiValueDict[str, Any]) -> str:
-    hashes = {name: [*map(name_and_hash, each)] for name, each in files.lists()}
+    hashes = {name: [name_and_hash(file) for file in uploads] for name, uploads in files.lists()}
     return _describe_fields(fields, hashes)
 
 
@@ -177,15 +185,19 @@ def _describe_fields(fields: QueryDict, files: dict[str, Any]) -> str:
 
 
 def _file_name(request: HttpRequest) -> str | None:
-    if disposition := header(request, "Content-Disposition"):
-        try:
-            return parse_header_parameters(disposition)[1].get("filename")
-        except (ValueError, LookupError):
-            return disposition
-    return None
+    disposition = header(request, "Content-Disposition")
+    if not disposition:
+        return None
+    try:
+        _kind, parameters = parse_header_parameters(disposition)
+    except (ValueError, LookupError):
+        return disposition
+    return parameters.get("filename")
 
 
 class _HashedFile(list[Any]):
+    """A file's name and hash, which stand in for the file in the parser's result."""
+
     def close(self) -> None:
         """Django closes the files that it has collected when parsing fails."""
 

@@ -5,9 +5,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from difflib import SequenceMatcher
-from typing import Any
 from wsgiref.util import is_hop_by_hop
 
 from django.core.serializers.json import DjangoJSONEncoder
@@ -34,6 +32,8 @@ _DECODERS: dict[str, Callable[[bytes], bytes]] = {
 
 
 class InvalidResponse(ValueError):
+    """`part` names what is wrong: "status", "headers", "content_type" or "body"."""
+
     def __init__(self, part: str, message: str) -> None:
         super().__init__(message)
         self.part = part
@@ -42,9 +42,10 @@ class InvalidResponse(ValueError):
 def given_response(
     status: int | None, body: object, headers: Mapping[str, str], content_type: str | None
 ) -> Result:
-    """`body` may be a whole response, whose own status then counts."""
+    """The response as it is to be stored. `body` may be a whole response, with its own status."""
     if isinstance(body, HttpResponse):
-        status, (body, own_headers) = body.status_code, _body_and_headers(body)
+        status = body.status_code
+        body, own_headers = _body_and_headers(body)
         headers = {**own_headers, **headers}
     if status is None:
         raise TypeError("This is a request's record, so its response needs a status=.")
@@ -64,13 +65,17 @@ def given_response(
     return Result(status, json.dumps(kept), content)
 
 
-def _body_and_headers(response: Any) -> tuple[object, dict[str, str]]:
+def _body_and_headers(response: HttpResponse) -> tuple[object, dict[str, str]]:
     headers = {name: value for name, value in response.items() if _can_be_stored(name)}
     if hasattr(response, "data") and not getattr(response, "is_rendered", True):
-        # DRF's. No request is there to choose its renderer.
+        # DRF's response cannot be rendered without a request, so its data is written as JSON.
         headers.pop("Content-Type", None)
-        return None if response.data is None else _as_json(response.data), headers
-    return (response.render() if hasattr(response, "render") else response).content, headers
+        if response.data is None:
+            return None, headers
+        return _as_json(response.data), headers
+    if hasattr(response, "render"):
+        response = response.render()
+    return response.content, headers
 
 
 def _check_status(status: int) -> None:
@@ -87,15 +92,16 @@ def _check_headers(part: str, headers: Mapping[str, str]) -> None:
     for name, value in headers.items():
         if not _can_be_stored(name):
             message = _("%(name)r is not a header that can be stored.")
-        elif not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
+            raise InvalidResponse(part, message % {"name": name})
+        if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
             message = _("The value of %(name)r must be Latin-1 text without a line break.")
-        elif name.lower() in seen:
+            raise InvalidResponse(part, message % {"name": name})
+        if name.lower() in seen:
             message = _("%(name)r is given twice.")
-        else:
-            seen.add(name.lower())
-            continue
-        raise InvalidResponse(part, message % {"name": name})
-    if sum(len(name) + len(value) for name, value in headers.items()) > _MAX_HEADER_BYTES:
+            raise InvalidResponse(part, message % {"name": name})
+        seen.add(name.lower())
+    size = sum(len(name) + len(value) for name, value in headers.items())
+    if size > _MAX_HEADER_BYTES:
         raise InvalidResponse(part, _("The headers are larger than clients accept."))
 
 
@@ -105,25 +111,28 @@ def _can_be_stored(name: object) -> bool:
     return not is_hop_by_hop(name) and name.lower() not in _FORBIDDEN_HEADERS
 
 
-def _content_type(given: str | None, listed: str | None, body: object) -> str:
+def _content_type(given: str | None, from_headers: str | None, body: object) -> str:
+    """The content type, from the argument or from the headers. Both may name it if they agree."""
     part = "content_type" if given else "headers"
-    content_type = given or listed or _JSON
+    content_type = given or from_headers or _JSON
     _check_headers(part, {"Content-Type": content_type})
-    if listed and parse_header_parameters(listed) != parse_header_parameters(content_type):
+    if from_headers and parse_header_parameters(from_headers) != parse_header_parameters(
+        content_type
+    ):
         message = _("There are two content types, %(one)s and %(other)s. Give only one.")
-        raise InvalidResponse("headers", message % {"one": given, "other": listed})
+        raise InvalidResponse("headers", message % {"one": given, "other": from_headers})
     media_type = parse_header_parameters(content_type)[0]
     if not _MEDIA_TYPE.fullmatch(media_type):
         message = _("%(type)r is not a content type. One looks like application/json.")
-    elif _is_mistyped_json(media_type) and not isinstance(body, bytes):
+        raise InvalidResponse(part, message % {"type": content_type})
+    if _is_mistyped_json(media_type) and not isinstance(body, bytes):
         message = _("No client knows %(type)r. Did you mean application/json?")
-    else:
-        return content_type.strip(" \t")
-    raise InvalidResponse(part, message % {"type": content_type})
+        raise InvalidResponse(part, message % {"type": content_type})
+    return content_type.strip(" \t")
 
 
 def _is_mistyped_json(media_type: str) -> bool:
-    """A slip of a letter or two, which would also switch off the check of the body."""
+    """Whether it misses application/json by a letter or two. The body would then go unchecked."""
     known = {_JSON, "application/x-json", "application/json5", *_JSON_LINES}
     if media_type in known or media_type.endswith("+json"):
         return False
@@ -131,8 +140,10 @@ def _is_mistyped_json(media_type: str) -> bool:
 
 
 def _content(body: object, content_type: str) -> bytes:
-    if body is None or isinstance(body, bytes):
-        return body or b""
+    if body is None:
+        return b""
+    if isinstance(body, bytes):
+        return body
     media_type, parameters = parse_header_parameters(content_type)
     if not isinstance(body, str):
         body = _as_json(body)
@@ -149,7 +160,7 @@ def _content(body: object, content_type: str) -> bytes:
 def _as_json(data: object) -> str:
     encoder = DjangoJSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     try:
-        # A lone surrogate has no UTF-8, so it alone is escaped.
+        # UTF-8 cannot hold an unpaired surrogate, so only those are escaped.
         return encoder.encode(data).encode(errors="backslashreplace").decode()
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidResponse("body", f"The body cannot be written as JSON: {error}") from error
@@ -172,8 +183,9 @@ def _check_json(text: str) -> None:
 
 
 def _check_encoding(encoding: str, content: bytes) -> None:
-    with suppress(KeyError, OSError, EOFError, zlib.error):
-        _DECODERS[encoding.lower()](content)
-        return
-    message = _("The body is not compressed as Content-Encoding says. Leave that header out.")
-    raise InvalidResponse("headers", message)
+    try:
+        decode = _DECODERS[encoding.lower()]
+        decode(content)
+    except (KeyError, OSError, EOFError, zlib.error):
+        message = _("The body is not compressed as Content-Encoding says. Leave that header out.")
+        raise InvalidResponse("headers", message) from None

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
+from django.http import HttpRequest
 from django.template.defaultfilters import pluralize
 
 from .. import _settings
@@ -22,7 +23,7 @@ _Json = dict[str, Any]
 _SAMPLE_ID = "0193f1a2-7c3e-7b10-9d42-5a6b7c8d9e0f"
 # A dialect that echoes a trace would otherwise invent one, and the schema would never repeat.
 _SAMPLE_HEADERS = {"traceparent": f"00-{_SAMPLE_ID.replace('-', '')}-9d425a6b7c8d9e0f-00"}
-_UNITS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
+_SECONDS_IN = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
@@ -31,9 +32,8 @@ def add_key(operation: _Json, policy: Policy) -> None:
     if policy.key_from or name is None:
         return
     parameters = operation.setdefault("parameters", [])
-    if any(
-        each.get("in") == "header" and each["name"].lower() == name.lower() for each in parameters
-    ):
+    declared = [each["name"].lower() for each in parameters if each.get("in") == "header"]
+    if name.lower() in declared:
         return
     pattern = f"(?:{policy.key_format.pattern})"
     if policy.dialect.quoted_key:
@@ -41,7 +41,7 @@ def add_key(operation: _Json, policy: Policy) -> None:
     schema = {"type": "string", "pattern": f"^{pattern}$"}
     if policy.key_format == keys.ANY_UUID and not policy.dialect.quoted_key:
         schema["format"] = "uuid"
-    # No example: an API console would send the same key for everyone.
+    # The key has no example, since an API console would send that one for everyone.
     parameters.append(
         {
             "in": "header",
@@ -58,12 +58,19 @@ def add_key(operation: _Json, policy: Policy) -> None:
 def _expiry(retention: timedelta | None) -> str:
     if retention is None:
         return "A key never expires."
-    seconds = retention.total_seconds()
-    # One day reads as 24 hours, which no one takes for a calendar day.
-    whole = (unit for unit, size in _UNITS.items() if seconds % size == 0)
-    unit = "hour" if retention == timedelta(days=1) else next(whole, "second")
-    count = seconds / _UNITS[unit]
+    unit = _unit_for(retention)
+    count = retention.total_seconds() / _SECONDS_IN[unit]
     return f"A key is kept for {count:.12g} {unit}{pluralize(count)} after its request completes."
+
+
+def _unit_for(retention: timedelta) -> str:
+    """The largest unit that gives a whole number."""
+    if retention == timedelta(days=1):
+        return "hour"  # Nobody takes "24 hours" for a calendar day.
+    for unit, seconds in _SECONDS_IN.items():
+        if retention.total_seconds() % seconds == 0:
+            return unit
+    return "second"
 
 
 def is_stored(status: str, policy: Policy) -> bool:
@@ -92,61 +99,92 @@ def _add_header(response: _Json, name: str, description: str) -> None:
 
 
 def add_refusals(responses: _Json, policy: Policy, refer_to: Callable[[_Json], _Json]) -> None:
-    dialect = policy.dialect
-    samples = {
-        refusal.code: (refusal, dict(refusals.body(refusal, dialect)))
-        for refusal in _sample_refusals(policy)
-    }
-    shape = _shape([body for _, body in samples.values()])
-    reference = refer_to(shape)
-    media_type = dialect.refusal_content_type
-    if not policy.required:
-        del samples[KeyRequired.code]
-    if policy.mode == "receipt":
-        del samples[Indeterminate.code]
-    if policy._status_suffices:
-        del samples[ResultGone.code]
+    """Add a response for each refusal that the policy can give.
 
-    for status in sorted({refusal.status for refusal, _ in samples.values()}):
-        cases = [(refusal, body) for refusal, body in samples.values() if refusal.status == status]
-        description = " ".join(refusal.message for refusal, _ in cases)
+    `refer_to` gets the schema of their bodies, and returns what is to stand for it.
+    """
+    dialect = policy.dialect
+    samples = list(_sample_refusals(policy))
+    bodies = {refusal.code: dict(refusals.body(refusal, dialect)) for refusal in samples}
+    # The schema covers impossible refusals too, so that all views of a dialect can share it.
+    reference = refer_to(_shape(list(bodies.values())))
+    possible = [refusal for refusal in samples if _can_happen(refusal, policy)]
+
+    for status in sorted({refusal.status for refusal in possible}):
+        cases = [refusal for refusal in possible if refusal.status == status]
+        description = " ".join(refusal.message for refusal in cases)
         response = responses.setdefault(str(status), {"description": description})
         if "$ref" in response:
             continue
-        contents = response.setdefault("content", {})
-        if media_type not in contents:
-            examples = {refusal.code: {"value": body} for refusal, body in cases}
-            contents[media_type] = {"schema": dict(reference), "examples": examples}
-        elif declared := contents[media_type].get("schema"):
-            contents[media_type]["schema"] = {"anyOf": [declared, dict(reference)]}
-        for refusal, _ in cases:
+        examples = {refusal.code: {"value": bodies[refusal.code]} for refusal in cases}
+        _add_content(response, dialect.refusal_content_type, dict(reference), examples)
+        for refusal in cases:
             for name in refusals.headers(refusal, dialect):
                 _add_header(response, name, "Says whether or when to retry with the same key.")
 
 
+def _can_happen(refusal: Refusal, policy: Policy) -> bool:
+    if refusal.code == KeyRequired.code:
+        return bool(policy.required)
+    if refusal.code == Indeterminate.code:
+        return policy.mode != "receipt"
+    if refusal.code == ResultGone.code:
+        return not policy._status_suffices
+    return True
+
+
+def _add_content(response: _Json, media_type: str, schema: _Json, examples: _Json) -> None:
+    contents = response.setdefault("content", {})
+    if media_type not in contents:
+        contents[media_type] = {"schema": schema, "examples": examples}
+        return
+    declared = contents[media_type].get("schema")
+    if declared:
+        contents[media_type]["schema"] = {"anyOf": [declared, schema]}
+
+
 def _sample_refusals(policy: Policy) -> Iterator[Refusal]:
-    name = None if policy.key_from else policy.dialect.key_header
-    row = Row("", "", method="POST", path="/", request_id=_SAMPLE_ID, response_status=200)
+    header_name = None if policy.key_from else policy.dialect.key_header
+    row = Row(
+        state="", mode="", method="POST", path="/", request_id=_SAMPLE_ID, response_status=200
+    )
+    # Wording a refusal reads only these attributes of a request.
     request = SimpleNamespace(method=row.method, path=row.path, headers=_SAMPLE_HEADERS)
-    of_records = (Conflict, ResultGone, InProgress, Indeterminate, Unavailable)
-    of_keys = (keys.key_required(name), keys.key_invalid(policy.key_format))
-    for refused in (*of_keys, *(kind() for kind in of_records)):
-        yield refusals.word(refused, row, policy.dialect, _SAMPLE_ID, request)
+    for refused in (
+        keys.key_required(header_name),
+        keys.key_invalid(policy.key_format),
+        Conflict(),
+        ResultGone(),
+        InProgress(),
+        Indeterminate(),
+        Unavailable(),
+    ):
+        yield refusals.word(refused, row, policy.dialect, _SAMPLE_ID, cast(HttpRequest, request))
 
 
 def _shape(samples: list[Any]) -> _Json:
     """The schema that these values have in common."""
     if all(isinstance(sample, Mapping) for sample in samples):
-        names = dict.fromkeys(name for sample in samples for name in sample)
-        required = [name for name in names if all(name in sample for sample in samples)]
-        properties = {
-            name: _shape([sample[name] for sample in samples if name in sample]) for name in names
-        }
-        return {"type": "object", "properties": properties} | (
-            {"required": required} if required else {}
-        )
+        return _object_shape(samples)
     if all(isinstance(sample, list) for sample in samples):
         items = [item for sample in samples for item in sample]
         return {"type": "array", "items": _shape(items) if items else {}}
-    kind, *others = {_JSON_TYPES.get(type(sample)) for sample in samples}
-    return {"type": kind} if kind and not others else {}
+    json_types = {_JSON_TYPES.get(type(sample)) for sample in samples}
+    if len(json_types) > 1 or None in json_types:
+        return {}
+    return {"type": json_types.pop()}
+
+
+def _object_shape(samples: list[Mapping[str, Any]]) -> _Json:
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    properties = {}
+    required = []
+    for name in names:
+        values = [sample[name] for sample in samples if name in sample]
+        properties[name] = _shape(values)
+        if len(values) == len(samples):
+            required.append(name)
+    schema: _Json = {"type": "object", "properties": properties}
+    if required:
+        schema["required"] = required
+    return schema

@@ -82,11 +82,12 @@ class Policy(Rules):
     commit_client_errors: bool | None = None
     client_errors: tuple[type[Exception], ...] = ()
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
-    # Replay the status alone if the body is not stored. Webhook senders give up at a 410.
+    # If the body is not stored, replay the status alone. Webhook senders give up at a 410.
     _status_suffices: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
-        validate("Policy.", _RULES, **{name: getattr(self, name) for name in _RULES})
+        values = {name: getattr(self, name) for name in _POLICY_REQUIREMENTS}
+        validate("Policy.", _POLICY_REQUIREMENTS, **values)
         if self.mode == "resumable" and self.required is not True:
             raise ValueError("A resumable Policy needs required=True: only a key can resume it.")
         object.__setattr__(self, "methods", frozenset(name.upper() for name in self.methods))
@@ -139,17 +140,19 @@ def _are_exception_classes(value: object) -> bool:
     )
 
 
-_HOOK = (
-    lambda value: value is None or (callable(value) and not iscoroutinefunction(value)),
+def _is_sync_callable(value: object) -> bool:
+    return callable(value) and not iscoroutinefunction(value)
+
+
+_HOOK: Requirement = (
+    lambda value: value is None or _is_sync_callable(value),
     "None or a callable(request) that is not async",
 )
-_RULES: dict[str, Requirement] = {
+_POLICY_REQUIREMENTS: dict[str, Requirement] = {
     **REQUIREMENTS,
     "methods": (_are_write_methods, "a collection of POST, PUT, PATCH and DELETE"),
     "required": (
-        lambda value: (
-            isinstance(value, bool) or (callable(value) and not iscoroutinefunction(value))
-        ),
+        lambda value: isinstance(value, bool) or _is_sync_callable(value),
         "True, False or a callable(request) that is not async",
     ),
     "key_format": (lambda value: isinstance(value, KeyFormat), "a KeyFormat"),
@@ -187,7 +190,7 @@ NO_USER_UNDER_PROTECT = Fault(
 
 @dataclass(frozen=True, eq=False)
 class Mark:
-    """What one decorator said."""
+    """What one decorator said: a policy, keywords that override a weaker one, or an exemption."""
 
     policy: Policy | None = None
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)

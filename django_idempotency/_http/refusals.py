@@ -18,6 +18,7 @@ from django.utils.http import escape_leading_slashes, url_has_allowed_host_and_s
 from django.utils.translation import gettext, gettext_noop, override
 
 from .._engine.attempt import OtherTenant
+from .._engine.rows import Row
 from ..exceptions import (
     Conflict,
     Indeterminate,
@@ -30,19 +31,20 @@ from ..exceptions import (
 from .pages import nonce
 from .stored_responses import FinalResponse
 
-# Whole seconds, because urllib3 rejects a fraction.
+# It is in whole seconds, because urllib3 rejects a fraction.
 RETRY_AFTER = "2"
 _REDIRECTS_THAT_RESEND = (307, 308)
 
 
 class KeyInvalid(Refused):
-    """The request names no operation. The message is translated when a dialect words it."""
+    """The request's key is unusable. The message is translated when a dialect words it."""
 
     code = "idempotency_key_invalid"
 
     def __init__(self, template: str, **values: Any) -> None:
         super().__init__(template)
-        self.template, self.values = template, values
+        self.template = template
+        self.values = values
 
 
 class KeyRequired(KeyInvalid):
@@ -80,7 +82,7 @@ class Refusal:
     retryable: bool
     request_id: str
     original_request_id: str | None = None
-    # Out of the repr, since they hold the caller's credential.
+    # These stay out of the repr, so that no log gets the caller's credential.
     request_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
@@ -120,14 +122,15 @@ class Dialect:
     refusal_content_type: str = "application/json"
     refusal_headers: Callable[[Refusal], Mapping[str, str]] | None = None
     language: str | None = None
-    # A header that names the account which a caller acts for. Each has keys of its own.
+    # This header names the account that a caller acts for. Each account has its own keys.
     _account: str | None = field(default=None, repr=False)
-    # Refusals are this page, unless `refusal_body` is given.
+    # Refusals are rendered with this template, unless `refusal_body` is given.
     _refusal_template: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         optional = (self.key_header, self.request_id_header, self.original_request_header)
-        for name in (self.replay_header, *(name for name in optional if name is not None)):
+        given = [name for name in optional if name is not None]
+        for name in (self.replay_header, *given):
             if not is_header_name(name):
                 raise ValueError(f"{name!r} is not a header name.")
         for code, status in self.statuses.items():
@@ -158,12 +161,14 @@ def is_header_name(name: object) -> bool:
     return isinstance(name, str) and bool(re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII))
 
 
-def word(refused: Refused, row: Any, dialect: Dialect, request_id: str, request: Any) -> Refusal:
-    """`row` is the record in the way, if there is one."""
+def word(
+    refused: Refused, row: Row | None, dialect: Dialect, request_id: str, request: HttpRequest
+) -> Refusal:
+    """Put a refusal into a dialect's words. `row` is the record that has the key, if any does."""
     template, values = _message(refused, row, request)
     translate = gettext
     if dialect.language:
-        # `override` does nothing when USE_I18N is off, yet a contract still holds.
+        # `override` does nothing when USE_I18N is off, but the dialect's language still applies.
         from django.utils.translation import trans_real
 
         translate = trans_real.translation(dialect.language).gettext
@@ -178,7 +183,8 @@ def word(refused: Refused, row: Any, dialect: Dialect, request_id: str, request:
     )
 
 
-def _message(refused: Refused, row: Any, request: HttpRequest) -> tuple[str, dict[str, Any]]:
+def _message(refused: Refused, row: Row | None, request: HttpRequest) -> tuple[str, dict[str, Any]]:
+    """The untranslated message, and the values for its placeholders."""
     match refused:
         case KeyInvalid():
             return refused.template, refused.values
@@ -187,32 +193,22 @@ def _message(refused: Refused, row: Any, request: HttpRequest) -> tuple[str, dic
                 "This idempotency key was already used by another tenant. The server must put the "
                 "tenant in the key or the scope."
             )
-        case Conflict() if row.response_status in _REDIRECTS_THAT_RESEND:
-            template = gettext_noop(
-                "This idempotency key was already used by a request that got a %(status)s "
-                "redirect, so it cannot be used at another address."
-            )
-            return template, {"status": row.response_status}
-        case Conflict() if row.method != request.method:
-            template = gettext_noop("This idempotency key was already used with another method.")
-        case Conflict() if row.path != escape_uri_path(request.path):
-            template = gettext_noop("This idempotency key was already used with another path.")
         case Conflict():
-            template = gettext_noop(
-                "This idempotency key was already used with another body, query, media type or "
-                "host."
-            )
+            assert row, "Only a record can be in conflict with a request."
+            return _conflict_message(row, request)
         case InProgress():
             template = gettext_noop(
                 "A request with this idempotency key is still running. Retry with the same key."
             )
         case Indeterminate():
+            assert row, "Only a record can be indeterminate."
             template = gettext_noop(
                 "Request %(original_request_id)s used this idempotency key, and its outcome is "
                 "unknown. Do not send it with a new key: contact support."
             )
             return template, {"original_request_id": row.request_id}
         case ResultGone():
+            assert row, "Only a record can have lost its result."
             template = gettext_noop(
                 "The request with this idempotency key completed with status %(status)s, "
                 "but its response is not available."
@@ -223,22 +219,51 @@ def _message(refused: Refused, row: Any, request: HttpRequest) -> tuple[str, dic
     return template, {}
 
 
+def _conflict_message(row: Row, request: HttpRequest) -> tuple[str, dict[str, Any]]:
+    if row.response_status in _REDIRECTS_THAT_RESEND:
+        template = gettext_noop(
+            "This idempotency key was already used by a request that got a %(status)s "
+            "redirect, so it cannot be used at another address."
+        )
+        return template, {"status": row.response_status}
+    if row.method != request.method:
+        template = gettext_noop("This idempotency key was already used with another method.")
+    elif row.path != escape_uri_path(request.path):
+        template = gettext_noop("This idempotency key was already used with another path.")
+    else:
+        template = gettext_noop(
+            "This idempotency key was already used with another body, query, media type or host."
+        )
+    return template, {}
+
+
 def body(refusal: Refusal, dialect: Dialect) -> Mapping[str, Any]:
-    return (dialect.refusal_body or default_body)(refusal)
+    make_body = dialect.refusal_body or default_body
+    return make_body(refusal)
 
 
 def response(refusal: Refusal, dialect: Dialect, request: HttpRequest) -> HttpResponse:
     if dialect._refusal_template and not dialect.refusal_body:
-        context = {"refusal": refusal, "form_url": _form_url(request), "nonce": nonce(request)}
-        # The console finds the first post by this. A refused request's own id is not stored.
-        context["key"] = request.idempotency.key  # type: ignore[attr-defined]
-        with override(dialect.language) if dialect.language else nullcontext():
-            page = render_to_string(dialect._refusal_template, context, request)
-        # By this header, form.js knows a page that htmx should show.
-        headers = {"Idempotency-Refusal": refusal.code}
-        return FinalResponse(page, status=refusal.status, headers=headers)
+        return _page(refusal, dialect._refusal_template, dialect.language, request)
     content = json.dumps(body(refusal, dialect), cls=DjangoJSONEncoder)
     return FinalResponse(content, status=refusal.status, content_type=dialect.refusal_content_type)
+
+
+def _page(
+    refusal: Refusal, template: str, language: str | None, request: HttpRequest
+) -> HttpResponse:
+    context = {
+        "refusal": refusal,
+        "form_url": _form_url(request),
+        "nonce": nonce(request),
+        # Support finds the first post by its key, since a refused request's id is not stored.
+        "key": request.idempotency.key,  # type: ignore[attr-defined]
+    }
+    in_language = override(language) if language else nullcontext()
+    with in_language:
+        page = render_to_string(template, context, request)
+    # This header tells form.js that htmx should show the page.
+    return FinalResponse(page, status=refusal.status, headers={"Idempotency-Refusal": refusal.code})
 
 
 def _form_url(request: HttpRequest) -> str:
@@ -250,10 +275,12 @@ def _form_url(request: HttpRequest) -> str:
 
 
 def headers(refusal: Refusal, dialect: Dialect) -> dict[str, str]:
-    return {
-        **({"Retry-After": RETRY_AFTER} if refusal.retryable else {}),
-        **(dialect.refusal_headers(refusal) if dialect.refusal_headers else {}),
-    }
+    result = {}
+    if refusal.retryable:
+        result["Retry-After"] = RETRY_AFTER
+    if dialect.refusal_headers:
+        result.update(dialect.refusal_headers(refusal))
+    return result
 
 
 def default_body(refusal: Refusal) -> dict[str, str]:

@@ -7,7 +7,7 @@ calls, those of the async ORM among them. So they share its connection, and its 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from inspect import isawaitable
@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
 from django.core.handlers.wsgi import WSGIRequest
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.db.transaction import TransactionManagementError
 from django.http import HttpRequest
@@ -24,7 +25,7 @@ from django.http import HttpRequest
 _Result = TypeVar("_Result")
 
 _has_thread = ContextVar("has_thread", default=False)
-# A task inherits it from the handler that started it.
+# It is set when the async handler ends. A task inherits it from the handler that started it.
 _handler_ended: ContextVar[Event | None] = ContextVar("handler_ended", default=None)
 
 
@@ -49,7 +50,7 @@ def run_handler(handler: Callable[[], Awaitable[_Result]]) -> _Result:
     """From that thread, run an async handler on the loop."""
     ended = Event()
 
-    async def fenced() -> _Result:
+    async def run_and_mark_tasks() -> _Result:
         token = _handler_ended.set(ended)
         try:
             return await handler()
@@ -57,12 +58,12 @@ def run_handler(handler: Callable[[], Awaitable[_Result]]) -> _Result:
             _handler_ended.reset(token)
 
     _require_handler_running()
-    # Not at start-up, so that a project without async handlers pays nothing.
-    connection_created.connect(_fence)
+    # This is not done at start-up, so that a project without async handlers pays nothing.
+    connection_created.connect(_guard_queries)
     for connection in connections.all(initialized_only=True):
-        _fence(connection)
+        _guard_queries(connection)
     try:
-        return async_to_sync(fenced)()
+        return async_to_sync(run_and_mark_tasks)()
     finally:
         ended.set()
 
@@ -83,15 +84,7 @@ def load_user(request: Any) -> None:
 
 
 async def _hand_over(request: HttpRequest, run: Callable[[], None]) -> None:
-    # Servers give each request a thread, whose connection middleware may have prepared, as for a
-    # tenant. Only async test clients share one, which a TestCase's transaction ties them to.
-    server_context = SyncToAsync.thread_sensitive_context.get(None)
-    if (
-        _has_thread.get()
-        or isinstance(request, WSGIRequest)
-        or server_context is not None
-        or await sync_to_async(_in_transaction)()
-    ):
+    if await _can_use_usual_thread(request):
         await sync_to_async(run)()
         return
     executor = ThreadPoolExecutor(max_workers=1)
@@ -99,6 +92,18 @@ async def _hand_over(request: HttpRequest, run: Callable[[], None]) -> None:
         await sync_to_async(_then_close, thread_sensitive=False, executor=executor)(run)
     finally:
         executor.shutdown(wait=False)
+
+
+async def _can_use_usual_thread(request: HttpRequest) -> bool:
+    """Whether to run on the thread that `sync_to_async` picks, and not on a new one."""
+    # A server gives each request its own thread. Middleware may have prepared that thread's
+    # connection, as for a tenant.
+    if _has_thread.get() or isinstance(request, WSGIRequest):
+        return True
+    if SyncToAsync.thread_sensitive_context.get(None) is not None:
+        return True
+    # Async test clients share one thread, which they cannot leave inside a TestCase's transaction.
+    return await sync_to_async(_in_transaction)()
 
 
 def _in_transaction() -> bool:
@@ -110,7 +115,7 @@ def _then_close(run: Callable[[], None]) -> None:
     connections.close_all()
 
 
-async def _uninterrupted(coroutine: Any) -> None:
+async def _uninterrupted(coroutine: Coroutine[Any, Any, None]) -> None:
     """Hold a cancellation back until the end, as it is for a view written with `def`.
 
     Django cancels a view whose client hangs up. That client will retry, and is better served by a
@@ -125,7 +130,7 @@ async def _uninterrupted(coroutine: Any) -> None:
         except asyncio.CancelledError as error:
             cancellation = error
     for variable, value in context.items():
-        variable.set(value)  # Such as the language that the handler activated.
+        variable.set(value)  # This keeps, for example, the language that the handler activated.
     task.result()
     if cancellation:
         raise cancellation
@@ -134,18 +139,20 @@ async def _uninterrupted(coroutine: Any) -> None:
 # A task that outlives its handler would query after the transaction, and commit on its own.
 
 
-def _fence(connection: Any, **kwargs: Any) -> None:
-    if _execute not in connection.execute_wrappers:
-        connection.execute_wrappers.insert(0, _execute)  # `execute_wrapper()` pops the last.
+def _guard_queries(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
+    if _guarded_execute not in connection.execute_wrappers:
+        # Ours goes first, because Django's `execute_wrapper()` pops the last when it exits.
+        connection.execute_wrappers.insert(0, _guarded_execute)
 
 
-def _execute(execute: Callable[..., Any], *args: Any) -> Any:
+def _guarded_execute(execute: Callable[..., Any], *args: Any) -> Any:
     _require_handler_running()
     return execute(*args)
 
 
 def _require_handler_running() -> None:
-    if (ended := _handler_ended.get()) and ended.is_set():
+    ended = _handler_ended.get()
+    if ended and ended.is_set():
         raise TransactionManagementError(
             "This task outlived the idempotent handler that started it, so it may not use the "
             "database. Await it before the handler ends, as asyncio.TaskGroup does."
