@@ -4,18 +4,23 @@ Sealed text is `sealed:KEY_ID:BASE64`. A body may hold any bytes, so it has no s
 sealed if its headers are, with their key.
 """
 
+from __future__ import annotations
+
 import hashlib
 import os
 import re
 from base64 import b64decode, b64encode, urlsafe_b64decode
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.views.decorators.debug import sensitive_variables
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 _SETTING = "IDEMPOTENCY_ENCRYPTION_KEYS"
 _32_BYTES = re.compile(r"[A-Za-z0-9_-]{43}=?")
@@ -28,7 +33,8 @@ class CannotDecrypt(Exception):
 
     def __init__(self, key_id: str, is_listed: bool) -> None:
         super().__init__(key_id, is_listed)
-        self.key_id, self.is_listed = key_id, is_listed
+        self.key_id = key_id
+        self.is_listed = is_listed
 
     def __str__(self) -> str:
         if self.is_listed:
@@ -37,11 +43,14 @@ class CannotDecrypt(Exception):
 
 
 class Keyring:
-    """AES-256-GCM. The first key encrypts, and any decrypts."""
+    """AES-256-GCM. The first key encrypts, and any decrypts.
 
-    def __init__(self, ciphers: dict[str, Any]) -> None:
+    A `place` names a row and a column. It is authenticated, so a value decrypts nowhere else.
+    """
+
+    def __init__(self, ciphers: dict[str, AESGCM]) -> None:
         self._ciphers = ciphers
-        # Empty if encryption is off.
+        # This is empty if encryption is off.
         self.first_id = next(iter(ciphers), "")
 
     def encrypt(self, plain: bytes, place: bytes) -> bytes:
@@ -49,7 +58,8 @@ class Keyring:
         return nonce + self._ciphers[self.first_id].encrypt(nonce, plain, place)
 
     def decrypt(self, key_id: str, sealed: bytes, place: bytes) -> bytes:
-        if (cipher := self._ciphers.get(key_id)) is None:
+        cipher = self._ciphers.get(key_id)
+        if cipher is None:
             raise CannotDecrypt(key_id, is_listed=False)
         from cryptography.exceptions import InvalidTag
 
@@ -65,8 +75,9 @@ def keyring() -> Keyring:
     """Raises `ImproperlyConfigured`, whose message never quotes a key."""
     if not hasattr(settings, _SETTING):
         return Keyring({})
-    # An empty one is what a missing environment variable leaves, and must not mean "in the clear".
-    if not (isinstance(texts := getattr(settings, _SETTING), list | tuple) and texts):
+    texts = getattr(settings, _SETTING)
+    # A missing environment variable leaves an empty list, which must not turn encryption off.
+    if not isinstance(texts, list | tuple) or not texts:
         raise ImproperlyConfigured(
             f"{_SETTING} must be a list of one or more keys. To encrypt nothing, do not set it."
         )
@@ -86,7 +97,7 @@ def _id_of(secret: bytes) -> str:
     return hashlib.sha256(b"key id:" + secret).hexdigest()[:8]
 
 
-def _cipher(secret: bytes) -> Any:
+def _cipher(secret: bytes) -> AESGCM:
     try:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
     except ImportError as error:
@@ -101,25 +112,37 @@ def _forget(**kwargs: Any) -> None:
     keyring.cache_clear()
 
 
+class _Identified(Protocol):
+    """A record, an audit entry or an attempt."""
+
+    @property
+    def digest(self) -> object: ...
+
+    @property
+    def command_id(self) -> object: ...
+
+
 class Seal:
-    """For one row. What it seals opens in no other row, and in no other column."""
+    """Encrypts and decrypts the columns of one row. A value opens in no other row or column."""
 
     def __init__(self, digest: object, command_id: object) -> None:
         self._keys = keyring()
         self._row = f"{digest}:{command_id}"
 
     @classmethod
-    def of(cls, row: Any) -> "Seal":
+    def of(cls, row: _Identified) -> Seal:
         return cls(row.digest, row.command_id)
 
     def fingerprint(self, plain: str) -> str:
-        return self._text(plain, "fingerprint") if plain and self._keys.first_id else plain
+        if not plain or not self._keys.first_id:
+            return plain
+        return self._seal_text(plain, "fingerprint")
 
     def open_fingerprint(self, stored: str) -> str:
         return self._open_text(stored, "fingerprint") if key_id(stored) else stored
 
     def arguments(self, plain: str) -> str:
-        return self._text(plain, "arguments") if self._keys.first_id else plain
+        return self._seal_text(plain, "arguments") if self._keys.first_id else plain
 
     def open_arguments(self, stored: str) -> str:
         return self._open_text(stored, "arguments") if key_id(stored) else stored
@@ -127,15 +150,20 @@ class Seal:
     def response(self, headers: str, body: bytes | None) -> tuple[str, bytes | None]:
         if body is None or not self._keys.first_id:
             return headers, body
-        return self._text(headers, "headers"), self._keys.encrypt(bytes(body), self._place("body"))
+        sealed_headers = self._seal_text(headers, "headers")
+        sealed_body = self._keys.encrypt(bytes(body), self._place("body"))
+        return sealed_headers, sealed_body
 
     def open_response(self, headers: str, body: bytes | None) -> tuple[str, bytes | None]:
-        if body is None or not (sealed_with := key_id(headers)):
+        if body is None:
+            return headers, body
+        sealed_with = key_id(headers)
+        if not sealed_with:
             return headers, body
         plain = self._keys.decrypt(sealed_with, bytes(body), self._place("body"))
         return self._open_text(headers, "headers"), plain
 
-    def _text(self, plain: str, field: str) -> str:
+    def _seal_text(self, plain: str, field: str) -> str:
         sealed = self._keys.encrypt(plain.encode(), self._place(field))
         return f"{_MARK}{self._keys.first_id}:{b64encode(sealed).decode()}"
 
@@ -151,5 +179,5 @@ class Seal:
 
 
 def key_id(stored: str) -> str:
-    """Of the key that sealed this text. Empty if it is in the clear."""
+    """The id of the key that sealed this text, or an empty string if it is not encrypted."""
     return stored.removeprefix(_MARK)[:8] if stored.startswith(_MARK) else ""

@@ -18,6 +18,8 @@ from django.utils.module_loading import import_string
 if TYPE_CHECKING:
     from ._http.policy import Policy
 
+_DAYS_IN_A_CENTURY = 36_525
+
 
 def policy() -> Policy:
     return _imported("IDEMPOTENCY_POLICY", "django_idempotency.presets.RESERVATION")
@@ -48,13 +50,13 @@ def default_database() -> str:
 
 @cache
 def only_database() -> str | None:
-    """Where every record goes that names no database, if no router has a say."""
+    """The database of every operation without `using`, or None if a router has to be asked."""
     return None if router.routers else database(None)
 
 
 @cache
 def tenant_database() -> str:
-    """The one whose connection django-tenants switches."""
+    """The database whose connection django-tenants switches."""
     return _read("TENANT_DB_ALIAS", DEFAULT_DB_ALIAS)
 
 
@@ -65,9 +67,12 @@ def databases() -> Sequence[str]:
 
 def database(using: str | Callable[..., str] | None, /, *args: Any, **kwargs: Any) -> str:
     """Where an operation's record is. A callable `using` gets the arguments."""
-    alias = using(*args, **kwargs) if callable(using) else using
     if using is None:
         alias = default_database()
+    elif callable(using):
+        alias = using(*args, **kwargs)
+    else:
+        alias = using
     if alias is None or alias not in databases():
         raise ImproperlyConfigured(
             f"This operation's key would be stored in the database {alias!r}, which the admin and "
@@ -77,9 +82,12 @@ def database(using: str | Callable[..., str] | None, /, *args: Any, **kwargs: An
 
 
 def chosen_databases(alias: str | None) -> Sequence[str]:
-    if alias is not None and alias not in databases():
+    """The one database that a command was given, or else all that hold keys."""
+    if alias is None:
+        return databases()
+    if alias not in databases():
         raise ValueError(f"{alias!r} is not in IDEMPOTENCY_DATABASES ({', '.join(databases())}).")
-    return databases() if alias is None else [alias]
+    return [alias]
 
 
 @cache
@@ -94,7 +102,9 @@ def max_response_bytes() -> int:
 
 def audit_retention() -> timedelta | None:
     retention = _read("IDEMPOTENCY_AUDIT_RETENTION", None)
-    if retention is None or (isinstance(retention, timedelta) and 0 <= retention.days <= 36525):
+    if retention is None:
+        return None
+    if isinstance(retention, timedelta) and 0 <= retention.days <= _DAYS_IN_A_CENTURY:
         return retention
     raise ImproperlyConfigured("IDEMPOTENCY_AUDIT_RETENTION has an unusable value.")
 
@@ -112,6 +122,13 @@ def _imported(name: str, default: str | None) -> Any:
 
 @receiver(setting_changed)
 def _forget(**kwargs: Any) -> None:
-    databases = (only_database, tenant_database)
-    for cached in (_read, _imported, scope, request_id_header, max_response_bytes, *databases):
+    for cached in (
+        _read,
+        _imported,
+        scope,
+        request_id_header,
+        max_response_bytes,
+        only_database,
+        tenant_database,
+    ):
         cached.cache_clear()

@@ -1,9 +1,11 @@
+"""Small helpers for text, which every layer uses."""
+
 from functools import lru_cache
 from typing import Any
 
 
 def storable(value: Any) -> Any:
-    """Text or JSON data, with what databases refuse (NUL, lone surrogates) spelled out."""
+    """Text or JSON data, with what databases refuse (NUL, unpaired surrogates) spelled out."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode().replace("\0", r"\x00")
     if isinstance(value, dict):
@@ -14,6 +16,7 @@ def storable(value: Any) -> Any:
 
 
 def dotted_name(thing: Any) -> str:
+    """The dotted path of a class or a function, or of an instance's class."""
     named = thing if hasattr(thing, "__qualname__") else type(thing)
     return f"{named.__module__}.{named.__qualname__}".removeprefix("builtins.")
 

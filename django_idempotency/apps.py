@@ -9,11 +9,11 @@ from ._text import dotted_name
 class IdempotencyConfig(AppConfig):
     name = "django_idempotency"
     verbose_name = _("Idempotency")
-    # Pinned, so that the project's DEFAULT_AUTO_FIELD never asks for a migration of ours.
+    # It is pinned, so that the project's DEFAULT_AUTO_FIELD never asks for a migration of ours.
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        # From there, so that Django's own receiver, which resets the routers, comes first.
+        # Importing it from here connects Django's receiver, which resets the routers, before ours.
         from django.test.signals import setting_changed
 
         from . import queues
@@ -27,8 +27,6 @@ class IdempotencyConfig(AppConfig):
         install_router()
         setting_changed.connect(install_router)
         watch_requests()
-        if getattr(settings, "IDEMPOTENCY_QUEUE", None) in (
-            queues.celery,
-            dotted_name(queues.celery),
-        ):
-            queues._celery_task()  # Celery's worker must know it before the first message.
+        queue = getattr(settings, "IDEMPOTENCY_QUEUE", None)
+        if queue in (queues.celery, dotted_name(queues.celery)):
+            queues._celery_task()  # Celery's worker must know the task before the first message.

@@ -5,8 +5,8 @@ from typing import Any
 
 __all__ = ["celery", "django_tasks", "run"]
 
-# A request waits for the broker, and the worker hands over again whatever that did not take.
-_PATIENCE_SECONDS = 1
+# A request waits for the broker, so the wait is short. The worker sends again what did not arrive.
+_TIMEOUT_SECONDS = 1
 
 
 def run(call_id: str) -> None:
@@ -34,12 +34,13 @@ def celery(call_id: str) -> None:
     from kombu.pools import producers
 
     task = _celery_task()
+    # Each of Celery's transports has its own names for its time-outs.
     timeouts = ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout")
-    impatient = task.app.connection_for_write(
-        connect_timeout=_PATIENCE_SECONDS,
-        transport_options={**dict.fromkeys(timeouts, _PATIENCE_SECONDS), "max_retries": 0},
+    connection = task.app.connection_for_write(
+        connect_timeout=_TIMEOUT_SECONDS,
+        transport_options={**dict.fromkeys(timeouts, _TIMEOUT_SECONDS), "max_retries": 0},
     )
-    with producers[impatient].acquire(block=True, timeout=_PATIENCE_SECONDS) as producer:
+    with producers[connection].acquire(block=True, timeout=_TIMEOUT_SECONDS) as producer:
         task.apply_async([call_id], producer=producer, retry=False)
 
 

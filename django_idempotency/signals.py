@@ -85,26 +85,45 @@ _LEVELS = {
     reconciled: logging.INFO,
     became_indeterminate: logging.ERROR,
 }
-_NAMES = {globals()[name]: name for name in __all__}
+_NAMES = {
+    completed: "completed",
+    replayed: "replayed",
+    refused: "refused",
+    reconciled: "reconciled",
+    became_indeterminate: "became_indeterminate",
+}
 
 
 def _is_heard(signal: Signal) -> bool:
+    """Whether a receiver or the log would get this signal. If not, no event need be built."""
     return signal.has_listeners(Event) or _logger.isEnabledFor(_LEVELS.get(signal, logging.NOTSET))
 
 
 def _send(signal: Signal, *, command_id: object, **facts: Any) -> None:
-    event = Event(command_id=UUID(str(command_id)) if command_id else None, **facts)
-    if level := _LEVELS.get(signal):
-        message = "%s: view=%s request_id=%s command_id=%s status=%s reason=%r"
-        ids = event.view_name, event.request_id, event.command_id
-        _log(level, message, _NAMES[signal], *ids, event.status, event.reason)
+    command_uuid = UUID(str(command_id)) if command_id else None
+    event = Event(command_id=command_uuid, **facts)
+    if signal in _LEVELS:
+        _log(
+            _LEVELS[signal],
+            "%s: view=%s request_id=%s command_id=%s status=%s reason=%r",
+            _NAMES[signal],
+            event.view_name,
+            event.request_id,
+            event.command_id,
+            event.status,
+            event.reason,
+        )
     try:
-        outcomes: Any = signal.send_robust(Event, event=event)
-    except Exception as error:  # Django fails to log a receiver without a name, such as a partial.
-        outcomes = [(signal, error), (signal, error.__context__)]
+        responses = signal.send_robust(Event, event=event)
+    except Exception as error:
+        # `send_robust` itself raises when it logs a failed receiver that has no name, such as a
+        # partial. The receiver's own exception is then the context.
         _log(logging.ERROR, "a receiver raised %s", dotted_name(error.__context__ or error))
-    for _receiver, outcome in outcomes:
-        _raise_if_time_limit(outcome)
+        _raise_if_time_limit(error)
+        _raise_if_time_limit(error.__context__)
+        return
+    for _receiver, response in responses:
+        _raise_if_time_limit(response)
 
 
 def _log(level: int, message: str, *facts: object) -> None:

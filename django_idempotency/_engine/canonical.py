@@ -18,13 +18,16 @@ from uuid import UUID
 from django.core.files import File
 from django.utils.datastructures import MultiValueDict
 
-# A fixed limit, since Python's own differs by version and by how deep the caller is.
+# The limit is fixed, since Python's own differs by version and by how deep the caller is.
 MAX_DEPTH = 100
-_NUMBERS, _ARRAYS, _CONTAINERS = (int, float), (list, tuple), (list, tuple, dict, Mapping)
+_NUMBERS = (int, float)
+_ARRAYS = (list, tuple)
+# `dict` is listed because testing for it is quicker than testing for `Mapping`.
+_CONTAINERS = (list, tuple, dict, Mapping)
 
 
 class TooDeep(ValueError):
-    pass
+    """The data is nested more than `MAX_DEPTH` levels deep."""
 
 
 class _Number(str):
@@ -53,7 +56,10 @@ def canonical(value: Any, depth: int = 0) -> str:
         if type(value) is _Members:
             return _object(value, depth)
         if isinstance(value, _ARRAYS):
-            texts = [_quoted(v) if type(v) is str else canonical(v, depth + 1) for v in value]
+            # Quoting a string here saves a call for each item of a long list.
+            texts = [
+                _quoted(item) if type(item) is str else canonical(item, depth + 1) for item in value
+            ]
             return "[" + ",".join(texts) + "]"
         if isinstance(value, MultiValueDict):
             return _object(value.lists(), depth)
@@ -87,26 +93,33 @@ def canonical_json(raw: bytes) -> str:
 
 
 def _value_by_value(text: str) -> str:
-    """The definition: right for any JSON, at many times the cost of parsing it."""
-    number = lru_cache(maxsize=1024)(_Number)  # A long list of digits then holds only a few.
-    hooks: dict[str, Any] = dict.fromkeys(("parse_int", "parse_float", "parse_constant"), number)
-    return canonical(json.JSONDecoder(object_pairs_hook=_Members, **hooks).decode(text))
+    """The slow way, which defines the result. It is right for any JSON."""
+    # With the cache, a long list of small numbers shares a few objects.
+    number = lru_cache(maxsize=1024)(_Number)
+    decoder = json.JSONDecoder(
+        object_pairs_hook=_Members, parse_int=number, parse_float=number, parse_constant=number
+    )
+    return canonical(decoder.decode(text))
 
 
-# A float would lose its spelling, so it travels as a string between backspaces, and is then
-# unquoted. `replace` builds that string in half the time of `format`, and finds marks of under
-# six characters several times faster than longer ones.
+# Parsing a float would lose its spelling. So the decoder turns `1.50` into the string "\b 1.50 \b",
+# and the quotes and backspaces are removed from the encoder's output. For speed, `str.replace`
+# builds that string, in half the time of `format`, and each marker is under six characters long.
 _decoder = json.JSONDecoder(parse_float=partial("\b _ \b".replace, "_"))
 _encoder = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
-_BEFORE_FLOAT, _AFTER_FLOAT = r'"\b ', r' \b"'
+_BEFORE_FLOAT = r'"\b '
+_AFTER_FLOAT = r' \b"'
+# A backspace could pass for a float's marker, and an escaped colon would upset the colons' count.
 _ESCAPED_BACKSPACE_OR_COLON = re.compile(r"\\(?:b|u0008|u003[aA])")
+# The decoder would read the integer -0 as 0.
 _MINUS_ZERO = re.compile(r"-0(?![^\s,\]}])")
 
 
 def _by_json_module(text: str) -> str | None:
     """The same result from the C decoder and encoder, or None where theirs might differ."""
-    plain = text  # In it, every quote begins or ends a string.
-    if "\\" in text:  # Each `in` here is far quicker than the search that it spares.
+    # Without escaped backslashes and quotes, every quote begins or ends a string.
+    plain = text
+    if "\\" in text:  # Each `in` here is far quicker than the search that it avoids.
         plain = text.replace("\\\\", "").replace('\\"', "")
         if _ESCAPED_BACKSPACE_OR_COLON.search(plain):
             return None
@@ -116,28 +129,36 @@ def _by_json_module(text: str) -> str | None:
         value = _decoder.decode(text)
     except json.JSONDecodeError:
         raise
-    except ValueError:  # An integer with more digits than Python converts.
+    except ValueError:  # An integer has more digits than Python converts.
         return None
     punctuation = plain.encode().translate(None, _ALL_BUT_PUNCTUATION)
     if _is_too_deep(punctuation):
         raise TooDeep
     result = _encoder.encode(value)
-    del value  # Several times the size of the text.
+    del value  # It takes several times the memory of the text.
     if result.count(":") != punctuation.count(b":"):  # A repeated name has lost a member.
         return None
-    return result.replace(_BEFORE_FLOAT, "").replace(_AFTER_FLOAT, "") if "\\" in result else result
+    if "\\" in result:
+        return result.replace(_BEFORE_FLOAT, "").replace(_AFTER_FLOAT, "")
+    return result
 
 
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b'[{]}":'))
-_BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # Signed: +1 and -1.
+# As signed bytes, an opening bracket becomes +1 and a closing one -1.
+_BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 def _is_too_deep(punctuation: bytes) -> bool:
     if len(punctuation) <= MAX_DEPTH:
         return False
     steps = punctuation.translate(_BRACKETS_AS_STEPS, b":")
-    outside_strings = b"".join(steps.replace(b'""', b"").split(b'"')[::2])
-    return max(accumulate(memoryview(outside_strings).cast("b"), initial=0)) > MAX_DEPTH
+    # Most strings hold no bracket, and dropping those first leaves few pieces to split.
+    pieces = steps.replace(b'""', b"").split(b'"')
+    # Every second piece is inside a string, where a bracket does not count.
+    outside_strings = b"".join(pieces[::2])
+    signed_steps = memoryview(outside_strings).cast("b")
+    depths = accumulate(signed_steps, initial=0)
+    return max(depths) > MAX_DEPTH
 
 
 def name_and_hash(file: File[bytes]) -> tuple[str | None, str]:

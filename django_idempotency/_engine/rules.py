@@ -6,25 +6,27 @@ from datetime import timedelta
 from typing import Any, Literal
 
 ModeName = Literal["receipt", "reservation", "resumable"]
-# A test, and the words for what passes it.
+# A requirement is a test of a value, and the words that complete "It must be ...".
 Requirement = tuple[Callable[[Any], bool], str]
 
-# Far longer and the sum with today's date overflows a database's timestamp.
+# A much longer duration, added to today's date, would overflow a database's timestamp.
 _LONGEST = timedelta(days=36_500)
-_DURATION = "a positive timedelta of at most 100 years"
+_DURATION_IN_WORDS = "a positive timedelta of at most 100 years"
 
 
 class DefaultRetention(timedelta):
-    """One that nobody chose, and that a downstream key therefore lengthens."""
+    """A retention that the project did not choose, so that taking a downstream key extends it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
+    """The choices that the engine reads. `Policy` explains each of them."""
+
     mode: ModeName = "reservation"
     retention: timedelta | None = None
     wait: timedelta = timedelta(0)
     abandon_after: timedelta = timedelta(minutes=5)
-    resume_within: timedelta = timedelta(hours=5)  # PayPal forgets a key after six.
+    resume_within: timedelta = timedelta(hours=5)  # PayPal forgets a key after six hours.
     using: str | Callable[[Any], str] | None = None
     store_response: bool = True
 
@@ -33,7 +35,7 @@ def _is_duration(value: object) -> bool:
     return isinstance(value, timedelta) and timedelta(0) < value <= _LONGEST
 
 
-DURATION: Requirement = (_is_duration, _DURATION)
+DURATION: Requirement = (_is_duration, _DURATION_IN_WORDS)
 FLAG: Requirement = (lambda value: isinstance(value, bool), "True or False")
 NAME: Requirement = (
     lambda value: isinstance(value, str) and 0 < len(value) <= 200 and value.isprintable(),
@@ -44,8 +46,14 @@ REQUIREMENTS: dict[str, Requirement] = {
         lambda value: value in ("reservation", "receipt", "resumable"),
         '"reservation", "receipt" or "resumable"',
     ),
-    "retention": (lambda value: value is None or _is_duration(value), f"None or {_DURATION}"),
-    "wait": (lambda value: value == timedelta(0) or _is_duration(value), f"zero or {_DURATION}"),
+    "retention": (
+        lambda value: value is None or _is_duration(value),
+        f"None or {_DURATION_IN_WORDS}",
+    ),
+    "wait": (
+        lambda value: value == timedelta(0) or _is_duration(value),
+        f"zero or {_DURATION_IN_WORDS}",
+    ),
     "abandon_after": DURATION,
     "resume_within": DURATION,
     "using": (
@@ -57,6 +65,7 @@ REQUIREMENTS: dict[str, Requirement] = {
 
 
 def validate(owner: str, requirements: Mapping[str, Requirement], **values: object) -> None:
+    """Raise ValueError for the first unusable value. `owner` goes before its name."""
     for name, value in values.items():
         is_valid, expected = requirements[name]
         if not is_valid(value):

@@ -17,7 +17,7 @@ from .. import _settings
 from .._text import dotted_name
 from .rows import Result
 
-# Part of the stored format: {"$type": "decimal", "value": "1.10"}.
+# The tag is part of the stored format, as in {"$type": "decimal", "value": "1.10"}.
 _TAG = "$type"
 _READERS: dict[str, Callable[[Any], object]] = {
     "decimal": Decimal,
@@ -29,12 +29,20 @@ _READERS: dict[str, Callable[[Any], object]] = {
 
 
 def require_plain(function: Callable[..., Any]) -> None:
-    tests = (iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-    if any(test(each) for test in tests for each in (function, inspect.unwrap(function))):
+    """Refuse a function that would return before it has done its work."""
+    if _is_lazy(function) or _is_lazy(inspect.unwrap(function)):
         raise ImproperlyConfigured(
             f"{dotted_name(function)} is async or a generator, so it would return before its work "
             "is done. Write it with def and return, and call async code with async_to_sync."
         )
+
+
+def _is_lazy(function: Callable[..., Any]) -> bool:
+    return (
+        iscoroutinefunction(function)
+        or inspect.isgeneratorfunction(function)
+        or inspect.isasyncgenfunction(function)
+    )
 
 
 def encode(value: object) -> bytes:
@@ -43,10 +51,11 @@ def encode(value: object) -> bytes:
 
 
 def given_result(value: object) -> Result:
-    """One that an operator or a reconciler wrote."""
-    if len(encoded := encode(value)) > _settings.max_response_bytes():
+    """A result that an operator or a reconciler wrote, as it is to be stored."""
+    encoded = encode(value)
+    if len(encoded) > _settings.max_response_bytes():
         raise ValueError("The result is larger than a stored one may be.")
-    return Result(None, "", encoded)
+    return Result(status=None, headers="", body=encoded)
 
 
 def decode(stored: bytes) -> Any:
@@ -71,7 +80,9 @@ def _plain(value: object) -> object:
             return [_plain(item) for item in value]
         case dict() if all(isinstance(name, str) for name in value):
             members = {name: _plain(item) for name, item in value.items()}
-            return _tagged("dict", list(members.items())) if _TAG in members else members
+            if _TAG in members:  # As a JSON object, it would be taken for a tagged value.
+                return _tagged("dict", list(members.items()))
+            return members
     raise TypeError(_why_not(value))
 
 
@@ -91,4 +102,7 @@ def _tagged(kind: str, value: object) -> dict[str, object]:
 
 
 def _typed(members: dict[str, Any]) -> object:
-    return _READERS[members[_TAG]](members["value"]) if _TAG in members else members
+    if _TAG not in members:
+        return members
+    read = _READERS[members[_TAG]]
+    return read(members["value"])
