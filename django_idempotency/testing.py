@@ -57,9 +57,14 @@ def advance(time: timedelta) -> None:
     for alias, schema in tenants.places(_settings.databases()):
         with tenants.in_place(alias, schema):
             for model in (Record, Reconciliation, QueuedCall):
-                times = [each for each in model._meta.fields if isinstance(each, UtcDateTimeField)]
-                earlier = {each.name: F(each.name) - time for each in times}
-                model.objects.using(alias).update(**earlier)
+                _move_back(model, alias, time)
+
+
+def _move_back(
+    model: type[Record | Reconciliation | QueuedCall], alias: str, time: timedelta
+) -> None:
+    columns = [field.name for field in model._meta.fields if isinstance(field, UtcDateTimeField)]
+    model.objects.using(alias).update(**{column: F(column) - time for column in columns})
 
 
 def assert_idempotent(

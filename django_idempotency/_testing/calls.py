@@ -2,48 +2,61 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .. import _settings
 from .._calls import worker
 from .._clock import UtcNow
-from ..models import QueuedCall
+from .._phases import CallPhase, in_call_phase
+from ..models import QueuedCall, QueuedCallQuerySet
 from .crash import Crash
 
 
 class NewCalls:
-    """Those that are queued from now on."""
+    """The calls that are queued after this object is made."""
 
     def __init__(self) -> None:
-        self._earlier: set[object] = set()
-        self._earlier = {call.pk for call in self.remaining()}
+        self._earlier_ids = {call.pk for call in _all_calls()}
 
     def remaining(self) -> list[QueuedCall]:
-        tables = (QueuedCall.objects.using(alias) for alias in _settings.databases())
-        calls = (call for table in tables for call in table.order_by("due_at"))
-        return [call for call in calls if call.pk not in self._earlier]
+        return [call for call in _all_calls() if call.pk not in self._earlier_ids]
 
     def run(self, crash: Crash | None = None) -> None:
-        """Each once, and the delayed ones last. A call that queues itself with `after` stops."""
-        tried: set[object] = set()
-        for is_first_pass in (True, False):
-            delayed = [] if is_first_pass else self.remaining()
-            while calls := [
-                call
-                for call in self.remaining()
-                if call.pk not in tried and (call.attempts or _is_due(call) or call in delayed)
-            ]:
-                for call in calls:
-                    tried.add(call.pk)
-                    if crash:
-                        crash.call = call.name
-                    _row_of(call).exclude(due_at=None).update(due_at=UtcNow())
-                    worker.run(call)
+        """Try each call once, and the delayed ones last.
+
+        A delayed call that one of those queues is left, or a call that queues itself would never
+        let this end.
+        """
+        tried_ids: set[object] = set()
+        self._run_ready(tried_ids, crash, delayed=[])
+        self._run_ready(tried_ids, crash, delayed=self.remaining())
+
+    def _run_ready(
+        self, tried_ids: set[object], crash: Crash | None, delayed: list[QueuedCall]
+    ) -> None:
+        # A call may queue others, so look again until none is left.
+        while True:
+            untried = [call for call in self.remaining() if call.pk not in tried_ids]
+            ready = [call for call in untried if _is_ready(call) or call in delayed]
+            if not ready:
+                return
+            for call in ready:
+                tried_ids.add(call.pk)
+                if crash:
+                    crash.call = call.name
+                _row_of(call).exclude(in_call_phase(CallPhase.GIVEN_UP)).update(due_at=UtcNow())
+                worker.run(call)
 
 
-def _row_of(call: QueuedCall) -> Any:
-    return QueuedCall.objects.using(call._state.db).filter(pk=call.pk)
+def _all_calls() -> list[QueuedCall]:
+    calls: list[QueuedCall] = []
+    for alias in _settings.databases():
+        calls += QueuedCall.objects.using(alias).order_by("due_at")
+    return calls
 
 
-def _is_due(call: QueuedCall) -> bool:
-    return _row_of(call).due().exists()
+def _row_of(call: QueuedCall) -> QueuedCallQuerySet:
+    return QueuedCallQuerySet(QueuedCall, using=call._state.db).filter(pk=call.pk)
+
+
+def _is_ready(call: QueuedCall) -> bool:
+    """Whether the call is due, or waits only for the pause after an earlier attempt."""
+    return call.attempts > 0 or _row_of(call).due().exists()

@@ -14,7 +14,7 @@ _WRITES = ("INSERT", "UPDATE", "DELETE", "REPLACE", "MERGE", "WITH")
 
 
 class _Killed(BaseException):
-    """Not an Exception, so that no error handling mistakes it for something to handle."""
+    """It is not an Exception, so that no `except Exception` catches it."""
 
 
 class Crash:
@@ -25,7 +25,8 @@ class Crash:
 
     def __init__(self, at: int) -> None:
         self._at = at
-        self.moments_passed = 0
+        self._moments_passed = 0
+        # Where it died, in words. It stays None if the operation ended before that moment.
         self.point: str | None = None
         # The name of the queued function that had begun last, if any had.
         self.call = ""
@@ -43,25 +44,26 @@ class Crash:
     def _execute(self, execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
         connection = context["connection"]
         text = str(sql).strip()
-        statement = f"`{shorten(text[:300], 100, placeholder=' ...')}` on {connection.alias!r}"
-        self._pass(f"before {statement}")
+        excerpt = shorten(text[:300], 100, placeholder=" ...")
+        statement = f"`{excerpt}` on {connection.alias!r}"
+        self._reach(f"before {statement}")
         result = execute(sql, params, many, context)
         if text.upper().startswith(_WRITES):
             self.databases_written.add(connection.alias)
             if connection.in_atomic_block:
                 self._uncommitted.add(connection.alias)
                 connection.on_commit(partial(self._committed, connection.alias))
-            self._pass(f"after {statement}")
+            self._reach(f"after {statement}")
         return result
 
     def _committed(self, alias: str) -> None:
         if alias in self._uncommitted:
             self._uncommitted.remove(alias)
-            self._pass(f"after COMMIT on {alias!r}")
+            self._reach(f"after COMMIT on {alias!r}")
 
-    def _pass(self, moment: str) -> None:
-        if self.point is None and self.moments_passed == self._at:
+    def _reach(self, moment: str) -> None:
+        if self.point is None and self._moments_passed == self._at:
             self.point = moment
-        self.moments_passed += 1
+        self._moments_passed += 1
         if self.point is not None:
             raise _Killed

@@ -5,152 +5,206 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from django.dispatch import Signal
 
 from .. import exceptions, signals
 from .._clock import UtcNow
-from .._phases import UNRESOLVED
+from .._phases import STOPPED, Mode, Phase, in_phase
 from ..models import Reservation
 from .calls import NewCalls
 from .crash import Crash
 
-_A_RESULT, _STREAMED = "a result", object()
+_A_RESULT = "a result"
+_STREAMED = object()
+
+
+class _Answer(NamedTuple):
+    # This is a response's status, a refusal's code, or `_A_RESULT` if a function returned.
+    outcome: int | str
+    # A replay must repeat this. It is `_STREAMED` for a body that cannot be compared.
+    content: object
+
+
+class _Failure(NamedTuple):
+    message: str
+    retry_ran_a_step: bool
 
 
 class Trial:
+    # `_check_replay` sets these two, from the run without a crash.
+    _usual_outcome: int | str
+    _completion: signals.Event
+
     def __init__(self, send: Callable[[str], Any], effects: Callable[[], int], expect: int) -> None:
-        self._send, self._effects, self._expect = send, effects, expect
+        self._send = send
+        self._effects = effects
+        self._expect = expect
 
     def run(self) -> None:
-        __tracebackhide__ = True
+        __tracebackhide__ = True  # pytest then shows the test's own line, and not this frame.
         self._check_replay()
-        records = Reservation.objects.using(self._event.database)
-        faults: list[str] = []
+        failures: list[_Failure] = []
         for moment in count():
-            key, before, crash = str(uuid4()), self._effects(), Crash(at=moment)
-            earlier = list(records.filter(state__in=UNRESOLVED).values_list("digest", flat=True))
-            calls = NewCalls()
-            with crash.armed():
-                self._send(key)
-                calls.run(crash)
-            if crash.point is None:
+            crash = Crash(at=moment)
+            failure = self._crash_and_retry(crash)
+            if crash.point is None:  # The operation has no more moments.
                 break
-            # The retry comes late, when a mere lease would have run out.
-            left = records.exclude(digest__in=earlier)
-            left.running().update(abandon_at=UtcNow())
-            with _listening(signals.refused) as refusals, _listening(signals.completed) as ran:
-                answer = self._answer(key)[0]
-                calls.run()
-            happened = self._effects() - before
-            is_blocked = refusals and any(
-                record.mode == "reservation" for record in left.indeterminate()
-            )
-            excess = happened - self._expect
-            if excess > 0 or not (is_blocked or (excess == 0 and answer == self._usual)):
-                ran_a_step = len(ran) > 1
-                fault = (
-                    f"After a crash {crash.point}, the retry got {answer} and the operation had "
-                    f"{happened} effect(s). {self._likely_fix(crash, excess, answer, ran_a_step)}"
-                )
-                # Only a retry that runs no step shows that an effect is outside them all.
-                if not ran_a_step:
-                    raise AssertionError(fault)
-                faults.append(fault)
-        if faults:
-            raise AssertionError(faults[0])
+            if failure is None:
+                continue
+            # Only a retry that runs no step shows that an effect is outside them all. So such a
+            # failure is reported first, since its advice is the better one.
+            if not failure.retry_ran_a_step:
+                raise AssertionError(failure.message)
+            failures.append(failure)
+        if failures:
+            raise AssertionError(failures[0].message)
         if moment == 0:
             raise AssertionError(
                 "No SQL ran in this thread, so nothing could be crashed. "
                 "Make the request with a test client, not through a live server."
             )
 
-    def _answer(self, key: str) -> tuple[object, Any]:
-        """How it ended, and what a replay must repeat."""
+    def _crash_and_retry(self, crash: Crash) -> _Failure | None:
+        """Send a new key and crash, and then send it again. Return what went wrong."""
+        __tracebackhide__ = True
+        key = str(uuid4())
+        effects_before = self._effects()
+        records = Reservation.objects.using(self._completion.database)
+        unresolved = records.filter(in_phase(Phase.RUNNING, *STOPPED))
+        earlier_digests = list(unresolved.values_list("digest", flat=True))
+        calls = NewCalls()
+        with crash.armed():
+            self._send(key)
+            calls.run(crash)
+        if crash.point is None:
+            return None
+
+        # The retry comes late, when the crashed attempt's time to report back has run out.
+        left_by_crash = records.exclude(digest__in=earlier_digests)
+        left_by_crash.running().update(abandon_at=UtcNow())
+        with _listening(signals.refused) as refusals, _listening(signals.completed) as completions:
+            outcome = self._answer(key).outcome
+            calls.run()
+
+        happened = self._effects() - effects_before
+        excess = happened - self._expect
+        if excess == 0 and outcome == self._usual_outcome:
+            return None
+        # It is right to refuse the retry of a reservation that the crash left indeterminate.
+        in_doubt = left_by_crash.indeterminate().filter(mode=Mode.RESERVATION)
+        if excess <= 0 and refusals and in_doubt.exists():
+            return None
+        ran_a_step = len(completions) > 1
+        if excess > 0:
+            fix = self._fix_for_repeated_effect(crash, ran_a_step)
+        else:
+            fix = self._fix_for_failed_retry(outcome)
+        message = (
+            f"After a crash {crash.point}, the retry got {outcome} and the operation had "
+            f"{happened} effect(s). {fix}"
+        )
+        return _Failure(message, ran_a_step)
+
+    def _answer(self, key: str) -> _Answer:
         try:
-            answer = self._send(key)
+            returned = self._send(key)
         except exceptions.Refused as refusal:
-            return refusal.code, None
-        if not hasattr(answer, "status_code"):
-            return _A_RESULT, answer
-        return answer.status_code, _STREAMED if answer.streaming else answer.content
+            return _Answer(refusal.code, None)
+        if not hasattr(returned, "status_code"):
+            return _Answer(_A_RESULT, returned)
+        if returned.streaming:
+            return _Answer(returned.status_code, _STREAMED)
+        return _Answer(returned.status_code, returned.content)
 
     def _check_replay(self) -> None:
+        """Send one key twice, without a crash."""
         __tracebackhide__ = True
-        key, before, calls, expect = str(uuid4()), self._effects(), NewCalls(), self._expect
+        key = str(uuid4())
+        effects_before = self._effects()
+        calls = NewCalls()
         with _listening(signals.completed) as completions:
-            self._usual, first = self._answer(key)
-        if self._usual == _A_RESULT and completions and completions[-1].status:
+            first = self._answer(key)
+        self._usual_outcome = first.outcome
+        if first.outcome == _A_RESULT and completions and completions[-1].status:
             raise AssertionError("send(key) must return the response.")
         calls.run()
         for call in calls.remaining():
             if call.failure:
                 raise AssertionError(f"The queued call of {call.name} failed: {call.failure}.")
-        if (happened := self._effects() - before) != expect:
+        happened = self._effects() - effects_before
+        if happened != self._expect:
             raise AssertionError(
-                f"The first attempt got {self._usual} and had {happened} effect(s), not {expect}. "
+                f"The first attempt got {first.outcome} and had {happened} effect(s), "
+                f"not {self._expect}. "
                 "send(key) must succeed, and effects() must count one for each success, or else "
                 "expect= must say how many."
             )
+
         calls = NewCalls()
         with _listening(signals.replayed) as replays:
-            status, second = self._answer(key)
+            second = self._answer(key)
         calls.run()
-        if (happened := self._effects() - before) != expect or not completions:
-            cause = (
-                "Send exactly the same request, as the same caller, for the same key."
-                if completions
-                else "No key was stored: put @idempotent on the view, and send the key in the "
-                "header that its policy reads. For a function, use @once."
-            )
+        happened = self._effects() - effects_before
+        sent_twice = f"Sent twice with one key, the operation had {happened} effect(s)."
+        if not completions:
             raise AssertionError(
-                f"Sent twice with one key, the operation had {happened} effect(s). {cause}"
+                f"{sent_twice} No key was stored: put @idempotent on the view, and send the key in "
+                "the header that its policy reads. For a function, use @once."
             )
-        if first is not _STREAMED and (not replays or second != first):
+        if happened != self._expect:
             raise AssertionError(
-                f"The retry got {status}, and not the first response again. "
+                f"{sent_twice} Send exactly the same request, as the same caller, for the same key."
+            )
+        if first.content is not _STREAMED and (not replays or second.content != first.content):
+            raise AssertionError(
+                f"The retry got {second.outcome}, and not the first response again. "
                 "send(key) must make the same request for the same key, and authorize_replay or "
                 "get_object must still let the caller in."
             )
-        # Steps and inner functions complete before it.
-        self._event = next((each for each in completions if each.status), completions[-1])
+        # Only a request's event has a status. A function's comes after those of its inner calls.
+        of_requests = [event for event in completions if event.status]
+        self._completion = of_requests[0] if of_requests else completions[-1]
 
-    def _likely_fix(self, crash: Crash, excess: int, answer: object, ran_a_step: bool) -> str:
-        mode, database = self._event.mode, self._event.database
-        if excess > 0 and crash.call:
+    def _fix_for_repeated_effect(self, crash: Crash, ran_a_step: bool) -> str:
+        mode = self._completion.mode
+        database = self._completion.database
+        if crash.call:
             return (
                 f"The queued function {crash.call} has an effect that it may repeat. Send the "
                 "provider a downstream_key and count what it would keep, or use a reservation."
             )
-        others = sorted(crash.databases_written - {database})
-        if excess > 0 and mode == "resumable" and ran_a_step:
+        if mode == Mode.RESUMABLE and ran_a_step:
             return (
                 "The effect is in a step that may run again. Make that step a reservation, or "
                 "send the provider a downstream_key and count what it would keep."
             )
-        if excess > 0 and mode == "resumable":
+        if mode == Mode.RESUMABLE:
             return "The effect sits outside any step, so each attempt has it. Move it into a step."
-        if excess > 0 and mode == "reservation":
+        if mode == Mode.RESERVATION:
             return "The effect comes before the key is claimed. Move it into the handler."
-        if excess > 0 and others:
+        others = sorted(crash.databases_written - {database})
+        if others:
             return (
                 f"The code writes to the database {others[0]!r}, but its receipt covers only "
                 f"{database!r}. Write to one database, or use a reservation."
             )
-        if excess > 0:
-            return (
-                "The effect is outside the receipt's transaction, as an e-mail or an HTTP call is. "
-                "Move it to a once function, and queue that with later()."
-            )
-        if answer != self._usual and mode == "resumable":
+        return (
+            "The effect is outside the receipt's transaction, as an e-mail or an HTTP call is. "
+            "Move it to a once function, and queue that with later()."
+        )
+
+    def _fix_for_failed_retry(self, outcome: int | str) -> str:
+        usual = self._usual_outcome
+        if outcome != usual and self._completion.mode == Mode.RESUMABLE:
             return (
                 "A retry must reach the same steps. Move any check that the first step's writes "
                 "can fail into that step."
             )
-        if answer != self._usual:
-            return f"send(key) must be able to get {self._usual} for every key: give it more data."
+        if outcome != usual:
+            return f"send(key) must be able to get {usual} for every key: give it more data."
         return (
             "A success was reported for an effect that was lost, as on_commit hooks are in a "
             "crash. Move it to a once function, and queue that with later()."
