@@ -7,7 +7,7 @@ from django.db import connection, connections, transaction
 from django_tasks import task
 
 from django_idempotency import once
-from django_idempotency._calls.worker import Shift
+from django_idempotency._calls.worker import Sweep
 from django_idempotency.models import QueuedCall
 from tests.app.models import Entry
 
@@ -74,7 +74,7 @@ class Backlog(Database):
         for key in keys:
             insert.later(key)
         QueuedCall.objects.filter(key__in=keys).update(due_at="2000-01-01T00:00Z")
-        return Shift(is_stopping=bool).serve_round
+        return Sweep(is_stopping=bool).serve_round
 
 
 def measure(postgres, rounds, most):

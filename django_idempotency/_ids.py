@@ -17,6 +17,18 @@ UUID_PATTERN = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _UUID = re.compile(UUID_PATTERN)
 
 
+class Spelling(NamedTuple):
+    """How a request's key and scope are read. Only `format_1.py` asks for another than today's."""
+
+    merges_repeated_headers: bool = True
+    login_token_is_its_user: bool = True
+    includes_account: bool = True
+    includes_schema: bool = True
+
+
+TODAY = Spelling()
+
+
 def digest(scope: str, key: str) -> str:
     return _hashed("key", scope, key)
 
@@ -54,11 +66,12 @@ class DownstreamKeys(NamedTuple):
 
 def new_id() -> str:
     """A version 7 UUID: ordered by time, so that an index over such ids grows at one end."""
-    return _uuid(f"{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}", version=7)
+    milliseconds = time.time_ns() // 1_000_000
+    return _uuid(f"{milliseconds:012x}{os.urandom(10).hex()}", version=7)
 
 
 def _hashed(*parts: str) -> str:
-    # Marked as version 4, because MariaDB and some providers refuse other bit patterns.
+    # It is marked as version 4, because MariaDB and some providers refuse other bit patterns.
     return _uuid(hashlib.sha256(json.dumps(parts).encode()).hexdigest(), version=4)
 
 
@@ -69,6 +82,12 @@ def _uuid(digits: str, version: int) -> str:
     return f"{digits[:8]}-{middle}-{digits[20:32]}"
 
 
+def is_uuid(text: str) -> bool:
+    return _UUID.fullmatch(text) is not None
+
+
 def normalised(key: str) -> str:
     """A UUID is one key in either case."""
-    return key if key.islower() or not _UUID.fullmatch(key) else key.lower()
+    if key.islower() or not is_uuid(key):
+        return key
+    return key.lower()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from ._calls import registry
 from ._engine import values
-from ._engine.functions import GIVE_UP_AFTER, Function, by_name, run
+from ._engine.functions import GIVE_UP_AFTER, Function
 from ._engine.rules import DURATION, NAME, REQUIREMENTS, ModeName, Rules, validate
 
 if TYPE_CHECKING:
@@ -35,11 +35,14 @@ class _OnceFunction(Protocol[_P, _R]):
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
 
-    def later(self, *args: _P.args, **kwargs: _P.kwargs) -> None: ...
+    def later(self, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        """Queue a call with these arguments. It is stored in the caller's transaction."""
 
-    def after(self, delay: timedelta, /, *args: _P.args, **kwargs: _P.kwargs) -> None: ...
+    def after(self, delay: timedelta, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        """Like `later`, but no worker runs the call until `delay` has passed."""
 
-    def record(self, *args: _P.args, **kwargs: _P.kwargs) -> Reservation | None: ...
+    def record(self, *args: _P.args, **kwargs: _P.kwargs) -> Reservation | None:
+        """The record of the key that these arguments give, or None if that key is free."""
 
     @overload
     def __get__(self, instance: None, owner: type, /) -> Self: ...
@@ -64,7 +67,21 @@ def once(
 ) -> Callable[[Callable[_P, _R]], _OnceFunction[_P, _R]]:
     """Run the function once for each key, and give later calls its stored result.
 
-    `name` is its lasting identity. `key`, `fingerprint` and a callable `using` get its arguments.
+    Args:
+        name: The function's lasting identity. Keep it when you rename or move the function.
+        key: Gets the function's arguments, and gives a string, an integer, a UUID or a date, or a
+            tuple of them.
+        mode: "receipt" if the function writes only to one database, "reservation" if it has an
+            outside effect that must never repeat, and "resumable" if it is made of steps.
+        fingerprint: Gets the arguments, and gives what a later call with the same key must agree
+            in. By default that is all of them.
+        retention: How long a key is remembered after its run. By default that is for ever.
+        wait: How long a duplicate waits for a run that is in progress.
+        abandon_after: How long a run may take before it counts as dead.
+        resume_within: How long an interrupted run may still be resumed.
+        give_up_after: How long a queued call may go on failing.
+        using: The alias of the database for its records, or a callable that gets the arguments
+            and gives one.
     """
     rules = Rules(
         mode=mode,
@@ -74,30 +91,58 @@ def once(
         resume_within=resume_within,
         using=using,
     )
-    given = {"key": key, "fingerprint": fingerprint, "give_up_after": give_up_after}
-    validate("once(): ", _REQUIREMENTS, name=name, **given, **vars(rules))
+    validate(
+        "once(): ",
+        _REQUIREMENTS,
+        name=name,
+        key=key,
+        fingerprint=fingerprint,
+        give_up_after=give_up_after,
+        **vars(rules),
+    )
 
     def decorate(body: Callable[..., Any]) -> Any:
         values.require_plain(body)
-        signature = inspect.signature(body)
-        compared = fingerprint or partial(by_name, signature)
-        function = Function(name, body, signature, key, compared, rules, give_up_after)
+        function = Function(
+            name=name,
+            body=body,
+            signature=inspect.signature(body),
+            key=key,
+            fingerprint=fingerprint,
+            rules=rules,
+            give_up_after=give_up_after,
+        )
         registry.register(function)
-
-        @wraps(body)  # A plain function, since task queues take nothing else.
-        def call_once(*args: Any, **kwargs: Any) -> Any:
-            return run(function.attempt(args, kwargs), partial(body, *args, **kwargs))
-
-        def later(*args: Any, **kwargs: Any) -> None:
-            after(timedelta(0), *args, **kwargs)
-
-        def after(delay: timedelta, /, *args: Any, **kwargs: Any) -> None:
-            # This imports the models, and a function may be defined before the apps are ready.
-            from ._calls import queueing
-
-            queueing.queue(function, delay, args, kwargs)
-
-        vars(call_once).update(later=later, after=after, record=function.record)
-        return call_once
+        return _as_plain_function(function)
 
     return decorate
+
+
+def _as_plain_function(function: Function) -> Callable[..., Any]:
+    """Task queues take nothing else.
+
+    The imports are late because they need the models, and a function may be defined before the
+    apps are ready.
+    """
+
+    @wraps(function.body)
+    def call_once(*args: Any, **kwargs: Any) -> Any:
+        from ._engine import calling
+
+        return calling.call(function, args, kwargs)
+
+    def later(*args: Any, **kwargs: Any) -> None:
+        after(timedelta(0), *args, **kwargs)
+
+    def after(delay: timedelta, /, *args: Any, **kwargs: Any) -> None:
+        from ._calls import queueing
+
+        queueing.queue(function, delay, args, kwargs)
+
+    def record(*args: Any, **kwargs: Any) -> Reservation | None:
+        from ._engine import calling
+
+        return calling.record_of(function, args, kwargs)
+
+    vars(call_once).update(later=later, after=after, record=record)
+    return call_once

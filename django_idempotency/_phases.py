@@ -63,6 +63,8 @@ IN_DOUBT = (Phase.ABANDONED, Phase.INDETERMINATE)
 STOPPED = (*IN_DOUBT, Phase.INTERRUPTED)
 # A duplicate of these gets their result.
 REPLAYABLE = (Phase.COMPLETED, Phase.HOOK_FAILED)
+UNFINISHED_PHASES = (Phase.RUNNING, *STOPPED)
+FINISHED_PHASES = (*REPLAYABLE, Phase.EXPIRED)
 
 
 def _conditions(is_open: Q) -> dict[Phase, Q]:
@@ -92,6 +94,11 @@ OWN_PHASE = Case(
 )
 
 
+def has_phase(*phases: Phase) -> Q:
+    """A filter by `OWN_PHASE`, for a query that finds its records by something else."""
+    return reduce(or_, (_EXACT_CONDITIONS[phase] for phase in phases))
+
+
 def in_phase(*phases: Phase) -> Q:
     """A filter by `OWN_PHASE` that can use the index on the state.
 
@@ -107,9 +114,9 @@ def in_phase(*phases: Phase) -> Q:
 
 def _states_of(phases: tuple[Phase, ...]) -> list[State]:
     states: list[State] = []
-    if {Phase.RUNNING, *STOPPED} & set(phases):
+    if set(UNFINISHED_PHASES) & set(phases):
         states += UNRESOLVED
-    if {Phase.EXPIRED, *REPLAYABLE} & set(phases):
+    if set(FINISHED_PHASES) & set(phases):
         states += FINISHED
     return states
 

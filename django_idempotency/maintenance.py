@@ -14,7 +14,7 @@ from django.db.models.expressions import RawSQL
 from . import _settings
 from ._calls import worker
 from ._clock import UtcNow
-from ._engine.store import delete_rows, finished_steps
+from ._engine.queries import delete_rows, finished_steps
 from ._phases import FINISHED
 from .models import Reconciliation, Record, Reservation
 

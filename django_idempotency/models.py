@@ -17,11 +17,13 @@ from ._phases import (
     CALL_PHASE,
     IN_DOUBT,
     OWN_PHASE,
+    UNFINISHED_PHASES,
     CallPhase,
     Kind,
     Mode,
     Phase,
     State,
+    has_phase,
     in_call_phase,
     in_phase,
 )
@@ -73,6 +75,11 @@ class RecordQuerySet(models.QuerySet[_Model]):
     def expired(self) -> Self:
         """Those past their retention, which the purge deletes."""
         return self.filter(in_phase(Phase.EXPIRED))
+
+    def in_the_way(self) -> Self:
+        """The steps that must end, or be settled, before anyone decides about their operation."""
+        # A step that may still be resumed shares its operation's fate, so it needs no decision.
+        return self.filter(has_phase(*UNFINISHED_PHASES)).exclude(resume_until__gt=UtcNow())
 
     def with_phase(self) -> Self:
         """Each record with its `phase`, as the text of a `Phase`."""
@@ -202,6 +209,11 @@ class Record(_Columns):
     def __str__(self) -> str:
         return self.key
 
+    @property
+    def is_step(self) -> bool:
+        """Whether it is a step of a resumable operation."""
+        return self.operation_id is not None
+
     def downstream_key(self, name: str | None = None) -> str:
         """The key that `current().downstream_key(name)` gave the handler, to ask a provider with.
 
@@ -215,7 +227,7 @@ class Record(_Columns):
             name = self.step_name
         if name is None:
             raise TypeError("This record is not a step's, so downstream_key() needs a name.")
-        owner = self.operation if self.operation_id else self
+        owner = self.operation if self.is_step else self
         if owner is None:
             raise LookupError(f"The operation of the step {self.step_name!r} is gone.")
         fingerprint = Seal.of(owner).open_fingerprint(owner.fingerprint)

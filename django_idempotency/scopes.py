@@ -23,9 +23,10 @@ from django.utils.translation import gettext_noop
 
 from . import _settings
 from ._http import keys
-from ._http.keys import Reading, reading
+from ._http.headers import one_value
+from ._http.readings import current_reading, evaluate
 from ._http.refusals import KeyInvalid, is_header_name
-from ._text import dotted_name, storable
+from ._text import dotted_name
 
 if TYPE_CHECKING:
     from rest_framework.request import Request
@@ -37,18 +38,26 @@ _ALLOW_ANY = "rest_framework.permissions.AllowAny"
 _LOGIN_TOKENS = {"rest_framework.authtoken.models", "knox.models"}
 _CREDENTIAL_HEADER = re.compile(r"authorization|[\w-]*(api-?key|(api|auth|access)-token)", re.I)
 _Scope = Callable[[Any], str]
-_NO_READING = Reading()
 
 
 def per_credential(request: Request) -> str:
-    """The token or API key row that authenticated the request, or the identity behind it."""
+    """The default scope: each API key or OAuth application of a user has keys of its own.
+
+    With a session, a JWT, or DRF's or knox's tokens, the caller is the user. So a retry after a new
+    login still replays.
+
+    Args:
+        request: The authenticated request.
+    """
+    reading = current_reading()
     credential: Any = getattr(request, "auth", None)
-    if not isinstance(credential, Model) or reading.get(_NO_READING).auth_names_caller:
+    if not isinstance(credential, Model) or reading.auth_names_caller:
         return per_user(request)
-    user, modules = _user(request), _modules(credential.__class__)
-    if user and modules & _LOGIN_TOKENS and not reading.get(Reading()).is_before("2.0"):
+    user = _user(request)
+    modules = _modules(credential.__class__)
+    if user and modules & _LOGIN_TOKENS and reading.spelling.login_token_is_its_user:
         return user
-    # An OAuth access token is replaced at each refresh; its application and user stay.
+    # An OAuth access token is replaced at each refresh, but its application and user stay.
     if "oauth2_provider.models" in modules:
         application = getattr(credential, "application_id", None)
         if application is None and not user:
@@ -66,17 +75,30 @@ def _modules(cls: type) -> set[str]:
 
 
 def per_user(request: Request) -> str:
-    """The authenticated user, whichever credential they used."""
+    """Each user has keys of their own, whichever credential they use.
+
+    Anonymous callers share one scope, so their keys must be random UUIDs.
+
+    Args:
+        request: The authenticated request.
+    """
     return _user(request) or _anonymous(request)
 
 
 def per_header(name: str) -> _Scope:
-    """The value of a header. A key sent without that header is refused."""
+    """A scope in which each value of a header has keys of its own.
+
+    Args:
+        name: The header, which the view's checks must have verified. A key that is sent without
+            it is refused.
+    """
     if not is_header_name(name):
         raise ValueError(f"{name!r} is not a header name.")
 
     def scope(request: Request) -> str:
-        if not (value := keys.one_value(name, request.headers.get(name, "").strip())):
+        text = request.headers.get(name, "").strip()
+        value = one_value(name, text, current_reading().spelling)
+        if not value:
             template = gettext_noop(
                 "An idempotency key needs the %(header)s header to say whose it is."
             )
@@ -87,20 +109,34 @@ def per_header(name: str) -> _Scope:
 
 
 def per_endpoint(request: Request) -> str:
-    """The host and path that were called, whoever calls them."""
+    """Each host and path has keys of its own, whoever calls it.
+
+    Args:
+        request: The request, whose sender the view's checks must have verified.
+    """
     host, _ = split_domain_port(request.get_host())
     return f"endpoint:{host}{request.path}"
 
 
 def shared(name: str) -> _Scope:
-    """One scope for everyone whom the view lets in."""
+    """A scope for everyone whom the view lets in, such as one sender of webhooks.
+
+    Args:
+        name: The scope's lasting name. Views with the same name share their keys.
+    """
     if not name:
         raise ValueError("A shared scope needs a name.")
     return lambda request: f"shared:{name}"
 
 
 def combine(first: _Scope, second: _Scope, /, *more: _Scope) -> _Scope:
-    """Callers share keys only if they agree in every one of these scopes."""
+    """A scope in which callers share keys only if they agree in every one of these.
+
+    Args:
+        first: A scope, such as a callable that names the request's tenant.
+        second: Another, such as `per_credential`.
+        *more: Any others. Their order is part of every stored key, so it must not change.
+    """
     return _Combined((first, second, *more))
 
 
@@ -109,11 +145,12 @@ class _Combined:
     parts: tuple[_Scope, ...]
 
     def __call__(self, request: Request) -> str:
-        texts = [keys.evaluate(part, request) for part in self.parts]
+        texts = [evaluate(part, request) for part in self.parts]
         schema = getattr(connection, "schema_name", "")
-        if schema in texts and reading.get(Reading()).leaves_schema_out():
+        if schema in texts and not current_reading().spelling.includes_schema:
             texts.remove(schema)
-            return texts[0] if len(texts) == 1 else json.dumps(texts)
+            if len(texts) == 1:
+                return texts[0]
         return json.dumps(texts)
 
 
@@ -127,8 +164,8 @@ def _unnamed_sender(request: Request) -> str:
 def _per_visitor(request: Request) -> str:
     """A cached form hands one key to many visitors, so the anonymous may not share a scope."""
     if _user(request) or getattr(request, "auth", None) is not None:
-        return keys.evaluate(_settings.scope(), request)
-    # As the request came with it. `META["CSRF_COOKIE"]` may have been made up or rotated since.
+        return evaluate(_settings.scope(), request)
+    # This is the secret that the request came with. `META["CSRF_COOKIE"]` may be a newer one.
     if settings.CSRF_USE_SESSIONS:
         secret = request.session.get(CSRF_SESSION_KEY)
     else:
@@ -138,7 +175,7 @@ def _per_visitor(request: Request) -> str:
             "An anonymous visitor's form needs a verified CSRF token to say whose key it is."
         )
         raise KeyInvalid(template)
-    reading.get(Reading()).is_guest = True
+    current_reading().is_guest = True
     return f"csrf:{secret}"
 
 
@@ -147,11 +184,11 @@ def _supplied_by_project(request: Request) -> str:
         raise ImproperlyConfigured(
             "This policy has no scope of its own. Give it scope=..., or set IDEMPOTENCY_SCOPE."
         )
-    return keys.evaluate(_settings.scope(), request)
+    return evaluate(_settings.scope(), request)
 
 
 def _user(request: Request) -> str:
-    by_auth = reading.get(_NO_READING).auth_names_caller
+    by_auth = current_reading().auth_names_caller
     user: Any = request.auth if by_auth else getattr(request, "user", None)
     if by_auth and not _is_user(user):
         raise ImproperlyConfigured(
@@ -164,7 +201,9 @@ def _user(request: Request) -> str:
         raise ImproperlyConfigured(
             "request.user has no pk to tell it from other users. Give the policy its own scope."
         )
-    return _row(user) if isinstance(user, Model) else f"{user.__class__.__name__}:{user.pk}"
+    if isinstance(user, Model):
+        return _row(user)
+    return f"{user.__class__.__name__}:{user.pk}"
 
 
 def _is_user(candidate: object) -> bool:
@@ -181,13 +220,25 @@ def _row(instance: Model) -> str:
             "row, so its pk does not tell who is calling. Give the policy its own scope."
         )
     label = (instance._meta.concrete_model or instance)._meta.label_lower
-    return f"{'user' if label == settings.AUTH_USER_MODEL.lower() else label}:{instance.pk}"
+    kind = "user" if label == settings.AUTH_USER_MODEL.lower() else label
+    return f"{kind}:{instance.pk}"
 
 
 def _anonymous(request: Any) -> str:
-    view = getattr(request, "parser_context", {}).get("view")  # Only DRF has permission classes.
+    view = getattr(request, "parser_context", {}).get("view")  # Only DRF's request has one.
+    _require_open_to_all(request, view)
+    if view is None:
+        _require_no_credential(request)
+    reading = current_reading()
+    if reading.key:
+        _require_random_uuid(reading.key)
+    reading.is_guest = True
+    return "anonymous"
+
+
+def _require_open_to_all(request: Any, view: Any) -> None:
     permissions = view.get_permissions() if view else ()
-    is_open = all(dotted_name(each) == _ALLOW_ANY for each in permissions)
+    is_open = all(dotted_name(permission) == _ALLOW_ANY for permission in permissions)
     if getattr(request, "auth", None) is not None or not is_open:
         name = type(view).__name__ if view else "This view"
         raise ImproperlyConfigured(
@@ -195,55 +246,26 @@ def _anonymous(request: Any) -> str:
             "their idempotency keys cannot be told apart. Use scopes.per_header(...) with the "
             "header that identifies them, or scopes.shared(...) if they are all one caller."
         )
-    for name, value in () if view else request.headers.items():
+
+
+def _require_no_credential(request: Any) -> None:
+    for name, value in request.headers.items():
         if value and _CREDENTIAL_HEADER.fullmatch(name):
             raise ImproperlyConfigured(
                 f"This request has the header {name} but no user, so its caller is no guest. "
                 "Set request.user above @idempotent, or give the policy scope= to name the caller."
             )
-    guest = reading.get(Reading())
-    if guest.key and not keys.fits(guest.key, keys.ANY_UUID):
+
+
+def _require_random_uuid(key: str) -> None:
+    if not keys.fits(key, keys.ANY_UUID):
         template = gettext_noop(
             "Anonymous callers share their idempotency keys, so the key must be a random UUID."
         )
         raise KeyInvalid(template)
-    if guest.key and keys.is_placeholder(guest.key):
+    if keys.is_placeholder(key):
         template = gettext_noop(
             "This idempotency key is a placeholder that other anonymous callers may send too. "
             "Generate a random UUID."
         )
         raise KeyInvalid(template)
-    guest.is_guest = True
-    return "anonymous"
-
-
-# Who called, as a record says it
-
-
-def _actor(user: Any, credential: Any) -> str:
-    """Who called, for people to read. A token's str() and primary key can be its secret."""
-    parts = []
-    if getattr(user, "is_authenticated", False):
-        name = user.get_username() if hasattr(user, "get_username") else ""
-        parts.append(str(name or f"{user.__class__.__name__} {getattr(user, 'pk', '')}"))
-    if application := getattr(credential, "application_id", None):
-        parts.append(f"application {application}")
-    elif isinstance(credential, Model) and isinstance(credential.pk, int):
-        parts.append(f"{type(credential).__name__} {credential.pk}")
-    elif isinstance(credential, Model) and not parts:
-        parts.append(type(credential).__name__)
-    return storable(", ".join(parts)) or "anonymous"
-
-
-def _caller_id(user: Any) -> str:
-    """Who called, in a form that outlasts a change of name. Empty if it was no user."""
-    if not getattr(user, "is_authenticated", False) or getattr(user, "pk", None) is None:
-        return ""
-    if isinstance(user, Model):
-        model = user._meta.concrete_model or type(user)
-        # A proxy or a child of the user model is the same person.
-        labels = [each._meta.label_lower for each in (model, *model._meta.get_parent_list())]
-        kind = "user" if settings.AUTH_USER_MODEL.lower() in labels else labels[0]
-    else:
-        kind = user.__class__.__name__
-    return storable(f"{kind}:{user.pk}")

@@ -15,6 +15,7 @@ from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
 
 from django_idempotency import Policy, idempotent, signals
+from django_idempotency._engine import format_1
 from django_idempotency._http.statements import _begin_watching, watch_requests
 from django_idempotency.models import Record, Reservation
 from tests import urls
@@ -75,7 +76,10 @@ def real_transactions(request, django_db_setup, django_db_blocker):
         yield
         return
     with django_db_blocker.unblock():
+        format_1.has_trace("default")  # A process looks once, and no test is to count that.
         yield
+        if format_1.has_trace("default"):
+            format_1.forget_traces()
         django_settings.PROVIDER_STORE.unlink(missing_ok=True)
         for alias in ("default", "other"):
             assert not connections[alias].in_atomic_block

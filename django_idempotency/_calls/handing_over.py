@@ -31,11 +31,15 @@ def hand_over(call_id: str) -> bool:
 
 def hand_over_early(call_id: str) -> None:
     """Requests spend at most half their time on a slow queue, and a tenth on one that fails."""
-    if aliases := aliases_in_transaction():  # A queue's failed INSERT would roll that back.
-        when_committed(aliases[0], partial(hand_over_early, call_id))
+    open_on = aliases_in_transaction()
+    if open_on:  # A queue's failed INSERT would roll that transaction back.
+        when_committed(open_on[0], partial(hand_over_early, call_id))
         return
-    began, hand = time.monotonic(), _settings.queue()
-    if _overdrawn_until.get(hand, 0) < began + _CREDIT_SECONDS:
-        weight = 2 if hand_over(call_id) else 10
-        cost = weight * (time.monotonic() - began)
-        _overdrawn_until[hand] = max(_overdrawn_until.get(hand, 0), began) + cost
+    queue = _settings.queue()
+    began = time.monotonic()
+    overdrawn_until = _overdrawn_until.get(queue, 0)
+    if overdrawn_until >= began + _CREDIT_SECONDS:
+        return  # The worker will hand it over.
+    weight = 2 if hand_over(call_id) else 10
+    cost = weight * (time.monotonic() - began)
+    _overdrawn_until[queue] = max(_overdrawn_until.get(queue, 0), began) + cost

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,10 @@ from django.core.exceptions import ImproperlyConfigured
 from .. import _ids, _settings
 from .._clock import UtcNow
 from .._encryption import Seal
-from .._engine import tenants, values
-from .._engine.attempt import Attempt
+from .._engine import calling, tenants, values
+from .._engine.context import callers
 from .._engine.functions import Function
+from .._engine.operation import Operation
 from .._engine.rules import DURATION
 from .._engine.transactions import aliases_in_transaction, in_transaction, when_committed
 from .._text import dotted_name
@@ -28,39 +29,56 @@ _MAX_ARGUMENT_BYTES = 1024 * 1024
 
 
 def queue(function: Function, delay: timedelta, args: tuple, kwargs: dict[str, Any]) -> None:
-    _require_runnable(function, delay)
+    _require_importable(function)
+    _require_valid_delay(function, delay)
     function.require_fit(args, kwargs)
-    if len(encoded := values.encode([args, kwargs])) > _MAX_ARGUMENT_BYTES:
+    arguments = _encoded(args, kwargs)
+    operation = calling.operation_of(function, args, kwargs)
+    _require_same_transaction(operation)
+    call = _new_call(function, operation, arguments, delay)
+    is_handed_over_early = _settings.queue() and not delay
+    if is_handed_over_early:
+        call.hand_over_at = UtcNow() + pause_after(1)
+        call.handovers = 1
+    _insert(call, operation.alias)
+    call_id = str(call.id)
+    _count_as_effect(operation.alias, call_id)
+    if is_handed_over_early:
+        when_committed(operation.alias, partial(hand_over_early, call_id))
+
+
+def _encoded(args: tuple, kwargs: dict[str, Any]) -> str:
+    encoded = values.encode([args, kwargs])
+    if len(encoded) > _MAX_ARGUMENT_BYTES:
         raise ValueError(
             f"The arguments of a queued call may take {_MAX_ARGUMENT_BYTES} bytes, and these take "
             f"{len(encoded)}. Save the data, and pass its primary key."
         )
-    attempt, schema = function.attempt(args, kwargs), tenants.current_schema()
-    _require_same_transaction(attempt)
-    alias, is_handed_over = attempt.alias, _settings.queue() and not delay
-    call_id = _ids.new_id()[:-4] + place_mark(alias, schema)
-    # With the fingerprint, since a tuple comes back as a list, and `fingerprint=` may read rows.
-    stored = f"[{values.encode(attempt.fingerprint).decode()},{encoded.decode()}]"
-    columns = due(UtcNow() + delay if delay else UtcNow())
-    if is_handed_over:
-        columns |= {"hand_over_at": UtcNow() + pause_after(1), "handovers": 1}
-    call = QueuedCall(
+    return encoded.decode()
+
+
+def _new_call(
+    function: Function, operation: Operation, arguments: str, delay: timedelta
+) -> QueuedCall:
+    schema = tenants.current_schema()
+    mark = place_mark(operation.alias, schema)
+    call_id = _ids.new_id()[: -len(mark)] + mark
+    # The fingerprint is stored too: a tuple comes back as a list, and `fingerprint=` may read rows.
+    fingerprint = values.encode(operation.fingerprint).decode()
+    seal = Seal(operation.digest, call_id)
+    return QueuedCall(
         id=call_id,
         name=function.name,
-        key=str(attempt.key),
-        digest=attempt.digest,
-        parent_id=attempt.parent_id,
+        key=str(operation.key),
+        digest=operation.digest,
+        parent_id=operation.parent_id,
         module=function.body.__module__,
         schema_name=schema,
-        arguments=Seal(attempt.digest, call_id).arguments(stored),
+        arguments=seal.arguments(f"[{fingerprint},{arguments}]"),
         created_at=UtcNow(),
-        waiting_since=_retention_began(attempt),
-        **columns,
+        waiting_since=_retention_began(operation),
+        **due(UtcNow() + delay if delay else UtcNow()),
     )
-    _insert(call, alias)
-    _count_as_effect(attempt, call_id)
-    if is_handed_over:
-        when_committed(alias, partial(hand_over_early, call_id))
 
 
 def _insert(call: QueuedCall, alias: str) -> None:
@@ -68,72 +86,96 @@ def _insert(call: QueuedCall, alias: str) -> None:
     QueuedCall.objects.using(alias).bulk_create([call])
 
 
-def _retention_began(call: Attempt) -> Any:
+def _retention_began(operation: Operation) -> datetime | UtcNow:
     """A duplicate of a run that is remembered now must not outlast that run's record."""
-    if retention := call.rules.retention:
-        live = Record.objects.using(call.alias).filter(digest=call.digest, expires_at__gt=UtcNow())
-        if expiry := live.values_list("expires_at", flat=True).first():
-            return expiry - retention
-    return UtcNow()
+    retention = operation.rules.retention
+    if not retention:
+        return UtcNow()
+    record = Record.objects.using(operation.alias).filter(digest=operation.digest)
+    expiry = record.filter(expires_at__gt=UtcNow()).values_list("expires_at", flat=True).first()
+    return expiry - retention if expiry else UtcNow()
 
 
 def place_mark(alias: str, schema: str) -> str:
     """How an id ends. It spares a task the search of every shard and tenant."""
-    return f"{zlib.crc32(f'{alias}:{schema}'.encode()) % 2**16:04x}"
+    checksum = zlib.crc32(f"{alias}:{schema}".encode())
+    return f"{checksum % 2**16:04x}"
 
 
-def _require_runnable(function: Function, delay: timedelta) -> None:
+def _require_importable(function: Function) -> None:
     if not registry.is_top_level(function):
         raise ImproperlyConfigured(
             f"{dotted_name(function.body)} cannot be queued, since a worker could not import it. "
             "Define it at the top level of a module."
         )
-    if namesake := registry.namesake_of(function):
+    namesake = registry.namesake_of(function)
+    if namesake:
         raise ImproperlyConfigured(
             f"{dotted_name(function.body)} cannot be queued, since {namesake} has the same name, "
             f"{function.name!r}, and a worker would run that. Give each its own."
         )
+
+
+def _require_valid_delay(function: Function, delay: timedelta) -> None:
     if not isinstance(delay, timedelta):
         raise TypeError(f"after() takes a timedelta first, not a {type(delay).__name__}.")
     is_duration, expected = DURATION
     if delay and not is_duration(delay):
         raise ValueError(f"The delay must be zero or {expected}, not {delay!r}.")
-    if (retention := function.rules.retention) and delay >= retention:
+    retention = function.rules.retention
+    if retention and delay >= retention:
         raise ValueError(
             f"The delay must be shorter than the retention of {function.name}, {retention}: by "
             "then an earlier run with this key would be forgotten."
         )
 
 
-def _require_same_transaction(call: Attempt) -> None:
+def _require_same_transaction(call: Operation) -> None:
     open_on = aliases_in_transaction()
-    callers = call.outer.with_outer() if call.outer else ()
-    receipts = [each.alias for each in callers if each.rules.mode == "receipt"]
-    elsewhere = [each for each in open_on if each != call.alias]
-    if apart := [each for each in elsewhere if each in receipts or call.alias not in open_on]:
+    apart = [alias for alias in open_on if alias != call.alias]
+    if call.alias in open_on:
+        # It commits with that one. But a caller's receipt must be able to take it back, too.
+        of_receipts = {each.operation.alias for each in callers() if each.operation.is_receipt}
+        apart = [alias for alias in apart if alias in of_receipts]
+    if apart:
         raise ImproperlyConfigured(
             f"A call of {call.view_name} is stored in {call.alias!r}, so it cannot commit with the "
             f"transaction on {apart[0]!r}. Give the function using={apart[0]!r}."
         )
 
 
-def _count_as_effect(call: Attempt, call_id: str) -> None:
+def _count_as_effect(alias: str, call_id: str) -> None:
     """A receipt's calls roll back with it. Any other operation must keep its key."""
-    callers = call.outer.with_outer() if call.outer else ()
-    if keepers := [each for each in callers if each.digest and each.rules.mode != "receipt"]:
-        commit = _Commit(call.alias, call_id)
-        when_committed(call.alias, partial(setattr, commit, "is_heard", True))
-        for each in keepers:
-            each.queued.append(commit.has_happened)
+    keepers = [
+        caller
+        for caller in callers()
+        if caller.operation.has_key and not caller.operation.is_receipt
+    ]
+    if not keepers:
+        return
+    commit = _Commit(alias, call_id)
+    when_committed(alias, commit.hear)
+    for keeper in keepers:
+        keeper.work.queue_call(commit.has_happened)
 
 
 @dataclass
 class _Commit:
+    """Neither the hook nor the row tells of it alone.
+
+    A hook is skipped if an earlier one raises, and the row may have been run and deleted.
+    """
+
     alias: str
     call_id: str
     is_heard: bool = False
 
+    def hear(self) -> None:
+        self.is_heard = True
+
     def has_happened(self) -> bool:
-        # The row may have been run and deleted, and a hook is skipped if an earlier one raises.
-        row = QueuedCall.objects.using(self.alias).filter(pk=self.call_id)
-        return self.is_heard or (not in_transaction(self.alias) and row.exists())
+        if self.is_heard:
+            return True
+        if in_transaction(self.alias):
+            return False
+        return QueuedCall.objects.using(self.alias).filter(pk=self.call_id).exists()

@@ -5,11 +5,15 @@ from typing import Any
 
 from .._clock import UtcNow
 
-_FIRST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=5), timedelta(hours=1)
+_FIRST_PAUSE = timedelta(seconds=5)
+_LONGEST_PAUSE = timedelta(hours=1)
+# More would overflow a timedelta in the end, and these are past the longest pause already.
+_MOST_DOUBLINGS = 10
 
 
 def pause_after(tries: int) -> timedelta:
-    return min(_FIRST_PAUSE * 2 ** min(tries - 1, 10), _LONGEST_PAUSE)
+    doublings = min(tries - 1, _MOST_DOUBLINGS)
+    return min(_FIRST_PAUSE * 2**doublings, _LONGEST_PAUSE)
 
 
 def due(when: Any) -> dict[str, Any]:
@@ -19,5 +23,10 @@ def due(when: Any) -> dict[str, Any]:
 
 def afresh() -> dict[str, Any]:
     """The columns of a call that a person has let go on."""
-    cleared = {"failure": "", "failing_since": None, "waits_for": None}
-    return {**due(UtcNow()), **cleared, "waiting_since": UtcNow()}
+    return {
+        **due(UtcNow()),
+        "failure": "",
+        "failing_since": None,
+        "waits_for": None,
+        "waiting_since": UtcNow(),
+    }

@@ -1,32 +1,43 @@
-"""One try at an operation, and the part of it that the user's code sees."""
+"""One try at an operation. Each of its parts has one owner:
+
+operation   what its key names          whoever began the attempt, before the claim
+hold        how it finds its record     the store
+work        what the handler leaves     the handler, through `current()`
+services    what the handler may use    the mode
+ending      how it ended                the mode
+"""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django.db import Error
 from django.dispatch import Signal
 
 from .. import _ids, signals
+from .._ids import DownstreamKeys
+from .._text import dotted_name
 from ..exceptions import Conflict, Refused, Retryable, Unavailable
-from .fingerprints import Fingerprint
+from .operation import Operation
 from .rows import Result, Row
-from .rules import DefaultRetention, Rules
 from .transactions import is_transient
+from .work import Work
 
-# Longer than providers keep keys. Were a record to go first, a new order would get an old charge.
-_OUTLASTING_PROVIDERS = timedelta(days=45)
+if TYPE_CHECKING:
+    from .steps import Steps
+
+running_step: ContextVar[Attempt] = ContextVar("step")
 
 
 class Completed(Exception):
-    """The operation has a result already, which is in `attempt.row`."""
+    """The operation has a result already, which is in the ending's `row`."""
 
 
 class OutOfReach(Exception):
@@ -37,115 +48,167 @@ class OtherTenant(Conflict):
     """Another tenant has used this key. Put the tenant in the key or the scope."""
 
 
-def as_failure_of_function(error: Exception) -> Exception:
-    if not isinstance(error, Refused) or isinstance(error, Retryable):
-        return error
-    # The caller would take it for a refusal of this function, which has run.
-    failure = RuntimeError(f"An operation inside this one was refused: {error}")
-    failure.__cause__ = error
-    return failure
+class Origin:
+    """What the engine asks of whoever began an attempt. These are the answers for a function."""
+
+    def authorise(self, row: Row) -> None:
+        """Raise unless the caller may have this record's result, or take it over."""
+
+    def before_handler(self) -> None:
+        pass
+
+    def after_handler(self) -> None:
+        """It has succeeded, and nothing else has run since."""
+
+    def is_object_hidden(self) -> bool:
+        """Whether the handler has put the view's object out of its caller's reach."""
+        return False
+
+    def as_failure(self, error: Exception) -> Exception:
+        """The error in a form that the caller cannot take for "nothing happened"."""
+        if not isinstance(error, Refused) or isinstance(error, Retryable):
+            return error
+        # The caller would take it for a refusal of this function, which has run.
+        failure = RuntimeError(f"An operation inside this one was refused: {error}")
+        failure.__cause__ = error
+        return failure
 
 
-@dataclass(eq=False, kw_only=True)
+class Hold(NamedTuple):
+    """Every write after the claim names these, so it cannot reach another attempt's record."""
+
+    command_id: str
+    # The attempts at a resumable record share its command id, so each has a token of its own.
+    lease: str | None = None
+    # After a takeover: those that the first attempt had.
+    inherited_keys: DownstreamKeys | None = None
+
+    @property
+    def took_over(self) -> bool:
+        return self.inherited_keys is not None
+
+
+@dataclass
+class Services:
+    # Commits the notes at once, in a mode that can.
+    save_notes: Callable[[], None] | None = None
+    # Lengthens a completed record's retention, if a commit hook is the first to take a key.
+    keep_longer: Callable[[], None] | None = None
+    steps: Steps | None = None
+
+
+class Ending:
+    """Each of its attributes changes through one of these methods."""
+
+    def __init__(self) -> None:
+        self.refusal: Refused | None = None
+        # The record that was in its way, or whose result it is to replay.
+        self.row: Row | None = None
+        self.is_stored = False
+        # Its record was reconciled or taken over while the handler ran.
+        self.is_late = False
+        # The handler vouched for that, and nothing that it did says otherwise.
+        self.had_no_effect = False
+        # The type of the exception that left the handler.
+        self.error_name = ""
+        # Why a resumable operation must not be resumed, but has to wait for a person.
+        self.stopped_because = ""
+        # The digest of an indeterminate operation that it met: its own, or an inner call's.
+        self.blocked_by: str | None = None
+
+    def refused(self, refusal: Refused, row: Row | None = None) -> Refused:
+        self.refusal = refusal
+        self.row = row
+        return refusal
+
+    def admitted(self, completed: Row | None) -> None:
+        """It has the key, or may replay that record. It may have waited after a refusal."""
+        self.refusal = None
+        self.row = completed
+
+    def raised(self, error: BaseException) -> None:
+        self.error_name = dotted_name(error)
+
+    def stopped(self, why: str) -> None:
+        self.stopped_because = why
+
+    def left_no_effect(self) -> None:
+        self.had_no_effect = True
+
+    def stored(self) -> None:
+        self.is_stored = True
+
+    def came_late(self) -> None:
+        self.is_late = True
+
+    def met_indeterminate(self, digest: str) -> None:
+        self.blocked_by = self.blocked_by or digest
+
+
+_NO_KEY = Operation()
+_OF_FUNCTION = Origin()
+
+
 class Attempt:
     """One run of a request, a function or a step. A request's may never get a key."""
 
-    # The operation, and where its record is.
-    request_id: str
-    rules: Rules = field(default_factory=Rules)
-    alias: str = ""
-    digest: str = ""
-    # Those that earlier releases would have given the key. They are read, and never inserted.
-    former_digests: Sequence[str] = ()
-    former_digest: str | None = None
-    fingerprint: Fingerprint = field(default_factory=Fingerprint)
-    schema_name: str = ""
-    command_id: str = field(default_factory=_ids.new_id)
-    # The attempts at a resumable record share its command id, so each holds it by a token.
-    lease: str | None = None
-    # The attempt whose code began this one.
-    outer: Attempt | None = None
-    parent_id: str | None = None
+    def __init__(self, request_id: str, outer: Attempt | None = None) -> None:
+        self.request_id = request_id
+        # The attempt whose code began this one.
+        self.outer = outer
+        self.operation = _NO_KEY
+        self.origin = _OF_FUNCTION
+        self.hold = Hold(_ids.new_id())
+        self.work = Work()
+        self.services = Services()
+        self.ending = Ending()
+        self._began = time.perf_counter()
 
-    # What the console shows.
-    kind: str = "request"
-    key: str | None = None
-    view_name: str = ""
-    step_name: str | None = None
-    actor: str = ""
-    caller_id: str = ""
-    method: str = ""
-    path: str = ""
+    @classmethod
+    def at(cls, operation: Operation, request_id: str, outer: Attempt | None = None) -> Attempt:
+        attempt = cls(request_id, outer)
+        attempt.identify(operation)
+        return attempt
 
-    # What the engine asks of whoever began the attempt.
-    authorise: Callable[[Row], None] | None = None
-    is_object_hidden: Callable[[], bool] = bool
-    as_failure: Callable[[Exception], Exception] = as_failure_of_function
+    def identify(self, operation: Operation, origin: Origin = _OF_FUNCTION) -> None:
+        """Before the claim. A request has an attempt before its key has been read."""
+        self.operation = operation
+        self.origin = origin
+        if operation.rules.mode == "resumable":
+            self.hold = self.hold._replace(lease=_ids.new_id())
 
-    # What the handler leaves, for the mode to act on.
-    has_begun: bool = False
-    took_downstream_key: bool = False
-    misuse: Exception | None = None
-    after_completion: Callable[[], object] | None = None
-    result: Result | None = None
-    failure: str = ""
-    is_client_error: bool = False
-    no_effect: bool = False
-    notes: dict[str, Any] = field(default_factory=dict)
-    # For each call that its code queued, a test of whether that has committed.
-    queued: list[Callable[[], bool]] = field(default_factory=list)
+    @property
+    def command_id(self) -> str:
+        return self.hold.command_id
 
-    # What the mode offers while the handler runs.
-    save_notes: Callable[[], None] | None = None
-    steps: Any = None
-    # And afterwards, for a commit hook that is the first to take a downstream key.
-    keep_longer: Callable[[], None] | None = None
+    @property
+    def result(self) -> Result | None:
+        """What the handler returned, unless the attempt went on to fail."""
+        return None if self.ending.error_name else self.work.result
 
-    # How it ended.
-    refusal: Refused | None = None
-    row: Any = None
-    is_stored: bool = False
-    is_late: bool = False
-    may_resume: bool = True
-    # The digest of an indeterminate operation that it met: its own, or an inner call's.
-    blocked_by: str | None = None
-    began: float = field(default_factory=time.perf_counter)
+    @property
+    def failure(self) -> str:
+        return self.ending.stopped_because or self.work.failure or self.ending.error_name
 
     @property
     def innermost(self) -> Attempt:
         """The running step's attempt if that step's own code asks, and otherwise this one."""
         step = running_step.get(None)
-        return step if step and self.steps and self.steps.running is step else self
-
-    @property
-    def has_queued(self) -> bool:
-        return any(has_committed() for has_committed in self.queued)
+        steps = self.services.steps
+        if step and steps and steps.running is step:
+            return step
+        return self
 
     def with_outer(self) -> Iterator[Attempt]:
         yield self
         if self.outer:
             yield from self.outer.with_outer()
 
-    def is_retry_of(self, row: Row) -> bool:
-        return self.fingerprint.matches(self.digest, row.fingerprint, row.keyed_fingerprint)
-
-    def is_of_other_tenant(self, row: Row) -> bool:
-        return bool(row.schema_name) and row.schema_name != self.schema_name
-
-    def retention(self, *, took_downstream_key: bool) -> timedelta | None:
-        is_too_short = took_downstream_key and isinstance(self.rules.retention, DefaultRetention)
-        return _OUTLASTING_PROVIDERS if is_too_short else self.rules.retention
-
-    def misused(self, error: Exception) -> Exception:
-        """The exception to raise. The attempt fails with it, even if the user's code catches it."""
-        self.misuse = self.misuse or error
-        return error
-
     def refuse(self, kind: type[Refused], row: Row | None = None, why: str = "") -> Refused:
         """The exception to raise. It is kept, since the handler may raise another call's."""
-        # Without the key, since task queues log what a task raises.
-        self.refusal, self.row = kind(f"{self.view_name}: {why or kind.__doc__}"), row
-        return self.refusal
+        # The message leaves the key out, since task queues log what a task raises.
+        refusal = kind(f"{self.operation.view_name}: {why or _first_line(kind.__doc__)}")
+        return self.ending.refused(refusal, row)
 
     @contextmanager
     def unavailable_if_transient(self) -> Iterator[None]:
@@ -159,21 +222,25 @@ class Attempt:
     def announce(
         self, signal: Signal, status: int | None = None, reason: str = "", **facts: Any
     ) -> None:
-        if signals._is_heard(signal):
-            own = {
-                "mode": self.rules.mode,
-                "key": self.key,
-                "command_id": None if signal is signals.refused else self.command_id,
-                "request_id": self.request_id,
-                "view_name": self.view_name,
-                "database": self.alias or None,
-                "duration": timedelta(seconds=time.perf_counter() - self.began),
-            }
-            signals._send(signal, status=status, reason=reason, **own | facts)
+        if not signals._is_heard(signal):
+            return
+        operation = self.operation
+        own = {
+            "mode": operation.rules.mode,
+            "key": operation.key,
+            "command_id": None if signal is signals.refused else self.command_id,
+            "request_id": self.request_id,
+            "view_name": operation.view_name,
+            "database": operation.alias or None,
+            "duration": timedelta(seconds=time.perf_counter() - self._began),
+        }
+        signals._send(signal, status=status, reason=reason, **own | facts)
 
     def log(self, what: str, level: int = logging.ERROR) -> None:
         message = "%s: view=%s request_id=%s command_id=%s"
-        signals._log(level, message, what, self.view_name, self.request_id, self.command_id)
+        view_name = self.operation.view_name
+        signals._log(level, message, what, view_name, self.request_id, self.command_id)
 
 
-running_step: ContextVar[Attempt] = ContextVar("step")
+def _first_line(docstring: str | None) -> str:
+    return (docstring or "").partition("\n")[0]

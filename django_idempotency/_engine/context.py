@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from datetime import timedelta
@@ -12,19 +11,154 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
-from django.core.serializers.json import DjangoJSONEncoder
-from django.db.transaction import TransactionManagementError
 
-from .. import _ids
-from .._text import storable
+from .._ids import DownstreamKeys
 from .attempt import Attempt
 from .rules import ModeName
 
-MAX_NOTES_BYTES = 16 * 1024
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
 
 running: ContextVar[IdempotencyContext] = ContextVar("idempotency")
+
+
+def current() -> IdempotencyContext:
+    """The context of the innermost protected view or `once` function that is running.
+
+    Raises:
+        LookupError: None is running.
+    """
+    context = running.get(None)
+    if context is None:
+        raise LookupError(
+            "No operation is running. current() works inside a protected view or a once function."
+        )
+    return context
+
+
+class IdempotencyContext:
+    """How a handler talks to the package: the type of `current()` and `request.idempotency`."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @property
+    def key(self) -> str | None:
+        """The client's key, or None if it sent none that counts. A UUID is in lower case."""
+        return self._attempt.operation.key
+
+    @property
+    def command_id(self) -> UUID:
+        """The id of the operation's record. Keep it on your own rows to find the record."""
+        return UUID(self._attempt.command_id)
+
+    @property
+    def request_id(self) -> str:
+        """The id of this attempt. A retry has another."""
+        return self._attempt.request_id
+
+    def downstream_key(self, name: str | None = None) -> str:
+        """An idempotency key to send to a provider, so that it drops a repeated call.
+
+        The same caller, key, request and name always give the same one, even after a release.
+
+        Args:
+            name: Tells the operation's calls apart, such as "charge". Inside a step, it is the
+                step's name by default.
+
+        Returns:
+            A UUID as text. It is random if the request has no key.
+        """
+        attempt = self._attempt
+        if name is None:
+            name = attempt.innermost.operation.step_name
+        if name is None:
+            raise TypeError('Outside a step, downstream_key() needs a name, such as "charge".')
+        if attempt.services.keep_longer and not attempt.work.took_downstream_key:
+            attempt.services.keep_longer()
+        attempt.work.take_downstream_key()
+        if not attempt.operation.has_key:
+            return DownstreamKeys(attempt.command_id, "").named(name)
+        keys = attempt.hold.inherited_keys or attempt.operation.downstream_keys
+        return keys.named(name)
+
+    def note(self, **facts: Any) -> None:
+        """Save evidence for whoever reconciles this operation, or the running step.
+
+        Inside a transaction the notes are saved only when the handler ends, so a kill loses them.
+
+        Args:
+            **facts: JSON data, such as a provider's reference. It is not encrypted.
+
+        Raises:
+            ValueError: The notes would take more than 16 KiB.
+        """
+        attempt = self._attempt.innermost
+        attempt.work.note(facts)
+        if attempt.services.save_notes:
+            attempt.services.save_notes()
+
+    async def anote(self, **facts: Any) -> None:
+        """`note`, for async code.
+
+        Args:
+            **facts: JSON data, such as a provider's reference. It is not encrypted.
+        """
+        await sync_to_async(partial(self.note, **facts))()
+
+    def mark_no_effect(self) -> None:
+        """Vouch that nothing happened. However the handler then ends, its key is freed.
+
+        A receipt's writes roll back. Inside a step, it concerns only that step.
+
+        Raises:
+            TransactionManagementError: A call that the handler queued has committed.
+        """
+        self._attempt.innermost.work.mark_no_effect()
+
+    def step(
+        self,
+        name: str,
+        fn: Callable[[*_Arguments], _Result],
+        *args: *_Arguments,
+        mode: ModeName,
+        abandon_after: timedelta | None = None,
+    ) -> _Result:
+        """Run a step of this resumable operation, or give the result that it had earlier.
+
+        Args:
+            name: The step's lasting name, which is unique within its operation.
+            fn: Does the step's work. It may not be async.
+            *args: Passed to `fn`. If they differ on a later attempt, the operation stops and
+                waits for a person.
+            mode: "receipt" if the step writes only to the operation's database, "resumable" if it
+                sends a provider `downstream_key()`, and "reservation" if it must never repeat.
+            abandon_after: How long the step may take before another attempt can take over. It is
+                the operation's by default.
+
+        Returns:
+            What `fn` returned, as it comes back from storage.
+        """
+        steps = self._attempt.services.steps
+        if steps is None or not steps.are_open:
+            misuse = ImproperlyConfigured(
+                f"The step {name!r} is outside a resumable operation. Give the view "
+                'presets.RESUMABLE, or the function mode="resumable".'
+            )
+            raise self._attempt.work.misused(misuse)
+        return steps.run(name, fn, args, mode, abandon_after)
+
+
+def calling_attempt() -> Attempt | None:
+    """The one whose code is running: an operation's, or its step's."""
+    context = running.get(None)
+    return context._attempt.innermost if context else None
+
+
+def callers() -> list[Attempt]:
+    """The attempts whose code has led here, innermost first."""
+    caller = calling_attempt()
+    return list(caller.with_outer()) if caller else []
 
 
 def call_with(variable: ContextVar[Any], value: object, call: Callable[[], _Result]) -> _Result:
@@ -38,111 +172,7 @@ def call_with(variable: ContextVar[Any], value: object, call: Callable[[], _Resu
     try:
         return context.run(call)
     finally:
-        for each, left in context.items():
-            if each is not variable:
-                each.set(left)  # Such as the language that it activated.
-
-
-def current() -> IdempotencyContext:
-    """The context of the innermost running operation."""
-    if (context := running.get(None)) is None:
-        raise LookupError(
-            "No operation is running. current() works inside a protected view or a once function."
-        )
-    return context
-
-
-def calling_attempt() -> Attempt | None:
-    """The one whose code is running: an operation's, or its step's."""
-    return context._attempt.innermost if (context := running.get(None)) else None
-
-
-def parent_of(caller: Attempt | None) -> str | None:
-    """The command id of the nearest operation that has a record."""
-    callers = caller.with_outer() if caller else ()
-    return next((each.command_id for each in callers if each.digest and not each.step_name), None)
-
-
-class IdempotencyContext:
-    """The type of `current()` and of `request.idempotency`."""
-
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-
-    @property
-    def key(self) -> str | None:
-        """The client's key, if it sent one that counts."""
-        return self._attempt.key
-
-    @property
-    def command_id(self) -> UUID:
-        """Names the stored record. Business rows may keep it."""
-        return UUID(self._attempt.command_id)
-
-    @property
-    def request_id(self) -> str:
-        """Names this attempt."""
-        return self._attempt.request_id
-
-    def downstream_key(self, name: str | None = None) -> str:
-        """A key to send to a provider: the same whenever this operation comes with this key.
-
-        Inside a step, `name` is the step's by default.
-        """
-        attempt = self._attempt
-        if (name := attempt.innermost.step_name if name is None else name) is None:
-            raise TypeError('Outside a step, downstream_key() needs a name, such as "charge".')
-        attempt.took_downstream_key = True
-        if keep_longer := attempt.keep_longer:
-            keep_longer()
-            attempt.keep_longer = None
-        digest = attempt.former_digest or attempt.digest or attempt.command_id
-        schema = "" if attempt.former_digest else attempt.schema_name
-        return _ids.DownstreamKeys(digest, attempt.fingerprint.redacted, schema).named(name)
-
-    def note(self, **facts: Any) -> None:
-        """Save evidence for whoever reconciles this operation."""
-        attempt = self._attempt.innermost
-        text = json.dumps({**attempt.notes, **facts}, cls=DjangoJSONEncoder, allow_nan=False)
-        if len(text) > MAX_NOTES_BYTES:
-            raise ValueError(
-                f"An operation's notes may take {MAX_NOTES_BYTES} bytes as JSON, and these would "
-                f"take {len(text)}. Note a reference to the data instead."
-            )
-        attempt.notes = storable(json.loads(text))
-        if attempt.save_notes:
-            attempt.save_notes()
-
-    async def anote(self, **facts: Any) -> None:
-        """`note`, for async code."""
-        await sync_to_async(partial(self.note, **facts))()
-
-    def mark_no_effect(self) -> None:
-        """Vouch that nothing happened, so that the key is freed however the handler ends."""
-        if (attempt := self._attempt.innermost).has_queued:
-            raise TransactionManagementError(
-                "mark_no_effect() came after a call that later() or after() had committed, which "
-                "is an effect. Queue it only once the operation is sure to go ahead."
-            )
-        attempt.no_effect = True
-
-    def step(
-        self,
-        name: str,
-        fn: Callable[[*_Arguments], _Result],
-        *args: *_Arguments,
-        mode: ModeName,
-        abandon_after: timedelta | None = None,
-    ) -> _Result:
-        """Run `fn(*args)` as a step of this resumable operation, or give its earlier result.
-
-        An attempt whose `args` differ from those that the step had stops the operation.
-        """
-        if (steps := self._attempt.steps) is None:
-            raise self._attempt.misused(
-                ImproperlyConfigured(
-                    f"The step {name!r} is outside a resumable operation. Give the view "
-                    'presets.RESUMABLE, or the function mode="resumable".'
-                )
-            )
-        return steps.run(name, fn, args, mode, abandon_after)
+        # What else the call has set, such as the active language, must outlast it.
+        for other, other_value in context.items():
+            if other is not variable:
+                other.set(other_value)

@@ -11,17 +11,16 @@ from .values import decode, encode
 
 
 def run(attempt: Attempt, function: Callable[[], Any]) -> Any:
+    attempt.work.begin()
     try:
-        attempt.has_begun = True
         return function()
     except Refused as refusal:
-        raise attempt.as_failure(refusal)  # noqa: B904 (it is the error itself, or chained to it)
+        raise attempt.origin.as_failure(refusal)  # noqa: B904 (it is chained already)
 
 
 def call(attempt: Attempt, function: Callable[[], Any]) -> Any:
-    """Run a function as the attempt's handler. Gives just what a later call will get."""
+    """Run it and leave its result to be stored. Gives just what a later call will get."""
     encoded = encode(run(attempt, function))
-    attempt.result = Result(
-        None, "", encoded if len(encoded) <= _settings.max_response_bytes() else None
-    )
+    fits = len(encoded) <= _settings.max_response_bytes()
+    attempt.work.returned(Result(None, "", encoded if fits else None))
     return decode(encoded)

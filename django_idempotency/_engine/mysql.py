@@ -16,11 +16,12 @@ class MySQLStore(Store):
 
     def _insert(self) -> bool:
         with self._giving_way(after_seconds=0):
-            return not self._is_locked_or_taken() and super()._insert()
+            if not self._is_locked_or_taken():
+                return super()._insert()
         return False
 
     def _delete_expired(self) -> None:
-        # Two duplicates can each hold a read lock on it. Were both to give way, none would run.
+        # Two duplicates can each hold a read lock on it. If both gave way, neither would run.
         with self._giving_way(after_seconds=1):
             super()._delete_expired()
 
@@ -29,7 +30,7 @@ class MySQLStore(Store):
 
         Above READ COMMITTED, that read would lock the gap in which other keys belong.
         """
-        connection = self.connection
+        connection: Any = self.connection
         if connection.mysql_is_mariadb or connection.isolation_level != "read committed":
             return False
         with transaction.atomic(self.alias):
@@ -49,6 +50,7 @@ class MySQLStore(Store):
 def _impatiently(
     seconds: int, execute: Any, sql: str, params: Any, many: bool, context: Any
 ) -> Any:
+    """An execute wrapper that lets a write wait only this long for a lock."""
     connection = context["connection"]
     if not sql.startswith(("INSERT", "DELETE")):
         return execute(sql, params, many, context)

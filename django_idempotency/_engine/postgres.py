@@ -1,211 +1,275 @@
-"""The store on PostgreSQL."""
+"""The store on PostgreSQL.
+
+Its statements are written out, since the ORM takes longer to build them than the server to run
+them. The driver sets up an adapter for each type in each statement, so every parameter is text.
+"""
 
 import json
-from collections.abc import Sequence
 from datetime import timedelta
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 from django.db import OperationalError, connections
 
+from .._phases import Kind
 from ..exceptions import InProgress
-from ..models import Reconciliation, Record
+from ..models import Record
 from .attempt import Attempt
 from .rows import Result, Row
-from .store import IDENTITY, Store
+from .store import Progress, Store
 from .transactions import is_lock_timeout
 
-# PostgreSQL's statements are written out, since the ORM takes longer to build them than the server
-# to run them. The advisory lock only spares a duplicate the wait for an uncommitted row: the
-# primary key is what guarantees one owner. It ends with the transaction, as PgBouncer needs.
 _TABLE = Record._meta.db_table
-_LATER = "statement_timestamp() + %s::interval"
-# With the table's oid, since a lock spans schemas and each tenant may have a table of its own.
-_LOCK = f"coalesce(pg_try_advisory_xact_lock(%s::bigint # '{_TABLE}'::regclass::bigint), true)"
-_PLAIN = (*IDENTITY[1:], "kind", "lease", "former_digest", "parent_id")
+_Parameters = dict[str, str | None]
+
+# The advisory lock only spares a duplicate the wait for an uncommitted row: the primary key is
+# what guarantees one owner. It ends with the transaction, as PgBouncer needs. A lock spans
+# schemas, and each tenant may have a table of its own, so the table's oid is part of its id.
+_GETS_LOCK = (
+    f"coalesce(pg_try_advisory_xact_lock(%(lock_id)s::bigint # '{_TABLE}'::regclass::bigint), true)"
+)
+
 _INSERT = f"""
 INSERT INTO {_TABLE} (
-    key_digest, {", ".join(_PLAIN)}, fingerprint, keyed_fingerprint,
-    mode, state, retention, store_response, abandon_after, resume_within,
-    abandon_at, resume_until, created_at, failure, notes, response_headers, object_hidden
+    key_digest, command_id, lease, request_id, kind, mode, state,
+    key, actor, caller_id, schema_name, view_name, method, path,
+    parent_id, former_digest, fingerprint, keyed_fingerprint,
+    retention, store_response, created_at,
+    abandon_after, abandon_at,
+    resume_within, resume_until,
+    failure, notes, response_headers, object_hidden
 )
-SELECT {"%s, " * (len(_PLAIN) + 9)}
-    {_LATER}, {_LATER}, statement_timestamp(), '', '{{}}', '', false
-WHERE {_LOCK}
+SELECT
+    %(digest)s, %(command_id)s, %(lease)s, %(request_id)s, %(kind)s, %(mode)s, %(state)s,
+    %(key)s, %(actor)s, %(caller_id)s, %(schema_name)s, %(view_name)s, %(method)s, %(path)s,
+    %(parent_id)s, %(former_digest)s, %(fingerprint)s, %(keyed_fingerprint)s,
+    %(retention)s, %(store_response)s, statement_timestamp(),
+    %(abandon_after)s::interval, statement_timestamp() + %(abandon_after)s::interval,
+    %(resume_within)s::interval, statement_timestamp() + %(resume_within)s::interval,
+    '', '{{}}', '', false
+WHERE {_GETS_LOCK}
+ON CONFLICT DO NOTHING
+RETURNING pg_current_xact_id()::text
 """
-_NO_FORMER_RECORD = f"AND NOT EXISTS (SELECT FROM {_TABLE} WHERE key_digest = %s)\n"
-_NO_FORMER_ENTRY = f"""AND NOT EXISTS (
-    SELECT FROM {Reconciliation._meta.db_table} WHERE digest = %s AND schema_name IS NULL
-)
+
+# This is `OWN_PHASE`, and a test holds the two together.
+PHASE = """
+CASE
+    WHEN state = 'indeterminate' THEN 'indeterminate'
+    WHEN state = 'running' OR state = 'completed' AND completed_at IS NULL THEN CASE
+        WHEN abandon_at IS NULL OR abandon_at > statement_timestamp() THEN 'running'
+        WHEN resume_until IS NULL THEN 'abandoned'
+        WHEN resume_until > statement_timestamp() THEN 'interrupted'
+        ELSE 'indeterminate'
+    END
+    WHEN expiry <= statement_timestamp() THEN 'expired'
+    ELSE state
+END
 """
-_UNLESS_TAKEN = "ON CONFLICT DO NOTHING RETURNING pg_current_xact_id()::text"
+
 _FIND = f"""
-SELECT CASE WHEN state = 'completed' AND completed_at IS NULL THEN 'running' ELSE state END,
-    mode, fingerprint, keyed_fingerprint, schema_name, method, path, command_id::text, request_id,
-    response_status, response_headers, response_body, object_hidden,
-    abandon_at <= statement_timestamp(), expiry <= statement_timestamp(),
-    state = 'running' AND abandon_at <= statement_timestamp()
-        AND resume_until > statement_timestamp()
-FROM {_TABLE} WHERE key_digest = %s
+SELECT {PHASE}, mode, fingerprint, keyed_fingerprint, schema_name, former_digest::text,
+    method, path, command_id::text, request_id,
+    response_status, response_headers, response_body, object_hidden
+FROM {_TABLE}
+WHERE key_digest = %(digest)s
 """
+
 _DELETE_EXPIRED = f"""
-DELETE FROM {_TABLE} WHERE key_digest = %s AND expiry <= statement_timestamp() AND {_LOCK}
+DELETE FROM {_TABLE}
+WHERE key_digest = %(digest)s AND expiry <= statement_timestamp() AND {_GETS_LOCK}
 """
+
 _COMPLETE = f"""
 UPDATE {_TABLE}
-SET state = 'completed', mode = %s, response_status = %s, response_headers = %s, response_body = %s,
-    notes = %s, object_hidden = %s, failure = '',
-    completed_at = statement_timestamp(), retention = %s, expiry = {_LATER}
-WHERE key_digest = %s AND coalesce(lease, command_id) = %s
+SET state = 'completed', mode = %(mode)s, failure = '', notes = %(notes)s,
+    response_status = %(status)s, response_headers = %(headers)s, response_body = %(body)s,
+    object_hidden = %(object_hidden)s, completed_at = statement_timestamp(),
+    retention = %(retention)s::interval, expiry = statement_timestamp() + %(retention)s::interval
+WHERE key_digest = %(digest)s AND coalesce(lease, command_id) = %(holder)s
     AND completed_at IS NULL AND state <> 'indeterminate'
-    AND coalesce(pg_current_xact_id()::text = %s, true)
+    AND coalesce(pg_current_xact_id()::text = %(transaction_id)s, true)
 """
-_HELD = "key_digest = %s AND lease = %s AND state = 'running'"
-_IS_HELD_FOR = f"SELECT FROM {_TABLE} WHERE {_HELD} AND abandon_at > {_LATER}"
+
+_IS_HELD = "key_digest = %(held_digest)s AND lease = %(held_lease)s AND state = 'running'"
+
+_IS_HELD_FOR = f"""
+SELECT FROM {_TABLE}
+WHERE {_IS_HELD} AND abandon_at > statement_timestamp() + %(length)s::interval
+"""
+
 _RENEW = f"""
 UPDATE {_TABLE}
-SET abandon_at = {_LATER}, step_names = coalesce(%s, step_names), stalls = coalesce(%s, stalls),
-    object_hidden = coalesce(%s, object_hidden)
-WHERE {_HELD}
+SET abandon_at = statement_timestamp() + %(length)s::interval,
+    step_names = coalesce(%(step_names)s, step_names),
+    stalls = coalesce(%(stalls)s, stalls),
+    object_hidden = coalesce(%(object_hidden)s, object_hidden)
+WHERE {_IS_HELD}
 """
+
 _CREATE_STEP = f"""
 WITH operation AS ({_RENEW} RETURNING command_id, resume_until)
 INSERT INTO {_TABLE} (
-    key_digest, {", ".join(_PLAIN)}, fingerprint, keyed_fingerprint, step_name,
-    mode, state, notes, response_headers, response_body, abandon_after, abandon_at, created_at,
-    completed_at, resume_until, operation_id, failure, object_hidden
+    key_digest, command_id, lease, request_id, kind, mode, state,
+    key, actor, caller_id, schema_name, view_name, method, path,
+    operation_id, step_name, fingerprint, keyed_fingerprint,
+    notes, response_headers, response_body, created_at,
+    abandon_after, abandon_at,
+    completed_at,
+    resume_until,
+    failure, object_hidden
 )
-SELECT {"%s, " * (len(_PLAIN) + 10)} {_LATER}, statement_timestamp(),
-    CASE WHEN %s THEN statement_timestamp() END, CASE WHEN %s THEN resume_until END,
-    command_id, '', false
+SELECT
+    %(digest)s, %(command_id)s, %(lease)s, %(request_id)s, %(kind)s, %(mode)s, %(state)s,
+    %(key)s, %(actor)s, %(caller_id)s, %(schema_name)s, %(view_name)s, %(method)s, %(path)s,
+    operation.command_id, %(step_name)s, %(fingerprint)s, %(keyed_fingerprint)s,
+    %(notes)s, %(headers)s, %(body)s, statement_timestamp(),
+    %(abandon_after)s::interval, statement_timestamp() + %(abandon_after)s::interval,
+    CASE WHEN %(is_completed)s THEN statement_timestamp() END,
+    CASE WHEN %(is_resumable)s THEN operation.resume_until END,
+    '', false
 FROM operation
 """
+
+# It gives the value that was in force. The column's name shows that the statement is ours.
 _SET_LOCK_TIMEOUT = """
-SELECT current_setting('lock_timeout') AS django_idempotency, set_config('lock_timeout', %s, true)
+SELECT current_setting('lock_timeout') AS django_idempotency,
+    set_config('lock_timeout', %(timeout)s, true)
 """
-_plain_values = attrgetter("digest", *_PLAIN)
 
 
 class PostgresStore(Store):
     """A receipt is inserted in the state in which it will commit, so that its UPDATE changes no
-    indexed column. Until then it has no `completed_at`, and `_FIND` reads it as running.
+    indexed column. Until then it has no `completed_at`, and its phase is "running".
     """
-
-    # The id of the transaction that claimed a receipt. Its UPDATE must be in the same one.
-    _transaction: str | None = None
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
+        # The id of the transaction that claimed a receipt. Its UPDATE must be in the same one.
+        self._transaction_id: str | None = None
         # A caller's transaction may hold more receipts than the server has room for locks.
-        self._may_lock = not (attempt.kind == "function" and self.connection.in_atomic_block)
+        self._is_function = self.operation.kind == Kind.FUNCTION
+        self._may_lock = not (self._is_function and self.connection.in_atomic_block)
 
     def claim(self) -> Row | None:
-        if (self.attempt.kind, self.attempt.rules.mode) != ("function", "receipt"):
-            return self._claim()
-        # A duplicate may then meet a row that no lock warns of, and must not wait for its batch.
-        usual, _ = self._execute(_SET_LOCK_TIMEOUT, "200ms", fetch=True)
+        """One statement for a new key, and two for a retry."""
+        if not (self._is_function and self.operation.is_receipt):
+            return super().claim()
+        # A duplicate may meet a row that no lock warns of, and must not wait for its whole batch.
+        usual_timeout, _ = self._fetch(_SET_LOCK_TIMEOUT, {"timeout": "200ms"})
         try:
-            row = self._claim()
+            row = super().claim()
         except OperationalError as error:
             if is_lock_timeout(error):
                 raise self.attempt.refuse(InProgress) from None
             raise
-        self._execute(_SET_LOCK_TIMEOUT, usual)
+        self._fetch(_SET_LOCK_TIMEOUT, {"timeout": usual_timeout})
         return row
-
-    def _claim(self) -> Row | None:
-        """One statement for a new key, and two for a retry. Only a key with a past takes more."""
-        attempt = self.attempt
-        attempt.digest = self._new_digest
-        if attempt.digest:
-            if self._insert(attempt.former_digests, self._with_other_downstream_keys()):
-                return None
-            if (row := self.find()) and row.schema_name is not None and not row.is_expired:
-                return row
-        return super().claim()
 
     def savepoint(self) -> None:
         return None
 
     def is_held_for(self, length: timedelta) -> bool:
-        attempt = self.attempt
-        return self._execute(_IS_HELD_FOR, attempt.digest, attempt.lease, _interval(length))
+        return self._matches_one_row(_IS_HELD_FOR, _renewal(self, length, {}))
 
-    def renew(self, length: timedelta, progress: dict[str, Any]) -> bool:
-        return self._execute(_RENEW, *_renewal(self.attempt, length, progress))
+    def renew(self, length: timedelta, progress: Progress) -> bool:
+        return self._matches_one_row(_RENEW, _renewal(self, length, progress))
 
     def create_step(
-        self, operation: Store, result: Result | None, length: timedelta, progress: dict[str, Any]
+        self, owner: Store, result: Result | None, length: timedelta, progress: Progress
     ) -> bool:
-        step, abandon_after = self.attempt, _interval(self.attempt.rules.abandon_after)
-        # One that is running is never a receipt: it is what a half-committed one becomes.
-        mode = "receipt" if result else "resumable" if step.lease else "reservation"
-        _, headers, body = result or Result(None, "", None)
-        return self._execute(
-            _CREATE_STEP,
-            *_renewal(operation.attempt, length, progress),
-            *_plain_values(step),
-            *(self._stored_fingerprint(), step.fingerprint.keyed(step.digest)),
-            *(step.step_name, mode, "completed" if result else "running"),
-            *(json.dumps(step.notes), headers, _bytea(body), abandon_after, abandon_after),
-            *(str(bool(result)), str(bool(step.lease))),
-        )
+        mode = self.operation.rules.mode
+        if mode == "receipt" and result is None:
+            mode = "reservation"  # A receipt that raw SQL has committed halfway goes on as one.
+        columns = {
+            "mode": mode,
+            "state": "completed" if result else "running",
+            "notes": json.dumps(self.attempt.work.notes),
+            "headers": result.headers if result else "",
+            "body": _bytea(result.body) if result else None,
+            "abandon_after": _interval(self.operation.rules.abandon_after),
+            "is_completed": str(result is not None),
+            "is_resumable": str(mode == "resumable"),
+        }
+        parameters = _renewal(owner, length, progress) | self._description() | columns
+        return self._matches_one_row(_CREATE_STEP, parameters)
 
-    def _insert(self, no_records: Sequence[str] = (), no_entries: Sequence[str] = ()) -> bool:
-        attempt, rules = self.attempt, self.attempt.rules
-        is_receipt, abandon_after = rules.mode == "receipt", _interval(rules.abandon_after)
-        resume_within = _interval(rules.resume_within) if attempt.lease else None
-        unless = _NO_FORMER_RECORD * len(no_records) + _NO_FORMER_ENTRY * len(no_entries)
-        inserted = self._execute(
-            _INSERT + unless + _UNLESS_TAKEN,
-            *_plain_values(attempt),
-            *(self._stored_fingerprint(), attempt.fingerprint.keyed(attempt.digest)),
-            *(rules.mode, "completed" if is_receipt else "running"),
-            *(_interval(attempt.retention(took_downstream_key=True)), str(rules.store_response)),
-            *(abandon_after, resume_within, abandon_after, resume_within, self._lock_id()),
-            *(*no_records, *no_entries),
-            fetch=True,
-        )
-        self._transaction = inserted[0] if inserted and is_receipt else None
-        return bool(inserted)
+    def _insert(self) -> bool:
+        rules = self.operation.rules
+        is_receipt = rules.mode == "receipt"
+        parameters = self._description() | {
+            "mode": rules.mode,
+            "state": "completed" if is_receipt else "running",
+            "retention": _interval(self.operation.retention(took_downstream_key=True)),
+            "store_response": str(rules.store_response),
+            "abandon_after": _interval(rules.abandon_after),
+            "resume_within": _interval(rules.resume_within) if rules.mode == "resumable" else None,
+            "lock_id": self._lock_id(),
+        }
+        inserted = self._fetch(_INSERT, parameters)
+        if inserted and is_receipt:
+            self._transaction_id = inserted[0]
+        return inserted is not None
 
     def _find(self) -> Row | None:
-        row = self._execute(_FIND, self.attempt.digest, fetch=True)
-        return Row._make(row) if row else None
+        values = self._fetch(_FIND, {"digest": self.operation.digest})
+        return Row._make(values) if values else None
 
     def _delete_expired(self) -> None:
-        self._execute(_DELETE_EXPIRED, self.attempt.digest, self._lock_id())
+        parameters = {"digest": self.operation.digest, "lock_id": self._lock_id()}
+        self._matches_one_row(_DELETE_EXPIRED, parameters)
 
     def _complete(self, result: Result, *, hidden: bool) -> bool:
-        attempt, (status, headers, body) = self.attempt, result
-        retention = _interval(self._retention())
-        return self._execute(
-            _COMPLETE,
-            *(attempt.rules.mode, str(status) if status else None, headers, _bytea(body)),
-            *(json.dumps(attempt.notes), str(hidden), retention, retention),
-            *(attempt.digest, attempt.lease or attempt.command_id, self._transaction),
-        )
+        hold = self.attempt.hold
+        parameters = {
+            "mode": self.operation.rules.mode,
+            "notes": json.dumps(self.attempt.work.notes),
+            "status": str(result.status) if result.status else None,
+            "headers": result.headers,
+            "body": _bytea(result.body),
+            "object_hidden": str(hidden),
+            "retention": _interval(self._retention()),
+            "digest": self.operation.digest,
+            "holder": hold.lease or hold.command_id,
+            "transaction_id": self._transaction_id,
+        }
+        return self._matches_one_row(_COMPLETE, parameters)
 
     def _lock_id(self) -> str | None:
-        return str(int(self.attempt.digest.replace("-", "")[:15], 16)) if self._may_lock else None
+        if not self._may_lock:
+            return None
+        first_60_bits = self.operation.digest.replace("-", "")[:15]
+        return str(int(first_60_bits, 16))
 
-    def _execute(self, sql: str, *texts: str | None, fetch: bool = False) -> Any:
-        """The driver sets up an adapter for each type in each statement, so it gets only text."""
-        with connections[self.alias].cursor() as cursor:  # A step may run on another thread.
-            cursor.execute(sql, texts)
-            return cursor.fetchone() if fetch else cursor.rowcount == 1
+    # A step may run on another thread, so these two do not use `self.connection`.
+
+    def _fetch(self, sql: str, parameters: _Parameters) -> Any:
+        with connections[self.alias].cursor() as cursor:
+            cursor.execute(sql, parameters)
+            return cursor.fetchone()
+
+    def _matches_one_row(self, sql: str, parameters: _Parameters) -> bool:
+        with connections[self.alias].cursor() as cursor:
+            cursor.execute(sql, parameters)
+            return cursor.rowcount == 1
 
 
-def _renewal(operation: Attempt, length: timedelta, progress: dict[str, Any]) -> list[str | None]:
-    names = ("step_names", "stalls", "object_hidden")
-    texts = [json.dumps(progress[name]) if name in progress else None for name in names]
-    return [_interval(length), *texts, operation.digest, operation.lease]
+def _renewal(owner: Store, length: timedelta, progress: Progress) -> _Parameters:
+    """A column that `progress` leaves out keeps its value."""
+    parameters: _Parameters = {
+        "held_digest": owner.operation.digest,
+        "held_lease": owner.attempt.hold.lease,
+        "length": _interval(length),
+        "step_names": None,
+        "stalls": None,
+        "object_hidden": None,
+    }
+    return parameters | {name: json.dumps(value) for name, value in progress.items()}
 
 
 @lru_cache(maxsize=64)
 def _interval(length: timedelta | None) -> str | None:
-    # In seconds, because an interval in days stretches with daylight saving time.
+    # It is in seconds, because an interval in days stretches with daylight saving time.
     return None if length is None else f"{length.total_seconds():f} seconds"
 
 

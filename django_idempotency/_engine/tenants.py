@@ -10,35 +10,42 @@ from django.db import connections
 from django.db.models import Q, QuerySet
 
 from .. import _settings
-from ..models import QueuedCall
+from ..models import IS_OF_FORMAT_1, QueuedCall
 
 
 def _public_schema() -> str:
     return getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
 
 
-def tenant_schema(alias: str) -> str:
-    """Empty without django-tenants, which switches only one connection unless told otherwise."""
-    own = getattr(connections[alias], "schema_name", "")
-    if own and own != _public_schema():
+def _schema_name(alias: str) -> str:
+    return getattr(connections[alias], "schema_name", "")
+
+
+def schema_of(alias: str) -> str:
+    """That of the current tenant, for a row in this database. Empty without django-tenants."""
+    own = _schema_name(alias)
+    if alias == _settings.tenant_database() or (own and own != _public_schema()):
         return own
-    return getattr(connections[_settings.tenant_database()], "schema_name", own)
+    # django-tenants switches only one connection, unless it is told otherwise.
+    return _schema_name(_settings.tenant_database()) or own
 
 
 def of_this_tenant(alias: str) -> Q:
     """With the rows that name no tenant."""
-    return Q(schema_name=None) | Q(schema_name__in=("", tenant_schema(alias)))
+    return IS_OF_FORMAT_1 | Q(schema_name__in=("", schema_of(alias)))
 
 
 def seen_from_here(alias: str) -> Q:
     """What an operator may see of a table that tenants share. From the public schema, all."""
-    return Q() if tenant_schema(alias) in ("", _public_schema()) else of_this_tenant(alias)
+    if schema_of(alias) in ("", _public_schema()):
+        return Q()
+    return of_this_tenant(alias)
 
 
 def current_schema() -> str:
     if not apps.is_installed("django_tenants"):
         return ""
-    return connections[_django_tenants().get_tenant_database_alias()].schema_name  # type: ignore[attr-defined]
+    return _schema_name(_django_tenants().get_tenant_database_alias())
 
 
 def places(aliases: Iterable[str]) -> list[tuple[str, str]]:
@@ -56,14 +63,16 @@ def places(aliases: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def in_place(alias: str, schema: str) -> AbstractContextManager:
-    return _django_tenants().schema_context(schema, database=alias) if schema else nullcontext()
-
-
-def as_at_claim(connection: Any, tenant: Any) -> AbstractContextManager:
-    """Back in the schema of the record, which the handler or a view's `dispatch` may have left."""
-    if tenant is None or connection.schema_name == tenant.schema_name:
+    if not schema:
         return nullcontext()
-    return _django_tenants().tenant_context(tenant, database=connection.alias)
+    return _django_tenants().schema_context(schema, database=alias)
+
+
+def back_in(alias: str, tenant: Any) -> AbstractContextManager:
+    """In the schema of a record's tenant, which the handler or its view may have left."""
+    if tenant is None or _schema_name(alias) == tenant.schema_name:
+        return nullcontext()
+    return _django_tenants().tenant_context(tenant, database=alias)
 
 
 def is_shared(schema: str) -> bool:
@@ -71,7 +80,7 @@ def is_shared(schema: str) -> bool:
 
 
 class TenantGone(Exception):
-    """Its row or its schema is. PostgreSQL would go on in the public schema."""
+    """The tenant's row or its schema is gone. PostgreSQL would go on in the public schema."""
 
 
 def as_tenant(schema: str) -> AbstractContextManager:

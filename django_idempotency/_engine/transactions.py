@@ -1,18 +1,18 @@
-"""What state a transaction is in, what a database error means, and `on_commit` hooks."""
+"""What state a transaction is in, and what a database error means."""
 
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from django.db import Error, InterfaceError, OperationalError, connections, transaction
-from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import TransactionManagementError
+
+from .commit_hooks import raised_by_commit_hook
 
 _Result = TypeVar("_Result")
 _PAUSES_BETWEEN_TRIES = (0.02, 0.2)
+# The status that libpq gives a healthy transaction. Those above it are of a failed one.
 _PQTRANS_INTRANS = 2
 
 _LOCK_TIMEOUTS = {"55P03", "mysql:1205", "mysql:3572"}
@@ -47,15 +47,17 @@ def is_transient(error: BaseException) -> bool:
     if not isinstance(error, Error) or raised_by_commit_hook(error):
         return False
     # The class alone would not do: SQLite reports a missing table as an OperationalError.
-    if code := _code(error):
+    code = _code(error)
+    if code:
         return code in _CONTENTION or code.startswith(_OUTAGE)
     return isinstance(error, OperationalError | InterfaceError)
 
 
 def _code(error: Error) -> str | None:
     cause = error.__cause__
-    if sqlite_code := getattr(cause, "sqlite_errorcode", None):
-        return f"sqlite:{sqlite_code & 0xFF}"
+    sqlite_code = getattr(cause, "sqlite_errorcode", None)
+    if sqlite_code:
+        return f"sqlite:{sqlite_code & 0xFF}"  # The higher bits only refine the code.
     if error.args and isinstance(error.args[0], int):
         return f"mysql:{error.args[0]}" if error.args[0] else None
     # psycopg 3 and psycopg2 give the SQLSTATE different names.
@@ -78,8 +80,9 @@ def with_retries(alias: str, write: Callable[[], _Result]) -> _Result:
 
 def reconnect_if_lost(alias: str) -> None:
     connection = connections[alias]
-    suspect = connection.errors_occurred and not connection.in_atomic_block
-    if suspect and connection.connection is not None and not connection.is_usable():
+    if connection.connection is None or connection.in_atomic_block:
+        return
+    if connection.errors_occurred and not connection.is_usable():
         connection.close()
 
 
@@ -90,6 +93,7 @@ def in_transaction(alias: str) -> bool:
     """Whether a write would wait for a later commit. A TestCase's transaction does not count."""
     connection = connections[alias]
     if connection.in_atomic_block:
+        # Django refuses a durable block inside any other, unless that is a TestCase's.
         with suppress(RuntimeError), transaction.atomic(alias, savepoint=False, durable=True):
             return False
         return True
@@ -106,10 +110,11 @@ def aliases_in_transaction() -> list[str]:
 def is_rollback_only(alias: str) -> bool:
     """An error in raw SQL sets no flag, yet PostgreSQL answers the COMMIT with a rollback."""
     connection = connections[alias]
-    return transaction.get_rollback(alias) or (
-        connection.vendor == "postgresql"
-        and connection.connection.info.transaction_status > _PQTRANS_INTRANS
-    )
+    if transaction.get_rollback(alias):
+        return True
+    if connection.vendor != "postgresql":
+        return False
+    return connection.connection.info.transaction_status > _PQTRANS_INTRANS
 
 
 class Savepoint(NamedTuple):
@@ -121,7 +126,8 @@ class Savepoint(NamedTuple):
 
 
 def savepoint(alias: str) -> Savepoint:
-    create = getattr(transaction, "savepoint_create", transaction.savepoint)  # Django 6.1's name.
+    # Django 6.1 has renamed it, and warns about the old name.
+    create = getattr(transaction, "savepoint_create", None) or transaction.savepoint
     return Savepoint(create(alias), _open_savepoints(alias))
 
 
@@ -172,7 +178,7 @@ def has_ended(alias: str, savepoint: Savepoint, failure: Exception) -> bool:
 
 
 def require_open(alias: str) -> None:
-    """Or the errors that follow would pass for an outage, and be retried for ever."""
+    """Otherwise the errors that follow would pass for an outage, and be retried for ever."""
     if connections[alias].closed_in_transaction:
         raise TransactionManagementError(
             "The handler closed the connection that holds its receipt, as close_old_connections() "
@@ -188,61 +194,9 @@ def explain_durable_block(error: BaseException) -> None:
         )
 
 
-# Commit hooks. Django has no public way to reach them, or to recognise their errors.
-
-_HOOK_RUNNERS = (
-    BaseDatabaseWrapper.on_commit.__code__,
-    BaseDatabaseWrapper.run_and_clear_commit_hooks.__code__,
-)
-_WATCHERS = "_idempotency_watchers"
-_Watcher = Callable[[BaseException], BaseException]
-
-
-def raised_by_commit_hook(error: BaseException) -> bool:
-    """Only the traceback tells a hook's error from that of the block or of its COMMIT."""
-    return any(frame.f_code in _HOOK_RUNNERS for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
 def when_committed(alias: str, callback: Callable[[], object]) -> None:
     """Like `on_commit`, but at once inside a TestCase."""
     if in_transaction(alias):
         transaction.on_commit(callback, alias)
     else:
         callback()
-
-
-def watch_commit_hooks(alias: str, watcher: _Watcher) -> None:
-    """If a hook that is pending now raises, tell `watcher`, which gives the error to raise.
-
-    The commit may be that of a caller's transaction, long after we have returned. All its watchers
-    share one list and one wrapper for each hook, so a batch takes linear time.
-    """
-    hooks: list[Any] = connections[alias].run_on_commit
-    if not (first_new := len(hooks)):
-        return
-    # By `__dict__`, since a mock or a proxy has any attribute.
-    while first_new and _WATCHERS not in getattr(hooks[first_new - 1][1], "__dict__", ()):
-        first_new -= 1
-    watchers = getattr(hooks[first_new - 1][1], _WATCHERS) if first_new else []
-    hooks[first_new:] = [
-        (savepoints, _watched(hook, robust, watchers), robust)
-        for savepoints, hook, robust in hooks[first_new:]
-    ]
-    watchers.append(watcher)
-
-
-def _watched(hook: Any, robust: bool, watchers: list[_Watcher]) -> Callable[[], None]:
-    earlier = len(watchers)  # These had ended before the hook was added.
-
-    @wraps(hook)
-    def run_hook() -> None:
-        try:
-            hook()
-        except BaseException as error:  # Also CancelledError, when an ASGI client hangs up.
-            if robust and isinstance(error, Exception):
-                raise  # Django logs it and goes on to the next hook.
-            failures = [watcher(error) for watcher in watchers[earlier:]]
-            raise next((each for each in failures if each is not error), error)  # noqa: B904
-
-    setattr(run_hook, _WATCHERS, watchers)
-    return run_hook

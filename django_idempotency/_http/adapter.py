@@ -12,8 +12,9 @@ from django.http import Http404, HttpResponse
 from django.http.multipartparser import MultiPartParserError
 
 from .._text import dotted_name
-from . import atomic_requests, fingerprints, keys, refusals, stored_responses
-from .policy import NO_USER_UNDER_PROTECT, Entry, Policy
+from . import atomic_requests, bodies, fingerprints, refusals, stored_responses
+from .headers import header
+from .policy import Entry, Policy
 from .stored_responses import StoredResponse
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Adapter:
         """`view` is an instance or a function, and `callback` stands for it if it has no route."""
         self.view = view
         self.entry = entry
-        self.policy = (entry.policy or entry.projects_policy()) if entry else None
+        self.policy = entry.current_policy() if entry else None
         # The framework's request, and Django's. They differ only under DRF.
         self.request = request
         self.http_request = request
@@ -89,7 +90,7 @@ class Adapter:
         key_header = policy.dialect.key_header
         if policy.mode == "receipt" or policy.required or policy.key_from or key_header is None:
             return True
-        return keys.header(self.http_request, key_header) is not None
+        return header(self.http_request, key_header) is not None
 
     def require_no_fault(self) -> None:
         if self.entry and self.entry.faults:
@@ -105,16 +106,24 @@ class Adapter:
         """The same, but without authenticating anyone whom the view has not."""
         return self.caller()
 
-    def require_user(self) -> None:
+    def require_user_if_by_route(self) -> None:
+        """`protect` cannot know a scope for a caller who is no user, such as a guest."""
+        if not (self.entry and self.entry.by_route):
+            return
         is_user = getattr(self.request.user, "is_authenticated", False)
         if not is_user and self.request.auth is None:
-            raise NO_USER_UNDER_PROTECT.as_exception(self.view_name)
+            raise exceptions.ImproperlyConfigured(
+                f"{self.view_name}: protect() covers this route, which admits callers who are not "
+                "users. Their keys cannot be told apart, and a login must never be replayed. "
+                "Exclude the route, or put @idempotent on its view, with a scope that names its "
+                "callers."
+            )
 
     def key_from(self, request: Any) -> object:
         key_from = self.required_policy.key_from
         assert key_from
         # A body that was cut before its key must not pass for one without a key.
-        with fingerprints.whole_if_read(self.http_request):
+        with bodies.whole_if_read(self.http_request):
             return key_from(request)
 
     def fingerprinter(self) -> fingerprints.Fingerprinter:
@@ -128,7 +137,7 @@ class Adapter:
 
     # Errors
 
-    def as_bad_request(self, error: fingerprints.UnusableBody) -> Exception:
+    def as_bad_request(self, error: bodies.UnusableBody) -> Exception:
         return error
 
     def is_client_error(self, error: Exception) -> bool:

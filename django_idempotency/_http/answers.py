@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from .. import _settings, scopes, signals
+from .. import _callers, _settings, signals
 from .._engine.attempt import Attempt
-from .._engine.rows import Result
 from ..exceptions import Indeterminate, ResultGone
 from . import pages, refusals, rendering, stored_responses
 from .adapter import Adapter
@@ -15,15 +14,15 @@ _STATUS_OF_DUPLICATE = 409
 
 def status_for_hooks(adapter: Adapter, attempt: Attempt) -> int:
     """That of the stand-in which the view's own hooks get."""
-    if attempt.refusal is None:
+    if attempt.ending.refusal is None:
         return _STATUS_OF_DUPLICATE
-    return adapter.required_policy.dialect.statuses[attempt.refusal.code]
+    return adapter.required_policy.dialect.statuses[attempt.ending.refusal.code]
 
 
 def in_place_of(stand_in: Any, adapter: Adapter, attempt: Attempt) -> Any:
     """The replay or the refusal. `stand_in` is None if the view's hooks never got one."""
     rendering.discard(stand_in)
-    if attempt.refusal is None:
+    if attempt.ending.refusal is None:
         response = _replay(adapter, attempt)
     else:
         response = adapter.made_ready(refusal(adapter, attempt))
@@ -33,13 +32,13 @@ def in_place_of(stand_in: Any, adapter: Adapter, attempt: Attempt) -> Any:
 
 
 def _replay(adapter: Adapter, attempt: Attempt) -> Any:
-    row = attempt.row
+    row = attempt.ending.row
+    assert row and row.response_status
     if row.response_body is None:  # The policy lets the status suffice.
         headers = {COMMAND_ID_HEADER: str(row.command_id)} if row.mode == "receipt" else {}
         stored = StoredResponse(status=row.response_status, headers=headers, body=b"")
     else:
-        result = Result(row.response_status, row.response_headers, row.response_body)
-        stored = pages.with_fresh_nonce(StoredResponse.of_result(result), adapter.http_request)
+        stored = pages.with_fresh_nonce(StoredResponse.of_result(row.result), adapter.http_request)
     if stored.error:
         raise stored_responses.as_error(stored)
     response = adapter.replay(stored, str(row.command_id))
@@ -48,10 +47,12 @@ def _replay(adapter: Adapter, attempt: Attempt) -> Any:
 
 
 def refusal(adapter: Adapter, attempt: Attempt) -> Any:
-    refused = attempt.refusal
+    refused = attempt.ending.refusal
     assert refused
     dialect = adapter.required_policy.dialect
-    worded = refusals.word(refused, attempt.row, dialect, attempt.request_id, adapter.http_request)
+    worded = refusals.word(
+        refused, attempt.ending.row, dialect, attempt.request_id, adapter.http_request
+    )
     response = adapter.refusal_response(worded, refused.__cause__)
     for name, value in refusals.headers(worded, dialect).items():
         response[name] = value
@@ -59,14 +60,16 @@ def refusal(adapter: Adapter, attempt: Attempt) -> Any:
 
 
 def announce_refusal(adapter: Adapter, attempt: Attempt) -> None:
-    assert attempt.refusal
-    attempt.announce(signals.refused, status_for_hooks(adapter, attempt), attempt.refusal.code)
+    assert attempt.ending.refusal
+    attempt.announce(
+        signals.refused, status_for_hooks(adapter, attempt), attempt.ending.refusal.code
+    )
 
 
 def announce_missing_key(adapter: Adapter, attempt: Attempt, reason: str) -> None:
     # During a rollout this is most writes, so it must cost nothing if nobody listens.
     if signals.key_missing.has_listeners(signals.Event):
-        actor = scopes._actor(*adapter.caller_so_far())
+        actor = _callers.actor(*adapter.caller_so_far())
         unknown = dict.fromkeys(("key", "command_id", "database", "duration"))
         attempt.announce(signals.key_missing, reason=reason, actor=actor, **unknown)
 
@@ -78,10 +81,11 @@ def id_headers(adapter: Adapter, attempt: Attempt, *, was_turned_away: bool) -> 
         original = _original_request_id(adapter, attempt, was_turned_away=was_turned_away)
         if original:
             headers[dialect.original_request_header] = original
-    if dialect.echo_key and dialect.key_header and attempt.key:
+    key = attempt.operation.key
+    if dialect.echo_key and dialect.key_header and key:
         sent = adapter.request.headers.get(dialect.key_header, "")
         # A UUID is stored in lower case, but is echoed in the case that it came in.
-        headers[dialect.key_header] = sent if sent.lower() == attempt.key else attempt.key
+        headers[dialect.key_header] = sent if sent.lower() == key else key
     return headers
 
 
@@ -89,8 +93,8 @@ def _original_request_id(adapter: Adapter, attempt: Attempt, *, was_turned_away:
     """That of the attempt which ran, if one has."""
     if not was_turned_away:
         return attempt.request_id if adapter.may_be_protected() else ""
-    if attempt.row and isinstance(attempt.refusal, Indeterminate | ResultGone | None):
-        return attempt.row.request_id
+    if attempt.ending.row and isinstance(attempt.ending.refusal, Indeterminate | ResultGone | None):
+        return attempt.ending.row.request_id
     return ""
 
 
@@ -99,5 +103,5 @@ def add_id_headers(
 ) -> None:
     for name, value in headers.items():
         response[name] = value
-    if adapter.required_policy.key_from and attempt.key:
-        pages.mark_answered(response, adapter.http_request, attempt.key)
+    if adapter.required_policy.key_from and attempt.operation.key:
+        pages.mark_answered(response, adapter.http_request, attempt.operation.key)

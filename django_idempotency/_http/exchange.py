@@ -127,13 +127,10 @@ class Exchange:
     def _as_current(self) -> Iterator[None]:
         exchange_token = serving.set(self)
         context_token = running.set(self.adapter.http_request.idempotency)
-        caller = self.attempt.innermost
-        no_effect = caller.no_effect
         try:
-            yield
+            with self.attempt.innermost.work.in_inner_view() if self.holder else nullcontext():
+                yield
         finally:
-            if self.holder:
-                caller.no_effect = no_effect  # An inner view cannot vouch for what its caller did.
             serving.reset(exchange_token)
             running.reset(context_token)
 
@@ -197,10 +194,8 @@ class Exchange:
         with self._answering_refusal():
             if self.holder:
                 self.join_caller()
-            elif identity.identify(self.adapter, self.attempt):
-                self._begin_run().enter_with_key()
             else:
-                self._go_without_key()
+                self._claim_own_key()
         if self.phase is Phase.TURNED_AWAY:
             raise TurnedAway
 
@@ -221,7 +216,7 @@ class Exchange:
     def join_caller(self) -> None:
         """The caller's key answers for this handler too."""
         policy = self.adapter.required_policy
-        caller = self.attempt.innermost
+        caller = self.attempt.innermost.operation
         callers_mode = caller.rules.mode if self.holder else None
         if callers_mode == "resumable" and policy.mode != "resumable":
             raise ImproperlyConfigured(
@@ -237,12 +232,18 @@ class Exchange:
         if callers_mode != "resumable":
             self.transactions.begin_inside_callers()
         if policy.mode == "receipt":
-            self._begin_run().enter_without_key()
+            self._begin_run().enter_without_key(alias)
 
-    def _go_without_key(self) -> None:
+    def _claim_own_key(self) -> None:
+        with self.attempt.unavailable_if_transient():
+            identity.identify(self.adapter, self.attempt)
+        operation = self.attempt.operation
+        if operation.has_key:
+            self._begin_run().enter_with_key()
+            return
         self._announce_missing_key()
-        if self.adapter.required_policy.mode == "receipt":
-            self._begin_run().enter_without_key()
+        if operation.is_receipt:
+            self._begin_run().enter_without_key(operation.alias)
 
     def _begin_run(self) -> ProtectedRun:
         self.phase = Phase.PROTECTED
@@ -297,13 +298,13 @@ class Exchange:
         except Completed:
             self._turn_away()
         except Refused as refusal:
-            if refusal is not self.attempt.refusal or self.holder:
+            if refusal is not self.attempt.ending.refusal or self.holder:
                 raise
             self._turn_away()
 
     def _turn_away(self) -> None:
         self.phase = Phase.TURNED_AWAY
-        refusal = self.attempt.refusal
+        refusal = self.attempt.ending.refusal
         if refusal:
             self.transactions.roll_back()
             if isinstance(refusal, refusals.KeyRequired):
@@ -312,7 +313,7 @@ class Exchange:
         self.transactions.begin_if_possible()
 
     def _response_for_hooks(self) -> Any:
-        if self.attempt.refusal and self.adapter.hooks_shape_refusals():
+        if self.attempt.ending.refusal and self.adapter.hooks_shape_refusals():
             self.phase = Phase.REFUSED
             return answers.refusal(self.adapter, self.attempt)
         return self.adapter.stand_in(answers.status_for_hooks(self.adapter, self.attempt))

@@ -27,31 +27,13 @@ from .._engine.fingerprints import Fingerprint
 from .._text import is_json
 from .bodies import (
     UnusableBody,
-    announced_length,
     chunks,
     require_whole,
-    require_within_limit,
     rewindable,
     whole_if_read,
 )
-from .keys import header
+from .headers import header
 from .pages import ALL_FIELDS
-
-__all__ = [
-    "FORM",
-    "MULTIPART",
-    "Fingerprinter",
-    "UnusableBody",
-    "announced_length",
-    "describe_data",
-    "describe_file",
-    "describe_form",
-    "describe_upload",
-    "nested_too_deeply",
-    "require_within_limit",
-    "stream_is_gone",
-    "whole_if_read",
-]
 
 _VERSION = "v1"
 # A larger body is compared as bytes, so that it is never held in memory on our account.

@@ -1,18 +1,25 @@
-"""Describes on an attempt the operation that a request names."""
+"""Works out which operation a request names."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.encoding import escape_uri_path
 
-from .. import _ids, _settings, scopes
+from .. import _callers, _ids, _settings
+from .._engine import format_1, tenants
 from .._engine.attempt import Attempt
-from .._engine.backends import store_for
 from .._engine.context import IdempotencyContext
-from . import access, fingerprints, keys
+from .._engine.operation import Operation
+from .._ids import Spelling
+from . import fingerprints, keys
+from .access import ViewOrigin
 from .adapter import Adapter
+from .bodies import UnusableBody
+from .headers import header
+from .readings import Reader
 from .refusals import KeyInvalid
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
@@ -23,64 +30,139 @@ def attempt_of(request: Any, *, is_nested: bool) -> Attempt:
     # A test may give one unrouted request to a view twice. That is a retry.
     may_share = is_nested or request.resolver_match
     if not (may_share and hasattr(request, "idempotency")):
-        given = keys.header(request, _settings.request_id_header())
+        given = header(request, _settings.request_id_header())
         request_id = given if given and _REQUEST_ID.fullmatch(given) else _ids.new_id()
-        request.idempotency = IdempotencyContext(Attempt(request_id=request_id))
+        request.idempotency = IdempotencyContext(Attempt(request_id))
     return request.idempotency._attempt
 
 
-def identify(adapter: Adapter, attempt: Attempt) -> bool:
-    """False if the request has no key. Raises the attempt's refusal if its key is unusable."""
-    if attempt.digest or attempt.former_digests:
+def identify(adapter: Adapter, attempt: Attempt) -> None:
+    """Give the attempt its operation. Raises the attempt's refusal if the key is unusable."""
+    if attempt.operation.has_key:
         raise ImproperlyConfigured(
             f"{adapter.view_name} is the second idempotent call of one request, but a key covers "
             "one call. Decorate the method that calls them, or its class."
         )
+    identification = _Identification(adapter)
     try:
-        return _identify(adapter, attempt)
-    except fingerprints.UnusableBody as error:
+        operation = identification.operation()
+    except UnusableBody as error:
+        attempt.identify(identification.without_record())
         raise adapter.as_bad_request(error) from None
-    except KeyInvalid as refusal:
-        attempt.refusal = refusal
+    except Exception as error:
+        # A refusal still names its view, and may echo the key.
+        attempt.identify(identification.without_record())
+        if isinstance(error, KeyInvalid):
+            attempt.ending.refused(error)
         raise
+    attempt.identify(operation, ViewOrigin(adapter, operation.alias))
 
 
-def _identify(adapter: Adapter, attempt: Attempt) -> bool:
-    request, policy = adapter.request, adapter.required_policy
-    attempt.rules, attempt.view_name = policy, adapter.view_name
-    reading = keys.Reading(adapter.auth_names_caller)
-    if adapter.entry and adapter.entry.by_route:
-        reading.before_use = adapter.require_user
-    key_from = policy.key_from and adapter.key_from
-    digest, *former = reading.digests(
-        request, policy, partial(keys.read_key, request, policy, key_from)
-    )
-    adapter.is_guest = reading.is_guest
-    attempt.key, fault = reading.key and reading.key[: _ids.MAX_KEY_LENGTH], reading.refusal
-    if not (digest or former or fault):
-        return False
-    if digest or former:
-        only = policy.using is None and _settings.only_database()
-        attempt.alias = only or _settings.database(policy.using, request)
-    if fault and not _is_stored(attempt, former):
-        raise fault
-    fingerprinter, custom = adapter.fingerprinter(), policy.fingerprint
-    attempt.fingerprint = fingerprinter.fingerprint(
-        custom and partial(custom, request), adapter.secret_names()
-    )
-    if fingerprinter.is_unreadable:  # Refused, unless an earlier release let it through.
-        digest, former = "", [digest, *former]
-        if not _is_stored(attempt, former):
+class _Identification:
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self._policy = adapter.required_policy
+        self._reader = Reader(
+            adapter.request, self._policy, self._key_in, auth_names_caller=adapter.auth_names_caller
+        )
+        # The project's `key_from` may consume the body, so it runs only once.
+        self._key_from_hook: str | KeyInvalid | None = None
+
+    def operation(self) -> Operation:
+        try:
+            digest = self._reader.digest()
+        except KeyInvalid:
+            operation = self._despite_refusal()
+            if operation is None:
+                raise
+            return operation
+        if digest is None:
+            return self._without_key()
+        self._adapter.is_guest = self._reader.is_guest
+        fingerprinter = self._adapter.fingerprinter()
+        operation = self._with_digest(digest, fingerprinter)
+        if not fingerprinter.is_unreadable:
+            return format_1.as_stored(operation, self._reader.digest_if_valid)
+        old_digest = format_1.stored_digest(operation.alias, self._reader.digest_if_valid)
+        if old_digest is None:
             raise fingerprints.nested_too_deeply()
-    user, credential = adapter.caller()
-    attempt.digest, attempt.former_digests = digest, former
-    attempt.actor, attempt.caller_id = scopes._actor(user, credential), scopes._caller_id(user)
-    attempt.method, attempt.path = request.method, escape_uri_path(request.path)
-    attempt.authorise = partial(access.authorise, adapter, attempt.alias)
-    attempt.as_failure = adapter.as_failure
-    return True
+        return replace(operation, digest=old_digest, is_of_format_1=True)
 
+    def without_record(self) -> Operation:
+        return Operation(rules=self._policy, view_name=self._adapter.view_name, key=self._key())
 
-def _is_stored(attempt: Attempt, digests: list[str]) -> bool:
-    with attempt.unavailable_if_transient():
-        return bool(digests) and store_for(attempt).has_any(digests)
+    def _without_key(self) -> Operation:
+        alias = self._alias() if self._policy.mode == "receipt" else ""
+        return Operation(rules=self._policy, view_name=self._adapter.view_name, alias=alias)
+
+    def _despite_refusal(self) -> Operation | None:
+        """An earlier version may have accepted this request, and then it must still replay."""
+        # A project's `using` may fail for a request that every version has refused.
+        is_using_at_risk = callable(self._policy.using)
+        if is_using_at_risk and not format_1.former_digests(self._reader.digest_if_valid, None):
+            return None
+        old_digest = format_1.stored_digest(self._alias(), self._reader.digest_if_valid)
+        if old_digest is None:
+            return None
+        operation = self._with_digest(old_digest, self._adapter.fingerprinter())
+        return replace(operation, is_of_format_1=True)
+
+    def _with_digest(self, digest: str, fingerprinter: fingerprints.Fingerprinter) -> Operation:
+        adapter = self._adapter
+        request = adapter.request
+        alias = self._alias()
+        custom = self._policy.fingerprint
+        fingerprint = fingerprinter.fingerprint(
+            partial(custom, request) if custom else None, adapter.secret_names()
+        )
+        user, credential = adapter.caller()
+        return Operation(
+            rules=self._policy,
+            alias=alias,
+            schema_name=tenants.schema_of(alias),
+            digest=digest,
+            fingerprint=fingerprint,
+            key=self._key(),
+            view_name=adapter.view_name,
+            actor=_callers.actor(user, credential),
+            caller_id=_callers.caller_id(user),
+            method=request.method,
+            path=escape_uri_path(request.path),
+        )
+
+    def _alias(self) -> str:
+        if self._policy.using is None:
+            only = _settings.only_database()
+            if only:
+                return only
+        return _settings.database(self._policy.using, self._adapter.request)
+
+    def _key(self) -> str | None:
+        """A key of several parts may be longer than its column."""
+        key = self._reader.key
+        return key[: _ids.MAX_KEY_LENGTH] if key else None
+
+    def _key_in(self, spelling: Spelling) -> str | None:
+        try:
+            key = self._read_key(spelling)
+        except KeyInvalid:
+            self._adapter.require_user_if_by_route()
+            raise
+        if key is not None:
+            self._adapter.require_user_if_by_route()
+        return key
+
+    def _read_key(self, spelling: Spelling) -> str | None:
+        adapter = self._adapter
+        if self._policy.key_from is None:
+            return keys.from_header(adapter.request, self._policy, spelling)
+        if self._key_from_hook is None:
+            try:
+                self._key_from_hook = keys.from_hook(
+                    adapter.request, self._policy, adapter.key_from
+                )
+            except KeyInvalid as refusal:
+                self._key_from_hook = refusal
+        if isinstance(self._key_from_hook, KeyInvalid):
+            raise self._key_from_hook
+        return self._key_from_hook

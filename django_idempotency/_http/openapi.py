@@ -146,7 +146,7 @@ def _add_content(response: _Json, media_type: str, schema: _Json, examples: _Jso
 def _sample_refusals(policy: Policy) -> Iterator[Refusal]:
     header_name = None if policy.key_from else policy.dialect.key_header
     row = Row(
-        state="", mode="", method="POST", path="/", request_id=_SAMPLE_ID, response_status=200
+        phase="", mode="", method="POST", path="/", request_id=_SAMPLE_ID, response_status=200
     )
     # Wording a refusal reads only these attributes of a request.
     request = SimpleNamespace(method=row.method, path=row.path, headers=_SAMPLE_HEADERS)

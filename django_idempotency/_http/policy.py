@@ -180,12 +180,6 @@ class Fault(NamedTuple):
 
 
 # Only a request can show this fault, so no system check has an id for it.
-NO_USER_UNDER_PROTECT = Fault(
-    "",
-    "protect() covers this route, which admits callers who are not users. Their keys cannot be "
-    "told apart, and a login must never be replayed.",
-    "Exclude the route, or put @idempotent on its view, with a scope that names its callers.",
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,9 +225,9 @@ class Entry:
 
     def current_policy(self) -> Policy | None:
         """The policy that applies now, or None if this method is not protected."""
-        return self.policy or self.projects_policy()
+        return self.policy or self._projects_policy()
 
-    def projects_policy(self) -> Policy | None:
+    def _projects_policy(self) -> Policy | None:
         """IDEMPOTENCY_POLICY with the marks' keywords, or None if a mark names a policy."""
         if not self._follows_project:
             return None

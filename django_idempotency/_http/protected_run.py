@@ -8,21 +8,20 @@ A receipt is rolled back at once, so that the view's own hooks can still use the
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error, transaction
+from django.db import transaction
 
-from .. import _settings
-from .._engine import modes, transactions
+from .._engine import commit_hooks, duplicates, modes, settling, transactions
 from .._engine.attempt import Attempt, Completed
 from .._engine.backends import store_for
 from .._engine.steps import Steps
 from .._engine.store import Store
 from ..exceptions import Retryable, Unavailable
-from . import access, statements
+from . import statements
 from .adapter import DJANGOS_CLIENT_ERRORS, Adapter, Surroundings
 from .atomic_requests import RequestTransactions
 from .keeping import Keeper
@@ -49,7 +48,7 @@ class ProtectedRun:
         self._mode = ExitStack()
         # None without a key.
         self._store: Store | None = None
-        # Those of a resumable attempt. Unlike `attempt.steps`, they outlast the mode.
+        # Those of a resumable attempt. Unlike `attempt.services.steps`, they outlast the mode.
         self._steps: Steps | None = None
         self._savepoints: dict[str, transactions.Savepoint] = {}
         self._writes = statements.LastingWrites()
@@ -65,12 +64,16 @@ class ProtectedRun:
             return self.error is not None
         return self.has_key
 
+    @property
+    def _has_no_effect(self) -> bool:
+        return self._attempt.innermost.work.no_effect
+
     # Entering the mode
 
     def enter_with_key(self) -> None:
         """Raises the attempt's refusal, or `Completed` if the caller is to get a replay."""
         attempt = self._attempt
-        self.alias = attempt.alias
+        self.alias = attempt.operation.alias
         self._store = store_for(attempt)
         if not self.is_receipt:
             self._commit_checks()
@@ -78,23 +81,21 @@ class ProtectedRun:
         try:
             mode = modes.claim(self._store, shared)
         except Completed:
-            attempt.refusal = None
-            modes.replay(attempt, status_suffices=self._policy._status_suffices)
+            duplicates.replay(attempt, status_suffices=self._policy._status_suffices)
             raise
         self._open(mode)
-        self._steps = attempt.steps
+        self._steps = attempt.services.steps
         if not self.is_receipt:
             # The handler's writes commit before the outcome is stored.
             self._mode.push(self._request_transactions.end)
         if self._policy.mode == "reservation":
             self._begin_handlers_transactions()
-        attempt.is_object_hidden = access.hidden_object_test(self._adapter, attempt.alias)
-        attempt.has_begun = True
+        attempt.origin.before_handler()
+        attempt.work.begin()
 
-    def enter_without_key(self) -> None:
+    def enter_without_key(self, alias: str) -> None:
         """Nothing is stored, but a receipt's writes are still all or nothing."""
-        self.alias = _settings.database(self._policy.using, self._adapter.request)
-        self._attempt.alias = self._attempt.alias or self.alias
+        self.alias = alias
         mode = ExitStack()
         if self._can_share_transaction():
             mode.push(self._request_transactions.hand_over())
@@ -157,18 +158,11 @@ class ProtectedRun:
         self._status = status
         if not self.is_open or self._adapter.is_on_loop:
             return
-        if status < 400:
-            self._look_for_object_now()
+        if status < 400 and self.has_key:
+            self._attempt.origin.after_handler()
         if self.is_receipt and not self._commits(status) and not self._needs_choice(status):
             self._roll_back(status)
             self._request_transactions.begin()
-
-    def _look_for_object_now(self) -> None:
-        """Before the view clears what its queryset needs, such as the current tenant."""
-        if self.has_key:
-            with suppress(Error):  # The mode then asks again.
-                is_hidden = self._attempt.is_object_hidden()
-                self._attempt.is_object_hidden = lambda: is_hidden
 
     # At the view's edge
 
@@ -179,7 +173,7 @@ class ProtectedRun:
                 response = self._settle(response)
             if self.error and self.hides_effects(self.error) and response.status_code < 500:
                 raise self.error
-        if self.is_receipt and self.has_key and self._attempt.is_stored:
+        if self.is_receipt and self.has_key and self._attempt.ending.is_stored:
             self._commit_request()
         return response
 
@@ -231,33 +225,34 @@ class ProtectedRun:
         self._request_transactions.end()
         self._request_transactions.note_rollback_on(response)
         response = self._keep(response)
-        self._attempt.is_client_error = 400 <= status < 500
+        if 400 <= status < 500:
+            self._attempt.work.turned_down()
         # The retry that such a status asks for must resume, and not get that status again.
         asks_to_retry = self._steps and response.status_code in _COME_BACK_LATER
-        if (status >= 500 or asks_to_retry) and self._attempt.may_resume:
-            self._attempt.failure = f"HTTP {max(status, response.status_code)}"
+        if status >= 500 or asks_to_retry:
+            self._attempt.work.failed(f"HTTP {max(status, response.status_code)}")
         return response
 
     def _keep(self, response: Any) -> Any:
         keeper = self._keeper()
         response = self._adapter.keep(response, keeper)
         if self.has_key:
-            self._attempt.result = keeper.result
+            self._attempt.work.returned(keeper.result)
         return response
 
     def _store_djangos_answer(self, error: Exception) -> None:
         self._request_transactions.roll_back()
         keeper = self._keeper()
         keeper.keep_error(error)
-        self._attempt.is_client_error = True
-        self._attempt.result = keeper.result
+        self._attempt.work.turned_down()
+        self._attempt.work.returned(keeper.result)
         self._mode.close()
 
     def _keeper(self) -> Keeper:
         if self._store is None:
             return Keeper(self._adapter)
         command_id = self._attempt.command_id if self.is_receipt else None
-        return Keeper(self._adapter, command_id, amend=partial(modes.amend, self._store))
+        return Keeper(self._adapter, command_id, amend=partial(settling.amend, self._store))
 
     def _commit_request(self) -> None:
         """A receipt's savepoint is not yet a commit, and only here can its failure be a 503."""
@@ -276,7 +271,7 @@ class ProtectedRun:
     def ends_in_refusal(self, error: Exception) -> bool:
         if self._is_inner:
             return False
-        if error is self._attempt.refusal or (self._steps and self._steps.refusal):
+        if error is self._attempt.ending.refusal or (self._steps and self._steps.refusal):
             return True
         # An inner call asks for a retry. After a reservation, none would run.
         return isinstance(error, Retryable) and self._policy.mode != "reservation"
@@ -285,11 +280,11 @@ class ProtectedRun:
         """Whether a 4xx for it would tell the client to use a new key, though writes stand."""
         if self._steps and self._steps.may_have_effects:
             return True
-        return transactions.raised_by_commit_hook(error)
+        return commit_hooks.raised_by_commit_hook(error)
 
     def _commits(self, status: int) -> bool:
         """Whether a receipt's handler that returned this status meant its writes to stand."""
-        if self._attempt.innermost.no_effect or status >= 500:
+        if self._has_no_effect or status >= 500:
             return False
         if status < 400:
             return True
@@ -300,12 +295,12 @@ class ProtectedRun:
         """Whether a rollback would undo, in silence, what the unprotected view would have kept."""
         if not (400 <= status < 500 and self._writes.would_last):
             return False
-        is_given_up = self._attempt.innermost.no_effect or transactions.is_rollback_only(self.alias)
+        is_given_up = self._has_no_effect or transactions.is_rollback_only(self.alias)
         return not is_given_up
 
     def _require_writes_intact(self, status: int) -> None:
         """A success must not be stored for writes that are about to roll back, or have."""
-        if status >= 400 or self._attempt.no_effect:
+        if status >= 400 or self._attempt.work.no_effect:
             return
         if self._request_transactions.are_doomed:
             raise transactions.marked_for_rollback()
@@ -316,7 +311,7 @@ class ProtectedRun:
 
     def _roll_back(self, status: int) -> None:
         if self.has_key:
-            self._attempt.failure = f"HTTP {status}"
+            self._attempt.work.failed(f"HTTP {status}")
         else:
             transaction.set_rollback(True, self.alias)
         self._mode.close()
@@ -324,12 +319,12 @@ class ProtectedRun:
     def _fail(self, error: Exception) -> None:
         """Raises the attempt's refusal, if that is what the error amounts to."""
         transactions.explain_durable_block(error)
-        if self.has_key:
-            self._attempt.is_client_error = self._adapter.is_client_error(error)
+        if self.has_key and self._adapter.is_client_error(error):
+            self._attempt.work.turned_down()
         self._mode.__exit__(type(error), error, error.__traceback__)
         if not self.ends_in_refusal(error):
             return
-        if error is self._attempt.refusal:
+        if error is self._attempt.ending.refusal:
             raise error
         raise self._attempt.refuse(Unavailable) from error
 
@@ -352,6 +347,7 @@ class ProtectedRun:
             raise
 
     def _is_blocked(self) -> bool:
-        attempt = self._attempt
-        has_failed = attempt.has_begun and not (attempt.is_stored or attempt.no_effect)
-        return self.has_key and not self.is_receipt and has_failed
+        if self.is_receipt or not self.has_key or not self._attempt.work.has_begun:
+            return False
+        ending = self._attempt.ending
+        return not (ending.is_stored or ending.had_no_effect)

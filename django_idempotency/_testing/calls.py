@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from .. import _settings
-from .._calls import worker
+from .._calls import running
 from .._clock import UtcNow
 from .._phases import CallPhase, in_call_phase
-from ..models import QueuedCall, QueuedCallQuerySet
+from ..models import QueuedCall
 from .crash import Crash
 
 
@@ -42,8 +42,10 @@ class NewCalls:
                 tried_ids.add(call.pk)
                 if crash:
                     crash.call = call.name
-                _row_of(call).exclude(in_call_phase(CallPhase.GIVEN_UP)).update(due_at=UtcNow())
-                worker.run(call)
+                running.row_of(call).exclude(in_call_phase(CallPhase.GIVEN_UP)).update(
+                    due_at=UtcNow()
+                )
+                running.run(call)
 
 
 def _all_calls() -> list[QueuedCall]:
@@ -53,10 +55,6 @@ def _all_calls() -> list[QueuedCall]:
     return calls
 
 
-def _row_of(call: QueuedCall) -> QueuedCallQuerySet:
-    return QueuedCallQuerySet(QueuedCall, using=call._state.db).filter(pk=call.pk)
-
-
 def _is_ready(call: QueuedCall) -> bool:
     """Whether the call is due, or waits only for the pause after an earlier attempt."""
-    return call.attempts > 0 or _row_of(call).due().exists()
+    return call.attempts > 0 or running.row_of(call).due().exists()

@@ -12,7 +12,7 @@ from rest_framework import exceptions
 from rest_framework.generics import GenericAPIView
 from rest_framework.response import Response
 
-from .._http import fingerprints, refusals, stored_responses
+from .._http import bodies, fingerprints, refusals, stored_responses
 from .._http.adapter import Adapter, Surroundings
 from .._http.exchange import Exchange, Phase
 from .._http.keeping import Keeper
@@ -202,7 +202,7 @@ class DrfAdapter(Adapter):
     def fingerprinter(self) -> fingerprints.Fingerprinter:
         return drf_bodies.Fingerprinter(self.request)
 
-    def as_bad_request(self, error: fingerprints.UnusableBody) -> Exception:
+    def as_bad_request(self, error: bodies.UnusableBody) -> Exception:
         return exceptions.ParseError(str(error))
 
     def is_client_error(self, error: Exception) -> bool:

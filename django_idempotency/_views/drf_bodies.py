@@ -11,7 +11,7 @@ from django.utils.version import get_version_tuple
 from rest_framework import exceptions
 from rest_framework.parsers import FormParser, JSONParser
 
-from .._http import fingerprints
+from .._http import bodies, fingerprints
 
 # Earlier versions hand these parsers the stream, to which Django applies no limit.
 _PARSERS_OBEY_SIZE_LIMIT = get_version_tuple(rest_framework.VERSION) >= (3, 17, 2)
@@ -62,8 +62,8 @@ class Fingerprinter(fingerprints.Fingerprinter):
 
     def refuse_unread(self) -> None:
         if _PARSERS_OBEY_SIZE_LIMIT and isinstance(self.parser, JSONParser | FormParser):
-            fingerprints.require_within_limit(self.request)
-        has_body = fingerprints.announced_length(self.request)
+            bodies.require_within_limit(self.request)
+        has_body = bodies.announced_length(self.request)
         if has_body and self.parser is None and self._handler_is_generic():
             self.drf_request.data  # noqa: B018 (it raises DRF's own 415)
 

@@ -15,7 +15,7 @@ from ninja.errors import HttpError, ValidationError
 from ninja.operation import AsyncOperation, Operation
 
 from .. import scopes
-from .._http import fingerprints, openapi
+from .._http import bodies, fingerprints, openapi
 from .._http.adapter import DJANGOS_CLIENT_ERRORS, Adapter, Surroundings
 from .._http.exchange import Exchange, Phase
 from .._http.keeping import Keeper
@@ -159,10 +159,10 @@ class NinjaAdapter(Adapter):
     def fingerprinter(self) -> fingerprints.Fingerprinter:
         has_body = any(each.__ninja_param_source__ == "body" for each in self.operation.models)
         if has_body and is_json(self.request.META.get("CONTENT_TYPE", "")):
-            fingerprints.require_within_limit(self.request)
+            bodies.require_within_limit(self.request)
         return super().fingerprinter()
 
-    def as_bad_request(self, error: fingerprints.UnusableBody) -> Exception:
+    def as_bad_request(self, error: bodies.UnusableBody) -> Exception:
         return HttpError(400, str(error))
 
     def is_client_error(self, error: Exception) -> bool:

@@ -2,58 +2,86 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from typing import Any, Literal
 from uuid import UUID
 
-from django.db.models import Case, Q, Value, When
-
-from .. import _settings
+from .. import _ids, _settings
 from .._http import keys
 from .._http.policy import Policy
+from .._http.readings import Reader
 from .._http.threads import load_user
+from .._phases import Mode, Phase
 from .tables import is_routed_to_ninja
+
+_State = Literal["running", "interrupted", "indeterminate", "completed"]
+# An expired key is free, so it has no state.
+_STATES: dict[str, _State] = {
+    Phase.RUNNING: "running",
+    Phase.INTERRUPTED: "interrupted",
+    Phase.ABANDONED: "indeterminate",
+    Phase.BLOCKED: "indeterminate",
+    Phase.INDETERMINATE: "indeterminate",
+    Phase.COMPLETED: "completed",
+    Phase.HOOK_FAILED: "completed",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class KeyStatus:
-    state: Literal["running", "interrupted", "indeterminate", "completed"]
+    """What `status_of` gives.
+
+    Attributes:
+        state: A retry resumes an "interrupted" operation. An "indeterminate" one needs a person.
+        command_id: The id of the operation's record.
+        status: That of the stored response, or None until there is one.
+        created_at: When the first attempt began.
+    """
+
+    state: _State
     command_id: UUID
-    # Of the stored response, once there is one.
     status: int | None
     created_at: datetime
 
 
 def status_of(request: Any, key: str | int | UUID, policy: Policy) -> KeyStatus | None:
-    """None if this caller has no record under the key. `policy` is that of the view it went to."""
-    from .._clock import UtcNow
-    from .._engine.tenants import of_this_tenant
-    from .._phases import FINISHED, Mode, Phase, in_phase
+    """What has become of a key that this request's caller has used, for a status endpoint.
+
+    Args:
+        request: The authenticated request that asks. It sees only keys in its own scope.
+        key: The key that the caller sent with its write.
+        policy: That of the view which the write went to.
+
+    Returns:
+        None if the caller has no record under the key, so that a retry would run.
+    """
+    # These import the models, and the package's root must not.
+    from .._engine import format_1, tenants
     from ..models import Record
 
     load_user(request)
-    reading = keys.Reading(
-        is_routed_to_ninja(request) and getattr(request, "auth", None) is not None
+    has_ninjas_auth = is_routed_to_ninja(request) and getattr(request, "auth", None) is not None
+    reader = Reader(
+        request,
+        policy,
+        lambda spelling: keys.valid_key(key, policy.key_format),
+        auth_names_caller=has_ninjas_auth,
     )
-    digests = reading.digests(request, policy, partial(keys.valid_key, key, policy.key_format))
-    if not digests[0]:
+    digest = reader.digest_if_valid(_ids.TODAY)
+    if digest is None:
         return None  # A write with this key, from this caller, would have been refused.
-    records = Record.objects.using(_settings.database(policy.using, request))
-    state = Case(
-        When(state__in=FINISHED, then=Value("completed")),
-        When(
-            in_phase(Phase.INDETERMINATE) | in_phase(Phase.ABANDONED), then=Value("indeterminate")
-        ),
-        When(in_phase(Phase.INTERRUPTED), then=Value("interrupted")),
-        default=Value("running"),
+    alias = _settings.database(policy.using, request)
+    digest = format_1.stored_digest(alias, reader.digest_if_valid) or digest
+    records = Record.objects.using(alias).filter(tenants.of_this_tenant(alias), digest=digest)
+    record = (
+        records.only("mode", "command_id", "response_status", "created_at").with_phase().first()
     )
-    # A running receipt may yet roll back, and an expired key is free.
-    as_good_as_none = Q(mode=Mode.RECEIPT, completed_at=None) | Q(expires_at__lte=UtcNow())
-    found = records.filter(digest__in=digests).exclude(as_good_as_none).order_by("created_at")
-    found = found.filter(Q(digest=digests[0]) | Q(schema_name=None), of_this_tenant(records.db))
-    if not (row := found.values_list(state, "command_id", "response_status", "created_at").first()):
+    if record is None or record.phase not in _STATES:
         return None
-    now, command_id, status, created_at = row
-    if now == "interrupted" and records.indeterminate().filter(operation_id=command_id).exists():
-        now = "indeterminate"
-    return KeyStatus(state=now, command_id=command_id, status=status, created_at=created_at)
+    if record.phase == Phase.RUNNING and record.mode == Mode.RECEIPT:
+        return None  # It may yet roll back.
+    return KeyStatus(
+        state=_STATES[record.phase],
+        command_id=record.command_id,
+        status=record.response_status,
+        created_at=record.created_at,
+    )

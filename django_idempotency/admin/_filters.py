@@ -20,9 +20,8 @@ from django.utils.translation import pgettext_lazy
 from .. import _settings
 from .._backlog import on_a_retry, on_first_attempt
 from .._clock import UtcNow
-from .._phases import REPLAYABLE, CallPhase, Phase, in_call_phase, in_phase
+from .._phases import REPLAYABLE, UNFINISHED_PHASES, CallPhase, Phase, in_call_phase, in_phase
 from ..models import QueuedCallQuerySet, Reconciliation, Record, RecordQuerySet
-from ._decisions import UNFINISHED_PHASES
 from ._display import CALL_LABELS, LABELS, OVERDUE, RECEIPT_LABELS, Text
 from ._rows import Row
 

@@ -8,11 +8,11 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.utils.translation import gettext_lazy as _
 
 from .. import _ids, reconciliation
-from .._phases import in_phase
+from .._phases import FINISHED_PHASES, in_phase
 from ..models import Reconciliation, Record
 from . import _display, _lists, _stored
 from ._base import ConsoleAdmin, as_uuid, unquoted
-from ._decisions import FINISHED_PHASES, has_finished
+from ._decisions import has_finished
 from ._display import Context
 from ._forms import NoteForm, posted
 from ._lists import Matches

@@ -10,11 +10,11 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
 from .. import _ids, _settings
-from .._phases import IN_DOUBT, Phase, State, in_phase
+from .._phases import IN_DOUBT, UNFINISHED_PHASES, Phase, State, in_phase
 from ..models import CommandReceipt, QueuedCall, Reconciliation, Record
 from . import _display, _filters, _stored
 from ._base import as_uuid
-from ._decisions import UNFINISHED_PHASES, has_finished
+from ._decisions import has_finished
 from ._display import Context
 from ._keys import KeyAdmin
 from ._reasons import Action

@@ -8,7 +8,7 @@ import pytest
 import requests
 from django.db import connection
 
-from django_idempotency._engine.modes import _MOST_WAITERS
+from django_idempotency._engine.duplicates import _MOST_WAITERS
 from tests.app.models import Entry
 from tests.support.api import KEY
 from tests.support.concurrency import PATIENCE

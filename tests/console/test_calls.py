@@ -172,7 +172,7 @@ def test_parents_and_children_are_linked_and_shown_before_a_release(operator, se
     for address in (url(child), page_of("queued")):
         assert f'href="{url(parent)}"' in text(operator.get(address))
     assert listed(operator, CALLS, q=parent.command_id) == ["queued"]
-    assert listed(operator, q=parent.command_id) == ["called", KEY]
+    assert sorted(listed(operator, q=parent.command_id)) == [KEY, "called"]
 
 
 def test_a_tenants_operator_sees_no_other_tenants_rows(

@@ -293,7 +293,8 @@ def as_bytes(param):
 
 def losing_the_result():
     def lose_result(execute, sql, params, *args):
-        if "response_body" in sql and b'"lost"' in map(as_bytes, params):
+        values = params.values() if isinstance(params, dict) else params
+        if "response_body" in sql and b'"lost"' in map(as_bytes, values):
             raise OperationalError
         return execute(sql, params, *args)
 

@@ -79,7 +79,9 @@ def test_its_times_are_those_of_the_start_and_the_end():
 def test_the_read_sees_a_commit_made_just_before_the_lock_was_won(serve, alice):
     def duplicate():
         # Waiting for the lock holds open the instant between a query's start and its lock.
-        with rewriting(r"pg_try_(advisory_xact_lock\(.*?\))", r"(pg_\1 IS NOT NULL)"):
+        with rewriting(
+            r"pg_try_(advisory_xact_lock\(.*?::regclass::bigint\))", r"(pg_\1 IS NOT NULL)"
+        ):
             return alice.post()
 
     handler = serve()

@@ -33,9 +33,9 @@ def _shorten_waits():
     checkout.TIME_TO_CONFIRM = timedelta(seconds=1)
 
 
-def _signed(attempt_at, call, function):
+def _signed(new_attempt):
     """Whoever settles a mail learns from the request id which worker has to be dead."""
-    attempt = attempt_at(call, function)
+    attempt = new_attempt()
     attempt.request_id = f"{os.getpid()}.{attempt.request_id}"
     return attempt
 
@@ -46,12 +46,12 @@ def _dropping(run, call):
 
 def supervise():
     django.setup()
-    from django_idempotency._calls import worker
+    from django_idempotency._calls import running
 
     _shorten_waits()
-    worker._attempt_at = partial(_signed, worker._attempt_at)
+    running._new_attempt = partial(_signed, running._new_attempt)
     if settings.PLANTED == "dropped-calls":
-        worker.run = partial(_dropping, worker.run)
+        running.run = partial(_dropping, running.run)
     gc.freeze()
     gc.set_threshold(50_000)
     fork = multiprocessing.get_context("fork")

@@ -23,7 +23,15 @@ from django_idempotency import idempotent, scopes
 from django_idempotency.models import Record
 from tests.app.models import Entry
 from tests.http.test_fingerprint import FORM, JSON
-from tests.support.api import KEY, OTHER_KEY, Entries, EntrySerializer, refusal, replayed
+from tests.support.api import (
+    KEY,
+    OTHER_KEY,
+    Entries,
+    EntrySerializer,
+    leave_as_format_1,
+    refusal,
+    replayed,
+)
 from tests.support.concurrency import PATIENCE
 from tests.support.live import live_server
 
@@ -246,7 +254,7 @@ def test_deep_json_is_only_bytes_to_a_view_without_a_json_parser(serve, alice, t
 def test_deep_json_that_already_has_a_record_still_replays(mode, serve, alice, too_deep):
     serve(view={"parser_classes": []})  # Stores what version 1.0 did for any view that ignored it.
     alice.post(nested(too_deep * 2))
-    Record.objects.update(schema_name=None)
+    leave_as_format_1()
     serve()
     clear_url_caches()
     assert alice.post(nested(too_deep * 2), key=OTHER_KEY).status_code == 400

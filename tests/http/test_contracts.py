@@ -9,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from rest_framework.response import Response
 
 from django_idempotency import Dialect, presets, reconciliation, scopes
-from django_idempotency._engine import modes
+from django_idempotency._engine import duplicates
 from django_idempotency.models import Record
 from tests.app.models import Entry
 from tests.support.api import KEY, OTHER_KEY, Caller, create, let_time_pass, write_then
@@ -215,7 +215,7 @@ def test_a_simultaneous_duplicate(contract, policy, serve, client, monkeypatch, 
     if contract.mode == "receipt":
         request.getfixturevalue("row_locks")
     waits = []
-    monkeypatch.setattr(modes.time, "sleep", waits.append)
+    monkeypatch.setattr(duplicates.time, "sleep", waits.append)
     assert policy.wait == timedelta(seconds=30 if contract.preset == "MUCANDA" else 0)
     with held_in_handler(serve(wait=min(policy.wait, timedelta(seconds=0.2))), client.post):
         contract.assert_refusal(client.post(), "in_progress", 503)

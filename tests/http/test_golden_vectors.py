@@ -17,7 +17,8 @@ from rest_framework.request import Request
 from rest_framework.test import APIRequestFactory
 
 from django_idempotency import _ids, presets, scopes
-from django_idempotency._http.keys import Reading
+from django_idempotency._engine import format_1
+from django_idempotency._http.readings import Reader
 from django_idempotency.models import Record
 from tests.http.test_fingerprint import FORM, fingerprint_of, upload
 from tests.support.api import KEY, Caller, fingerprint
@@ -125,17 +126,23 @@ def test_scopes(scope, identity, expected):
     assert scope(caller(*identity)) == expected
 
 
+def digests_of(request, policy):
+    reader = Reader(request, policy, lambda spelling: "k", auth_names_caller=False)
+    todays = reader.digest()
+    return [todays, *format_1.former_digests(reader.digest_if_valid, todays)]
+
+
 def test_a_key_is_also_sought_where_it_was_before_its_scope_named_the_schema(monkeypatch):
     monkeypatch.setattr(scopes, "connection", SimpleNamespace(schema_name="a"))
     policy = presets.RECEIPT.replace(scope=scopes.combine(lambda _: "a", scopes.per_credential))
-    digests = Reading().digests(caller(User(pk=7), Token(key="t")), policy, lambda: "k")
+    digests = digests_of(caller(User(pk=7), Token(key="t")), policy)
     token = "credential:authtoken.token:t:user:7"
     texts = ('["a", "user:7"]', f'["a", "{token}"]', token)
     assert digests == [_ids.digest(text, "k") for text in texts]
 
 
 def test_a_login_tokens_key_is_also_sought_under_the_token():
-    digests = Reading().digests(caller(User(pk=7), Token(key="t")), presets.RECEIPT, lambda: "k")
+    digests = digests_of(caller(User(pk=7), Token(key="t")), presets.RECEIPT)
     texts = ("user:7", "credential:authtoken.token:t:user:7")
     assert digests == [_ids.digest(text, "k") for text in texts]
 

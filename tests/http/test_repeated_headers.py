@@ -9,7 +9,15 @@ from rest_framework.permissions import AllowAny
 
 from django_idempotency import Dialect, _ids, presets, scopes
 from django_idempotency.models import Record
-from tests.support.api import KEY, OTHER_KEY, Caller, let_time_pass, refusal, replayed
+from tests.support.api import (
+    KEY,
+    OTHER_KEY,
+    Caller,
+    leave_as_format_1,
+    let_time_pass,
+    refusal,
+    replayed,
+)
 from tests.support.live import live_server
 
 QUOTED = Dialect(quoted_key=True)
@@ -129,7 +137,7 @@ def test_a_record_under_the_joined_text_replays(mode, atomic_requests, serve, al
     handler = serve(scope=lambda request: f"eu/{TENANT(request)}")
     first = alice.post(key="any", headers={"X-Tenant": "any"})
     joined = _ids.digest(f"eu/header:x-tenant:{tenant}", key)
-    Record.objects.update(key=key, digest=joined, schema_name=None)
+    leave_as_format_1(key=key, digest=joined)
     retry = alice.post(key=key, headers={"X-Tenant": tenant})
     assert (replayed(retry), retry.content, handler.runs) == (True, first.content, 1)
 
@@ -137,20 +145,24 @@ def test_a_record_under_the_joined_text_replays(mode, atomic_requests, serve, al
 def test_an_expired_record_under_the_joined_text_does_not_stand(serve, alice):
     serve(scope=scopes.shared("all"))
     alice.post()
-    Record.objects.update(digest=_ids.digest("shared:all", "k,k"), schema_name=None)
+    leave_as_format_1(digest=_ids.digest("shared:all", "k,k"))
     let_time_pass(days=2)
     assert [replayed(alice.post(key=key)) for key in ("k,k", "k")] == [False, True]
 
 
-def test_only_a_repeated_header_costs_queries_and_none_on_postgresql(serve, alice):
-    def queries(key):
+def test_only_a_table_with_old_records_is_searched_for_them(mode, serve, alice):
+    def selects(key):
         with CaptureQueriesContext(connection) as captured:
             assert alice.post(key=key).status_code == 201
-        return len(captured)
+        ours = [query["sql"] for query in captured if "django_idempotency" in query["sql"]]
+        return sum(sql.startswith("SELECT") for sql in ours)
 
     serve(scope=scopes.per_user)
-    look_ups = 0 if connection.vendor == "postgresql" else 2
-    assert queries("a") == queries("b,c") == queries("d,d") - look_ups
+    assert [selects(key) for key in ("a", "b,c", "d,d")] == [0, 0, 0]
+    leave_as_format_1()
+    assert selects("e") == 1  # The first request of a process looks for a trace.
+    look_ups = 1 if mode == "receipt" else 2  # A reservation may have been released.
+    assert [selects(key) for key in ("f", "g,h", "i,i")] == [0, 0, look_ups]
 
 
 def test_a_look_up_that_loses_its_connection_invites_a_retry(mode, serve, alice):

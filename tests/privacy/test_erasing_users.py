@@ -12,7 +12,7 @@ from django.db import connection, transaction
 from django.db.models import F
 
 from django_idempotency import current, reconciliation
-from django_idempotency._engine import trail
+from django_idempotency._engine import erasing
 from django_idempotency.maintenance import purge_expired
 from django_idempotency.models import Reconciliation, Record, Reservation
 from django_idempotency.reconciliation import ErasureResult, erase_user
@@ -47,7 +47,7 @@ def test_a_retry_is_gone_whatever_it_sends(serve, alice, mode):
 
 def test_it_follows_the_user_and_not_the_name(serve, alice, new_caller, settings, monkeypatch):
     settings.IDEMPOTENCY_DATABASES = ["default", "other"]
-    monkeypatch.setattr(trail, "_BATCH_SIZE", 2)
+    monkeypatch.setattr(erasing, "_BATCH_SIZE", 2)
     for alias in ("default", "other"):
         serve(tell_secret, using=alias)
         for number in range(5):

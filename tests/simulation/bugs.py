@@ -7,12 +7,18 @@ from dataclasses import replace
 from django.db import Error, transaction
 
 
-def _held_by_anyone(operation, length, progress):
+def _held_by_anyone(owner, length, progress):
     from django_idempotency.models import Record
 
-    lease = Record.objects.filter(digest=operation.digest).values_list("lease", flat=True).first()
-    names = json.dumps(progress["step_names"]) if "step_names" in progress else None
-    return [f"{length.total_seconds()} seconds", names, None, None, operation.digest, lease]
+    digest = owner.operation.digest
+    return {
+        "held_digest": digest,
+        "held_lease": Record.objects.filter(digest=digest).values_list("lease", flat=True).first(),
+        "length": f"{length.total_seconds()} seconds",
+        "step_names": json.dumps(progress["step_names"]) if "step_names" in progress else None,
+        "stalls": None,
+        "object_hidden": None,
+    }
 
 
 def _owned_by_anyone(store, **lookups):
@@ -22,7 +28,9 @@ def _owned_by_anyone(store, **lookups):
 def _store_with_late_deadline(attempt):
     from django_idempotency._engine.postgres import PostgresStore
 
-    attempt.rules = replace(attempt.rules, resume_within=attempt.rules.resume_within * 100)
+    rules = attempt.operation.rules
+    too_patient = replace(rules, resume_within=rules.resume_within * 100)
+    attempt.operation = replace(attempt.operation, rules=too_patient)
     return PostgresStore(attempt)
 
 
@@ -57,6 +65,6 @@ BUGS = {
     "lost-commit-as-success": ("_engine.modes.ExitStack", _QuietCommits),
     "abandoned-not-listed": ("models.RecordQuerySet.indeterminate", lambda found: found.failed()),
     "steps-not-purged": ("maintenance.finished_steps", lambda operations: operations.none()),
-    "call-dropped-when-taken": ("_calls.worker._take", _take_off_the_queue),
+    "call-dropped-when-taken": ("_calls.running._take", _take_off_the_queue),
     "call-queued-after-commit": ("_calls.queueing._insert", _queue_after_commit),
 }

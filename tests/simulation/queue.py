@@ -5,13 +5,13 @@ from unittest import mock
 
 from django.db import connection
 
-from django_idempotency._calls import worker
+from django_idempotency._calls import running
 
 from .model import Call
 
 
 def watching_the_worker(keys):
-    return mock.patch.object(worker, "run", partial(_attempt, worker.run, keys))
+    return mock.patch.object(running, "run", partial(_attempt, running.run, keys))
 
 
 def _attempt(run, keys, queued):

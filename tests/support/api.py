@@ -9,6 +9,7 @@ from django.test import Client
 from rest_framework import serializers, viewsets
 from rest_framework.response import Response
 
+from django_idempotency._engine import format_1
 from django_idempotency._views.drf_bodies import Fingerprinter
 from django_idempotency.models import Record
 from tests.app.models import Entry
@@ -102,6 +103,12 @@ def let_time_pass(using="default", **duration):
     """The database's clock cannot be moved, so the records move into the past instead."""
     columns = ("created_at", "abandon_at", "resume_until", "completed_at", "expires_at")
     Record.objects.using(using).update(**{c: F(c) - timedelta(**duration) for c in columns})
+
+
+def leave_as_format_1(**columns):
+    """Every record is then one that an old version stored before this process began."""
+    Record.objects.update(schema_name=None, **columns)
+    format_1.forget_traces()
 
 
 def returning(status, data=None):

@@ -14,7 +14,7 @@ from django.urls import path
 from django.views.decorators.csrf import csrf_exempt
 
 from django_idempotency import idempotent
-from django_idempotency._engine import modes
+from django_idempotency._engine import duplicates
 from tests import urls
 from tests.app.models import Entry
 from tests.support.concurrency import PATIENCE
@@ -36,7 +36,7 @@ async def ask_the_test(request):
 
 async def status(request):
     still_open = sum(each.connection is not None for each in list(opened))
-    return JsonResponse({"waiting": len(modes._waiters), "connections": still_open})
+    return JsonResponse({"waiting": len(duplicates._waiters), "connections": still_open})
 
 
 async def count(request):

@@ -170,11 +170,13 @@ def after_adding_the_schema(scope):
     """The retry of a request that an earlier release stored under the built-in scope."""
     from django_tenants.utils import schema_context
 
+    from django_idempotency._engine import format_1
     from django_idempotency.models import Record
 
     post("a", "plain", "old")
     with schema_context("a"):
         Record.objects.filter(key="old").update(schema_name=None)
+        format_1.forget_traces()
     with override_settings(IDEMPOTENCY_SCOPE=scope):
         return post("a", "plain", "old")
 

@@ -1,5 +1,7 @@
 import pytest
 
+from django_idempotency._engine import format_1
+
 from . import cases, project, tables
 from .releases import RELEASES
 
@@ -21,6 +23,7 @@ def migrate_rows(release, chosen):
 def insert(migrated):
     for model, rows in migrated.items():
         model.objects.bulk_create(rows)
+    format_1.forget_traces()  # After an upgrade, every process is new.
 
 
 @pytest.fixture(scope="package")

@@ -38,9 +38,9 @@ class Command(BaseCommand):
 
     def _serve_round(self) -> bool:
         close_old_connections()
-        shift = worker.Shift(lambda: self._is_stopping)
-        was_busy = shift.serve_round()
-        for (alias, schema), error in shift.outages.items():
+        sweep = worker.Sweep(lambda: self._is_stopping)
+        was_busy = sweep.serve_round()
+        for (alias, schema), error in sweep.outages.items():
             place = f"{alias}.{schema}" if schema else alias
             self.stderr.write(f"The database {place!r} raised {dotted_name(error)}. Trying again.")
             connections[alias].close()  # After a failover it may still work, but only to read.

@@ -7,13 +7,14 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db.models import F
 
 from ... import _settings
+from ..._accounting import default_operator
 from ..._clock import UtcNow
 from ..._engine.transactions import reconnect_if_lost
 from ..._phases import REPLAYABLE, Phase
 from ..._text import dotted_name
 from ...exceptions import InProgress
 from ...models import RecordQuerySet, Reservation
-from ...reconciliation import StateChanged, WorkerMayBeRunning, _default_operator
+from ...reconciliation import StateChanged, WorkerMayBeRunning
 
 _OUTCOMES = ("released", "completed", "left", "skipped", "failed")
 
@@ -69,7 +70,7 @@ class Command(BaseCommand):
         self, reconciler: Callable[[Reservation], object], reservation: Reservation
     ) -> str:
         alias = str(reservation._state.db)
-        token = _default_operator.set("reconcile_reservations")
+        token = default_operator.set("reconcile_reservations")
         try:
             reconciler(reservation)
         except (StateChanged, WorkerMayBeRunning, InProgress):
@@ -81,7 +82,7 @@ class Command(BaseCommand):
             reconnect_if_lost(alias)
             return "failed"
         finally:
-            _default_operator.reset(token)
+            default_operator.reset(token)
         return _outcome_of(reservation)
 
     def _report(self, reservation: Reservation, outcome: str) -> None:
