@@ -236,7 +236,7 @@ class Decorated:
                 if placement.runs_before_protection(view, table.handler_names(request.method)):
                     entry.faults.append(placement.RUNS_BEFORE_PROTECTION)
         if request is not http_request:  # Only DRF wraps Django's request.
-            return drf.LoneExchange(view, request, entry, self)
+            return drf.HandlerExchange(view, request, entry, self)
         if tables.is_routed_to_ninja(request):
             from . import ninja
 

@@ -118,7 +118,7 @@ class DrfExchange(Exchange):
         return bool(self.protected and self.protected.is_receipt and self.protected.is_open)
 
 
-class LoneExchange(DrfExchange):
+class HandlerExchange(DrfExchange):
     """For a decorated handler whose view's dispatch is not ours, as below `@api_view`.
 
     The response has to be finalised before it is stored, and DRF cannot be told that this is done.
@@ -126,7 +126,7 @@ class LoneExchange(DrfExchange):
     """
 
     def __init__(self, view: Any, request: Any, entry: Entry | None, callback: Any) -> None:
-        adapter = LoneAdapter(view, request._request, entry, callback)
+        adapter = HandlerAdapter(view, request._request, entry, callback)
         adapter.request = request
         super().__init__(adapter)
         self._has_finalised = False
@@ -268,7 +268,7 @@ class DrfAdapter(Adapter):
         return response
 
 
-class LoneAdapter(DrfAdapter):
+class HandlerAdapter(DrfAdapter):
     def find_surroundings(self) -> Surroundings:
         return surroundings.of_method(self.view, self.routed)
 

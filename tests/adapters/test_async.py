@@ -409,7 +409,7 @@ class Creating(View):
         return await create(request)
 
 
-class LoneMethod(View):
+class DecoratedHandler(View):
     @idempotent(presets.RECEIPT)
     async def post(self, request):
         return await create(request)
@@ -451,7 +451,7 @@ class RefinedCreate(IdempotentMixin, DecoratedCreate):
 @pytest.mark.parametrize(
     ("view", "expected"),
     [
-        (LoneMethod, "receipt"),
+        (DecoratedHandler, "receipt"),
         (ByMethodDecorator, "receipt"),
         (ByMixin, "reservation"),
         (idempotent(adrf.decorators.api_view(["POST"])(create)), "reservation"),
@@ -464,7 +464,7 @@ class RefinedCreate(IdempotentMixin, DecoratedCreate):
 )
 def test_a_placement(mount, alice, view, expected):
     mount(view)
-    caller = Caller() if view in (LoneMethod, ByMethodDecorator, ByMixin) else alice
+    caller = Caller() if view in (DecoratedHandler, ByMethodDecorator, ByMixin) else alice
     first, second = caller.post(), caller.post()
     assert (first.status_code, replayed(second), Entry.objects.count()) == (201, True, 1)
     assert (Record.objects.get().mode, check_views()) == (expected, [])

@@ -85,12 +85,12 @@ def check_in_the_urls(policy):
     return login_required(view_with(IdempotentMixin).as_view(idempotency_policy=policy))
 
 
-def lone_handler(policy):
+def decorated_handler(policy):
     post = idempotent(policy)(lambda self, request: create(request))
     return view_with(LoginRequiredMixin, post=post)
 
 
-def lone_handler_below_its_check(policy):
+def decorated_handler_below_its_check(policy):
     post = idempotent(policy)(lambda self, request: create(request))
     return view_with(post=method_decorator(login_required)(post))
 
@@ -99,13 +99,13 @@ def through_method_decorator(policy):
     return method_decorator([login_required, idempotent(policy), never_cache], "post")(view_with())
 
 
-def lone_handler_in_a_protected_class(policy):
-    return idempotent(lone_handler(policy))
+def decorated_handler_in_a_protected_class(policy):
+    return idempotent(decorated_handler(policy))
 
 
-LONE = [lone_handler_below_its_check, through_method_decorator]
+HANDLER_ONLY = [decorated_handler_below_its_check, through_method_decorator]
 WHOLE = [
-    lone_handler,
+    decorated_handler,
     function,
     stacked_function,
     class_decorator,
@@ -113,11 +113,11 @@ WHOLE = [
     mixin_second,
     check_on_dispatch,
     check_in_the_urls,
-    lone_handler_in_a_protected_class,
+    decorated_handler_in_a_protected_class,
 ]
 
 
-@pytest.mark.parametrize("form", LONE + WHOLE)
+@pytest.mark.parametrize("form", HANDLER_ONLY + WHOLE)
 def test_each_form_protects_once_and_after_the_login_check(
     mode, atomic_requests, policy, mount, alice, form
 ):

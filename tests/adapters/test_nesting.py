@@ -135,7 +135,7 @@ def test_one_key_cannot_cover_two_calls(mount, bob, separate_views):
     assert Entry.objects.count() == separate_views
 
 
-def test_a_lone_receipts_error_reaches_the_method_around_it(mount, alice):
+def test_a_decorated_handlers_error_reaches_the_method_around_it(mount, alice):
     @mount
     class View(generics.GenericAPIView):
         @transaction.atomic

@@ -104,7 +104,7 @@ def override_of_a_decorated_method(policy):
     return View
 
 
-LONE = [through_method_decorator, below_api_view]
+HANDLER_ONLY = [through_method_decorator, below_api_view]
 WHOLE = [
     generic_create,
     class_decorator,
@@ -118,7 +118,7 @@ WHOLE = [
 ]
 
 
-@pytest.mark.parametrize("form", LONE + WHOLE)
+@pytest.mark.parametrize("form", HANDLER_ONLY + WHOLE)
 def test_each_form_protects_once(mode, atomic_requests, policy, mount, alice, form):
     mount(form(policy))
     first, second = alice.post(), alice.post()

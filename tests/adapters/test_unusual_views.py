@@ -70,7 +70,7 @@ def test_the_checks_run_no_code_of_an_unprotected_view(mount):
     assert checks.run_checks() == []
 
 
-def test_an_override_of_a_lone_handler_is_listed_as_unprotected(mount):
+def test_an_override_of_a_decorated_handler_is_listed_as_unprotected(mount):
     parent = method_decorator(idempotent, "post")(api_view_class())
     mount(parent, "parent/")
     mount(api_view_class(parent), "child/")

@@ -9,7 +9,12 @@ from django.views import View as PlainView
 from knox.auth import TokenAuthentication as KnoxAuthentication
 
 from django_idempotency import IdempotentMixin, idempotent, presets, scopes
-from tests.adapters.test_placements import LONE, WHOLE, generic_create, through_method_decorator
+from tests.adapters.test_placements import (
+    HANDLER_ONLY,
+    WHOLE,
+    generic_create,
+    through_method_decorator,
+)
 from tests.support.api import Entries, create
 from tests.support.servers import ROOT
 
@@ -107,7 +112,7 @@ def test_a_view(mount, make_view, codes):
     assert found() == codes
 
 
-@pytest.mark.parametrize("form", LONE + WHOLE)
+@pytest.mark.parametrize("form", HANDLER_ONLY + WHOLE)
 def test_no_placement_minds_atomic_requests(mode, atomic_requests, policy, mount, form):
     mount(form(policy))
     assert found() == []

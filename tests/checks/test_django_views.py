@@ -8,10 +8,10 @@ from django.views.generic import CreateView
 
 from django_idempotency import IdempotentMixin, idempotent, presets
 from tests.adapters.test_django_views import (
-    LONE,
+    HANDLER_ONLY,
     WHOLE,
     create,
-    lone_handler,
+    decorated_handler,
     through_method_decorator,
     view_with,
 )
@@ -21,7 +21,7 @@ from tests.checks.test_checks import found
 pytestmark = pytest.mark.any_database
 
 
-@pytest.mark.parametrize("form", LONE + WHOLE)
+@pytest.mark.parametrize("form", HANDLER_ONLY + WHOLE)
 def test_no_placement_minds_atomic_requests(mode, atomic_requests, policy, mount, form):
     mount(form(policy))
     assert found() == []
@@ -48,7 +48,7 @@ def overriding(parent):
             ["E016"],
         ),
         (lambda: idempotent(method_decorator(transaction.atomic, "post")(view_with())), []),
-        (lambda: overriding(lone_handler(presets.FORM)), []),
+        (lambda: overriding(decorated_handler(presets.FORM)), []),
         (lambda: overriding(through_method_decorator(presets.FORM)), ["E025"]),
         (lambda: view_with(delete=idempotent(presets.FORM)(lambda self, request: None)), ["E026"]),
     ],

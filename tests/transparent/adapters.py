@@ -107,8 +107,8 @@ def _method(project, placement):
     if project.inside:
         method = _decorate_method(method, project.inside)
     method = _protected_at("method", method, project, placement)
-    method = _protected_at("lone_method", method, project, placement)
-    if project.stack.is_lone:
+    method = _protected_at("decorated_handler", method, project, placement)
+    if project.stack.is_handler_only:
         # Under any other decorator, `@idempotent` never learns which class it is in.
         method = _decorate_method(method, project.above)
     return method

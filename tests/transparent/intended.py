@@ -58,7 +58,7 @@ def replays_djangos_page(stack, replay):
 
 def own_hooks(stack):
     """The places whose code takes a duplicate for a request that was turned away."""
-    if stack.is_lone:
+    if stack.is_handler_only:
         return {Place.FINALIZE}
     return {Place.INITIAL, Place.DISPATCH, Place.FINALIZE}
 
@@ -66,7 +66,7 @@ def own_hooks(stack):
 def around_the_view(stack):
     """The places whose code takes a replay for the first answer, apart from middleware."""
     places = {Place.OUTSIDE, Place.AS_VIEW, Place.ABOVE}
-    if stack.is_lone:
+    if stack.is_handler_only:
         places |= {Place.INITIAL, Place.DISPATCH}
     return places
 
@@ -81,7 +81,7 @@ def is_inside_the_view(stack, event):
 
 
 def with_edge_at_the_handler(project):
-    """DRF finalises a lone method's response before the decorators above that method see it.
+    """DRF finalises a decorated handler's response before the decorators above that method see it.
 
     In a reservation, it answers a raised client error there too.
     """
@@ -164,7 +164,7 @@ def rows_of_receipt(stack, plain):
     if not receipt_rolls_back(stack):
         return plain.rows
     handlers = {event.name for event in plain.events_at(Place.HANDLER)}
-    if stack.is_async and not stack.is_lone:
+    if stack.is_async and plain.reached_handler and not stack.is_handler_only:
         # No transaction can end on the event loop, so an async receipt lasts through `dispatch`.
         handlers.add("dispatch_writes_after")
     return [row for row in plain.rows if row not in handlers]
@@ -219,7 +219,7 @@ def allowed_renderings(stack, plain, unprotected_count):
 
 def is_page(stack):
     """Its data cannot be had again, so its template hooks run at the view's edge."""
-    slots = ["inside", "finalize"] if stack.is_lone else ["inside", "finalize", "dispatch"]
+    slots = ["inside", "finalize"] if stack.is_handler_only else ["inside", "finalize", "dispatch"]
     causes = {"template_response", "template_renderer", "data_queryset"}
     causes.update(f"{slot}_adds_callback" for slot in slots)
     causes.update(f"{slot}_gzip_page" for slot in slots)
@@ -247,7 +247,7 @@ def has_draft(stack):
     """A page's template hooks run on a draft too, unless nothing around the view can change it."""
     slots = ("outside_", "above_", "as_view_")
     simple = ("never_cache", "xframe_options_exempt")
-    if stack.is_lone:
+    if stack.is_handler_only:
         return True  # `@api_view`, or the decorator over the method, is not one of Django's.
     return any(name.startswith(slots) and not name.endswith(simple) for name in stack.layers)
 

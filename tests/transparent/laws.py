@@ -159,8 +159,11 @@ def _renderings(stack, plain, answer):
 def _extra_runs(stack, plain, answer):
     before = _counts(stack, plain, intended.may_run_once_more)
     after = _counts(stack, answer, intended.may_run_once_more)
+    # An attempt that takes over also asks whether its caller may have the record.
+    most_extra = 2 if stack.mode == "resumable" else 1
     for event in before | after:
-        yield _count_within(event, range(before[event], before[event] + 2), after[event])
+        allowed = range(before[event], before[event] + most_extra + 1)
+        yield _count_within(event, allowed, after[event])
 
 
 def _template_hooks_of_page(stack, plain, answer):
@@ -252,7 +255,7 @@ def _done_outside(stack, answer):
 
 def _rows_of_replay(stack, first, turned_away):
     own = _writes_at(intended.own_hooks(stack), turned_away)
-    if stack.is_atomic and stack.is_drf and stack.ending.startswith("raised"):
+    if stack.is_atomic and stack.ending.startswith("raised"):
         # The replay of an error rolls the request back if the error did.
         own -= {event.name for event in first.events if event.what == WROTE} - set(first.rows)
     outside = _writes_at({*intended.around_the_view(stack), Place.MIDDLEWARE}, first)

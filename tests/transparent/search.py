@@ -33,8 +33,8 @@ def stack_from(seed):
 
 
 def _workable(layers):
-    """Even unprotected, a compressed response that is rendered again is plain but says gzip."""
-    if not any("gzip" in name for name in layers):
+    """Even unprotected, a response that is rendered again keeps its old encoding and length."""
+    if not any("gzip" in name or name == "middleware_common" for name in layers):
         return layers
     return [name for name in layers if not name.endswith("renders_again")]
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 PLACEMENTS = {
-    "drf": ("class", "mixin", "method", "lone_method", "protect"),
+    "drf": ("class", "mixin", "method", "decorated_handler", "protect"),
     "drf_function": ("above_api_view", "below_api_view", "protect"),
-    "adrf": ("class", "mixin", "method", "lone_method", "protect"),
+    "adrf": ("class", "mixin", "method", "decorated_handler", "protect"),
     "django_function": ("function",),
-    "django_class": ("class", "mixin", "method", "lone_method"),
+    "django_class": ("class", "mixin", "method", "decorated_handler"),
     "async_function": ("function",),
     "async_class": ("class", "mixin", "method"),
     "ninja": ("function",),
@@ -64,9 +64,9 @@ class Stack:
         return self.is_drf and self.is_class
 
     @property
-    def is_lone(self):
+    def is_handler_only(self):
         """The protection goes around the handler alone, and not around the view."""
-        return self.placement in ("lone_method", "below_api_view")
+        return self.placement in ("decorated_handler", "below_api_view")
 
     @property
     def is_receipt(self):

@@ -35,7 +35,7 @@ def add_decorator(slot, action):
             return True
         if stack.is_ninja:
             return action in NEED_NO_RESPONSE
-        return slot == "inside" or stack.is_lone
+        return slot == "inside" or stack.is_handler_only
 
     def apply(project):
         place = Place.HANDLER if is_part_of_handler(project.stack, name) else PLACES[slot]
