@@ -56,7 +56,8 @@ def _refusing_too_deep(parser: Any) -> Any:
 class Fingerprinter(fingerprints.Fingerprinter):
     def __init__(self, request: Any) -> None:
         super().__init__(request._request, request.content_type)
-        self.drf_request, self.method = request, request.method
+        self.drf_request = request
+        self.method = request.method
         self.parser = pick_and_guard_parser(request)
         self.parses_json = isinstance(self.parser, JSONParser)
 
@@ -80,7 +81,8 @@ class Fingerprinter(fingerprints.Fingerprinter):
     def describe_consumed_body(self) -> str:
         request = self.drf_request
         try:
-            data, files = request.data, request.FILES
+            data = request.data
+            files = request.FILES
         except RawPostDataException as error:
             raise fingerprints.stream_is_gone() from error
         if self.media_type == fingerprints.MULTIPART:

@@ -40,7 +40,8 @@ def protect(operation: Any) -> None:
     """Ninja calls this when it makes an operation of a decorated function."""
     if missing_hooks():
         return  # A system check fails, and so does the request.
-    function, table = operation.view_func, tables.table_of(operation.view_func)
+    function = operation.view_func
+    table = tables.table_of(function)
     if not getattr(function, tables.MARKS)[-1].exempt:
         _require_ordinary(operation)
     # Unlike an assignment to `run`, this carries over to the copy that each router's mount makes.
@@ -50,7 +51,8 @@ def protect(operation: Any) -> None:
 
 
 def _require_ordinary(operation: Any) -> None:
-    name, written = dotted_name(operation.view_func), inspect.unwrap(operation.view_func)
+    name = dotted_name(operation.view_func)
+    written = inspect.unwrap(operation.view_func)
     if type(operation).run not in (Operation.run, AsyncOperation.run):
         raise ImproperlyConfigured(
             f"{name} cannot be made idempotent: {dotted_name(operation)} has its own run(). "
@@ -219,17 +221,19 @@ def _complete_test_request(request: Any) -> None:
         **{name.upper(): value for name, value in request.META.items()},
     }
     request._body = request._body or request.POST.urlencode().encode()
-    request._stream, request._read_started = BytesIO(request._body), True
+    request._stream = BytesIO(request._body)
+    request._read_started = True
 
 
 def _describe(operation: Any, table: tables.Table) -> None:
     """Show the key and the refusals in ninja's document, which merges in `openapi_extra`."""
-    policies = [policy for method in operation.methods if (policy := table.policy(method))]
+    policies = [policy for policy in map(table.policy, operation.methods) if policy]
     if not policies:
         return
     policy = policies[0]
     # The project's own dictionary may be shared with other operations.
-    extra = operation.openapi_extra = copy.deepcopy(operation.openapi_extra or {})
+    extra = copy.deepcopy(operation.openapi_extra or {})
+    operation.openapi_extra = extra
     if str(policy.dialect.key_header).lower() not in _declared_headers(operation):
         openapi.add_key(extra, policy)
     if len(policies) < len(operation.methods):  # Ninja gives all its methods one description.
