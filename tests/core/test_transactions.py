@@ -22,7 +22,7 @@ def depth(request=None):
     return Response(len(connection.atomic_blocks))
 
 
-def lone_method(policy, handler):
+def decorated_handler(policy, handler):
     @method_decorator(idempotent(policy), "post")
     class View(APIView):
         def post(self, request):
@@ -93,7 +93,7 @@ def test_a_reservation_that_cannot_commit_first_fails(
     atomic_requests, mount, new_caller, policy, alias
 ):
     handler = Handler(create)
-    mount(transaction.atomic(alias)(idempotent(lone_method(policy, handler)).as_view()))
+    mount(transaction.atomic(alias)(idempotent(decorated_handler(policy, handler)).as_view()))
     with pytest.raises(ImproperlyConfigured, match="on the routed view"):
         new_caller("bob", raise_request_exception=True).post()
     assert (handler.runs, Record.objects.count()) == (0, 0)
@@ -103,7 +103,7 @@ def test_a_reservation_that_cannot_commit_first_fails(
 def receipt_in_outer_transaction(set_atomic_requests, mount, policy):
     set_atomic_requests()
     handler = Handler(create)
-    mount(lone_method(policy.replace(mode="receipt", commit_client_errors=False), handler))
+    mount(decorated_handler(policy.replace(mode="receipt", commit_client_errors=False), handler))
     return handler
 
 

@@ -212,7 +212,9 @@ def test_atomic_requests_survives(atomic_requests, opts_out, is_known, method, r
         assert response.json() == (atomic_requests and not opts_out)
 
 
-def test_a_lone_method_keeps_its_policy_and_the_rest_get_the_routes(atomic_requests, route, alice):
+def test_a_decorated_handler_keeps_its_policy_and_the_rest_get_the_routes(
+    atomic_requests, route, alice
+):
     route(protect(routed(Mixed), presets.RESERVATION))
     assert refusal(alice.post(key=None)) == (400, "key_required")
     assert happens_once(alice)
