@@ -48,7 +48,7 @@ def as_stored(operation: Operation, digest_in: DigestIn | None = None) -> Operat
     Most come back as they are. A function's digest has never changed, so it has no `digest_in`.
     """
     has_other_keys = _had_other_downstream_keys(operation)
-    if not (digest_in or has_other_keys) or not has_trace(operation.alias):
+    if not (digest_in or has_other_keys) or not has_trace(operation.alias, operation.schema_name):
         return operation
     digests = former_digests(digest_in, operation.digest) if digest_in else []
     if has_other_keys:
@@ -124,8 +124,8 @@ class FormerStore(Store):
 # Whether a table has any trace
 
 
-def has_trace(alias: str) -> bool:
-    place = (alias, tenants.schema_of(alias))
+def has_trace(alias: str, schema: str | None = None) -> bool:
+    place = (alias, tenants.schema_of(alias) if schema is None else schema)
     if place not in _has_trace:
         _has_trace[place] = _has_old_record(alias) or _releases(alias).exists()
     return _has_trace[place]

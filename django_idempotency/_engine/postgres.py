@@ -80,15 +80,18 @@ DELETE FROM {_TABLE}
 WHERE key_digest = %(digest)s AND expiry <= statement_timestamp() AND {_GETS_LOCK}
 """
 
+# Behind a CASE, the conditions cost the planner nothing. Only a receipt has a transaction id.
 _COMPLETE = f"""
 UPDATE {_TABLE}
 SET state = 'completed', mode = %(mode)s, failure = '', notes = %(notes)s,
     response_status = %(status)s, response_headers = %(headers)s, response_body = %(body)s,
     object_hidden = %(object_hidden)s, completed_at = statement_timestamp(),
     retention = %(retention)s::interval, expiry = statement_timestamp() + %(retention)s::interval
-WHERE key_digest = %(digest)s AND coalesce(lease, command_id) = %(holder)s
-    AND completed_at IS NULL AND state <> 'indeterminate'
-    AND coalesce(pg_current_xact_id()::text = %(transaction_id)s, true)
+WHERE key_digest = %(digest)s AND CASE
+    WHEN completed_at IS NOT NULL OR state = 'indeterminate' THEN false
+    WHEN pg_current_xact_id()::text <> %(transaction_id)s THEN false
+    ELSE coalesce(lease, command_id) = %(holder)s
+END
 """
 
 _IS_HELD = "key_digest = %(held_digest)s AND lease = %(held_lease)s AND state = 'running'"

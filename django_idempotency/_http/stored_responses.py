@@ -103,6 +103,8 @@ def attributes_of(response: Any) -> dict[str, Any]:
 
 
 def _is_plain(value: object) -> bool:
+    if isinstance(value, str | int):
+        return True
     try:
         return json.loads(json.dumps(value)) == value
     except (TypeError, ValueError, RecursionError):

@@ -5,6 +5,7 @@ second time, and `type(self)` would be a class that the project has never seen.
 """
 
 from inspect import getmembers_static
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import iscoroutinefunction
@@ -36,13 +37,17 @@ def protect_class(cls: Any) -> None:
 
 def protection_of(view: Any) -> "Protection":
     """The hooks on this instance, which are put there at the first call."""
+    if _PROTECTION not in vars(view):
+        vars(view)[_PROTECTION] = _protection_class(type(view))(view)
+    return vars(view)[_PROTECTION]
+
+
+@lru_cache(maxsize=1024)
+def _protection_class(view_class: type) -> type["Protection"]:
     # These import the models, and the package's root must not.
     from . import django, drf
 
-    if _PROTECTION not in vars(view):
-        framework = drf if is_drf_view(type(view)) else django
-        vars(view)[_PROTECTION] = framework.Protection(view)
-    return vars(view)[_PROTECTION]
+    return drf.Protection if is_drf_view(view_class) else django.Protection
 
 
 def _wrap_new(cls: Any) -> None:

@@ -30,13 +30,16 @@ _READERS: dict[str, Callable[[Any], object]] = {
 _as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-def encode(data: object, status: int) -> str | None:
-    """None if it holds what cannot come back, such as a model or a queryset."""
+def encode(data: object, status: int, earlier: str = "") -> str | None:
+    """None if it holds what cannot come back, such as a model or a queryset.
+
+    `earlier` is what this gave for the data before. The same text needs no second test.
+    """
     # An error's messages are strings with a code, which only the slow way sees.
     if status < 400:
         with suppress(TypeError, ValueError, RecursionError):
             text = _as_json(data)
-            if _TAG not in text and json.loads(text) == data:
+            if _TAG not in text and (text == earlier or json.loads(text) == data):
                 return text
     try:
         return _as_json(_tagged(data))

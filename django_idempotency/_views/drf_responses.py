@@ -95,7 +95,7 @@ def _keep_data(response: Any, data: str, keeper: Keeper) -> None:
     keeper.store(stored)
     if response.is_rendered:
         response.content = rendered.body
-    first = _FirstRendering(response, keeper, replace(stored, data=data))
+    first = _FirstRendering(response, keeper, stored, data)
     first.remember(_state(response, data), rendered)
 
 
@@ -130,8 +130,9 @@ def replay(stored: StoredResponse, command_id: str, view: Any, request: Any) -> 
     response.status_code = stored.status_at_edge or stored.status
     set_renderer(response, view, request)
     _use_first_renderer(response, view)
-    again = _DataRendering(response, stored, command_id if stored.meta else None)
-    state = again.state()
+    text = drf_data.encode(response.data, response.status_code, stored.data)
+    again = _DataRendering(response, stored, text or "", command_id if stored.meta else None)
+    state = _state(response, text)
     rendered = Rendered(stored.body, stored.status, {})
     again.remember(state, rendered)
     # Outer code changed the first response's data. If it does so again, the bytes are known too.
@@ -198,9 +199,12 @@ def _state(response: Any, data: str | None) -> _State:
 
 
 class _DataRendering(Rendering):
-    def __init__(self, response: Any, stored: StoredResponse, meta_id: str | None) -> None:
+    def __init__(
+        self, response: Any, stored: StoredResponse, data: str, meta_id: str | None
+    ) -> None:
         super().__init__(response)
         self._stored = stored
+        self._data = data
         self._meta_id = meta_id
 
     def reused(self) -> None:
@@ -211,7 +215,7 @@ class _DataRendering(Rendering):
 
     def state(self) -> _State:
         response = self.response
-        return _state(response, drf_data.encode(response.data, response.status_code))
+        return _state(response, drf_data.encode(response.data, response.status_code, self._data))
 
     def finish_body(self, body: bytes) -> bytes:
         return with_meta(self.response, body, self._meta_id)
@@ -224,8 +228,8 @@ class _FirstRendering(_DataRendering):
     something else of it. It then still gets these bytes.
     """
 
-    def __init__(self, response: Any, keeper: Keeper, stored: StoredResponse) -> None:
-        super().__init__(response, stored, keeper.meta_id)
+    def __init__(self, response: Any, keeper: Keeper, stored: StoredResponse, data: str) -> None:
+        super().__init__(response, stored, data, keeper.meta_id)
         self._keeper = keeper
         self._status_at_edge = response.status_code
         self._renderer = type(response.accepted_renderer)
@@ -239,6 +243,7 @@ class _FirstRendering(_DataRendering):
                 status_at_edge=self._status_at_edge,
                 headers=rendering.with_changes(self._stored.headers, headers),
                 body=response.content,
+                data=self._data,
                 changed_data=state.data or "",
             )
             self._keeper.store(amended)
