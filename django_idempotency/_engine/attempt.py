@@ -122,8 +122,9 @@ class Ending:
         return refusal
 
     def admitted(self, completed: Row | None) -> None:
-        """It has the key, or may replay that record. It may have waited after a refusal."""
+        """Forget how an earlier try ended. `completed` is to be replayed, or None for a new key."""
         self.refusal = None
+        self.error_name = ""
         self.row = completed
 
     def raised(self, error: BaseException) -> None:
@@ -174,8 +175,8 @@ class Attempt:
         """Before the claim. A request has an attempt before its key has been read."""
         self.operation = operation
         self.origin = origin
-        if operation.rules.mode == "resumable":
-            self.hold = self.hold._replace(lease=_ids.new_id())
+        lease = _ids.new_id() if operation.rules.mode == "resumable" else None
+        self.hold = Hold(self.hold.command_id, lease)
 
     @property
     def command_id(self) -> str:

@@ -49,15 +49,19 @@ def _refusal_for(row: Row, attempt: Attempt) -> type[Refused] | None:
     if not operation.is_step:
         if operation.is_of_other_tenant(row):
             return OtherTenant
-        if row.is_erased:
-            return Indeterminate if row.is_unresolved else ResultGone
         if not operation.is_retry_of(row):
-            return Conflict
+            return _refusal_of_other_request(row)
     if row.phase == Phase.RUNNING:
         return InProgress
     if row.is_unresolved:
         return Indeterminate
     return None
+
+
+def _refusal_of_other_request(row: Row) -> type[Refused]:
+    if not row.is_erased:
+        return Conflict
+    return Indeterminate if row.is_unresolved else ResultGone
 
 
 def replay(attempt: Attempt, *, status_suffices: bool = False) -> Row:

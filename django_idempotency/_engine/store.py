@@ -96,8 +96,11 @@ class Store:
         return bool(is_taken)
 
     def forget_takeover(self) -> None:
-        """An attempt that waits its turn may find the key expired, and must then begin afresh."""
-        self.attempt.hold = Hold(new_id(), self.attempt.hold.lease)
+        """An attempt that waits its turn may find the key expired, and must then begin afresh.
+
+        It gets a new lease too, so that an operator who has read the old one sees a change.
+        """
+        self.attempt.hold = Hold(new_id(), lease=new_id())
 
     def _open_to_takeover(self) -> Q:
         return in_phase(Phase.INTERRUPTED)

@@ -43,7 +43,7 @@ def identify(adapter: Adapter, attempt: Attempt) -> None:
             f"{adapter.view_name} is the second idempotent call of one request, but a key covers "
             "one call. Decorate the method that calls them, or its class."
         )
-    identification = _Identification(adapter)
+    identification = _Identification(adapter, attempt)
     try:
         operation = identification.operation()
     except UnusableBody as error:
@@ -59,8 +59,9 @@ def identify(adapter: Adapter, attempt: Attempt) -> None:
 
 
 class _Identification:
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, attempt: Attempt) -> None:
         self._adapter = adapter
+        self._attempt = attempt
         self._policy = adapter.required_policy
         self._reader = Reader(
             adapter.request, self._policy, self._key_in, auth_names_caller=adapter.auth_names_caller
@@ -79,6 +80,7 @@ class _Identification:
         if digest is None:
             return self._without_key()
         self._adapter.is_guest = self._reader.is_guest
+        self._show_key_to_hooks()
         fingerprinter = self._adapter.fingerprinter()
         operation = self._with_digest(digest, fingerprinter)
         if not fingerprinter.is_unreadable:
@@ -91,6 +93,11 @@ class _Identification:
     def without_record(self) -> Operation:
         return Operation(rules=self._policy, view_name=self._adapter.view_name, key=self._key())
 
+    def _show_key_to_hooks(self) -> None:
+        """A project's `using` and `fingerprint` may read `request.idempotency.key`."""
+        if callable(self._policy.using) or self._policy.fingerprint:
+            self._attempt.identify(self.without_record())
+
     def _without_key(self) -> Operation:
         alias = self._alias() if self._policy.mode == "receipt" else ""
         return Operation(rules=self._policy, view_name=self._adapter.view_name, alias=alias)
@@ -101,6 +108,7 @@ class _Identification:
         is_using_at_risk = callable(self._policy.using)
         if is_using_at_risk and not format_1.former_digests(self._reader.digest_if_valid, None):
             return None
+        self._show_key_to_hooks()
         old_digest = format_1.stored_digest(self._alias(), self._reader.digest_if_valid)
         if old_digest is None:
             return None

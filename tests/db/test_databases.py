@@ -19,7 +19,7 @@ from rest_framework.response import Response
 from django_idempotency import idempotent, reconciliation
 from django_idempotency.models import CommandReceipt, Record, Reservation
 from tests.app.models import Entry
-from tests.support.api import Entries, replayed
+from tests.support.api import KEY, Entries, replayed
 from tests.support.manual import examples
 
 
@@ -242,3 +242,18 @@ def test_the_manuals_vacuum_setting(postgresql, db):
         )
         assert cursor.fetchone() == (["autovacuum_vacuum_scale_factor=0.02"],)
         transaction.set_rollback(True)
+
+
+def test_the_hooks_that_place_and_compare_a_request_can_read_its_key(mode, serve, alice):
+    seen = {}
+
+    def using(request):
+        seen["using"] = request.idempotency.key
+        return "default"
+
+    def fingerprint(request):
+        seen["fingerprint"] = request.idempotency.key
+
+    serve(using=using, fingerprint=fingerprint)
+    alice.post()
+    assert seen == {"using": KEY, "fingerprint": KEY}
