@@ -17,7 +17,7 @@ UUID_PATTERN = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _UUID = re.compile(UUID_PATTERN)
 
 
-class Spelling(NamedTuple):
+class DigestRules(NamedTuple):
     """How a request's key and scope are read. Only `format_1.py` asks for another than today's."""
 
     merges_repeated_headers: bool = True
@@ -26,7 +26,7 @@ class Spelling(NamedTuple):
     includes_schema: bool = True
 
 
-TODAY = Spelling()
+TODAY = DigestRules()
 
 
 def digest(scope: str, key: str) -> str:

@@ -55,7 +55,7 @@ def per_credential(request: Request) -> str:
         return per_user(request)
     user = _user(request)
     modules = _modules(credential.__class__)
-    if user and modules & _LOGIN_TOKENS and reading.spelling.login_token_is_its_user:
+    if user and modules & _LOGIN_TOKENS and reading.digest_rules.login_token_is_its_user:
         return user
     # An OAuth access token is replaced at each refresh, but its application and user stay.
     if "oauth2_provider.models" in modules:
@@ -97,7 +97,7 @@ def per_header(name: str) -> _Scope:
 
     def scope(request: Request) -> str:
         text = request.headers.get(name, "").strip()
-        value = one_value(name, text, current_reading().spelling)
+        value = one_value(name, text, current_reading().digest_rules)
         if not value:
             template = gettext_noop(
                 "An idempotency key needs the %(header)s header to say whose it is."
@@ -147,7 +147,7 @@ class _Combined:
     def __call__(self, request: Request) -> str:
         texts = [evaluate(part, request) for part in self.parts]
         schema = getattr(connection, "schema_name", "")
-        if schema in texts and not current_reading().spelling.includes_schema:
+        if schema in texts and not current_reading().digest_rules.includes_schema:
             texts.remove(schema)
             if len(texts) == 1:
                 return texts[0]

@@ -1,10 +1,11 @@
-"""One try at an operation. Each of its parts has one owner:
+"""One try at an operation. These are its parts, and who changes each:
 
 operation   what its key names          whoever began the attempt, before the claim
-hold        how it finds its record     the store
-work        what the handler leaves     the handler, through `current()`
+origin      who may have its result     the same
+hold        how it finds its record     `identify`, and the store at a takeover
+work        what the handler leaves     the handler and the code around it, through its methods
 services    what the handler may use    the mode
-ending      how it ended                the mode
+ending      how it ended                the engine, through its methods
 """
 
 from __future__ import annotations
@@ -107,7 +108,7 @@ class Ending:
         self.is_stored = False
         # Its record was reconciled or taken over while the handler ran.
         self.is_late = False
-        # The handler vouched for that, and nothing that it did says otherwise.
+        # The handler called `mark_no_effect()`, and began no step and queued no call.
         self.had_no_effect = False
         # The type of the exception that left the handler.
         self.error_name = ""

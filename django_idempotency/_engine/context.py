@@ -140,7 +140,7 @@ class IdempotencyContext:
             What `fn` returned, as it comes back from storage.
         """
         steps = self._attempt.services.steps
-        if steps is None or not steps.are_open:
+        if steps is None or not steps.handler_is_running:
             misuse = ImproperlyConfigured(
                 f"The step {name!r} is outside a resumable operation. Give the view "
                 'presets.RESUMABLE, or the function mode="resumable".'

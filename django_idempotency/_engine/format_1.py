@@ -1,8 +1,8 @@
 """What versions 1.0 and 1.1 stored. Their keys must still replay, with their downstream keys.
 
-Some requests had another digest then, and some operations had other downstream keys. No other
-module knows which. Each process looks once whether a table has any trace of those versions, and a
-table that has none pays nothing more for them.
+Some requests had another digest then, and some operations had other downstream keys. This module
+lists the old rules, and alone decides when to try them. Each process looks once whether a table has
+any trace of those versions, and a table that has none pays nothing more for them.
 """
 
 import re
@@ -15,7 +15,7 @@ from django.db.models.fields import BooleanField
 from django.db.models.signals import post_migrate
 from django.dispatch import receiver
 
-from .._ids import TODAY, Spelling
+from .._ids import TODAY, DigestRules
 from .._phases import Kind, Mode, Phase, in_phase
 from ..models import CALLER_IS_UNKNOWN, IS_OF_FORMAT_1, Reconciliation, Record
 from . import tenants
@@ -23,13 +23,13 @@ from .operation import Operation
 from .rows import Row
 from .store import UNCOMMITTED, Store
 
-# Gives a request's digest in one spelling, or None if that would have refused the request.
-DigestIn = Callable[[Spelling], str | None]
+# Gives a request's digest under some rules, or None if they would have refused the request.
+DigestIn = Callable[[DigestRules], str | None]
 
-_OF_1_1 = Spelling(login_token_is_its_user=False, includes_account=False)
+_OF_1_1 = DigestRules(login_token_is_its_user=False, includes_account=False)
 _OF_1_0 = _OF_1_1._replace(merges_repeated_headers=False)
 # Before 2.0 a scope did not have to name the tenant's schema, so a project may have added it since.
-_SPELLINGS = (
+_FORMER_RULES = (
     _OF_1_1,
     _OF_1_1._replace(includes_schema=False),
     _OF_1_0,
@@ -80,9 +80,9 @@ def stored_digest(alias: str, digest_in: DigestIn) -> str | None:
 
 def former_digests(digest_in: DigestIn, todays: str | None) -> list[str]:
     """Each one runs the project's scope again."""
-    if todays and digest_in(_SPELLINGS[-1]) == todays:
-        return []  # That spelling differs from today's in every way that the others do.
-    digests = dict.fromkeys(digest_in(spelling) for spelling in _SPELLINGS)
+    if todays and digest_in(_FORMER_RULES[-1]) == todays:
+        return []  # Those rules differ from today's in every way that the others do.
+    digests = dict.fromkeys(digest_in(digest_rules) for digest_rules in _FORMER_RULES)
     return [digest for digest in digests if digest and digest != todays]
 
 

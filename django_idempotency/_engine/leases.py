@@ -41,7 +41,7 @@ class Lease:
         return is_fresh or self.renew(length, {})
 
     def renew(self, length: timedelta, progress: Progress) -> bool:
-        """It locks the operation's record, so no takeover can pass the rest of the transaction."""
+        """The UPDATE locks the operation's row, so a takeover waits for this transaction's end."""
         self.is_lost = not self.store.renew(self._lengthened(length), progress)
         return not self.is_lost
 
@@ -68,7 +68,7 @@ class Lease:
 
 
 class StepStore(Store):
-    """A step begins only while the lease holds. Unless it is a reservation, it completes so too."""
+    """A step needs the lease to begin and, unless it is a reservation, to complete."""
 
     def __init__(self, step: Attempt, name: str, lease: Lease) -> None:
         super().__init__(step)

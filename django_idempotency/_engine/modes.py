@@ -41,7 +41,8 @@ def claim(store: Store, shared: SharedTransaction | None = None) -> ExitStack:
     if store.tenant is None:
         _enter(stack, store, shared)
         return stack
-    # The handler may switch tenants, so the record's schema is restored around leaving the mode.
+    # The handler may switch tenants. The stack unwinds in reverse: it switches to the record's
+    # tenant, leaves the mode, and switches back.
     around_leaving = stack.enter_context(ExitStack())
     _enter(stack, store, shared)
     stack.callback(lambda: around_leaving.enter_context(tenants.back_in(store.alias, store.tenant)))
@@ -89,7 +90,7 @@ def receipt(store: Store, shared: SharedTransaction | None = None) -> Iterator[N
                 with _in_receipts_transaction(store):
                     yield
                 is_written = settling.write_receipt(store)
-        # A replay leaves only now, since a rollback costs Django a pass over the pending hooks.
+        # Outside `atomic()`, since a rollback would make Django scan every pending commit hook.
         if not is_claimed:
             raise Completed
         if is_written:
@@ -126,7 +127,7 @@ def _in_receipts_transaction(store: Store) -> Iterator[None]:
 
 @contextmanager
 def reservation(store: Store, claim: Claim | None = None) -> Iterator[None]:
-    """The key commits before the handler runs, so that runs at most once."""
+    """The key commits before the handler runs, so the handler runs at most once."""
     attempt = store.attempt
     _require_own_commits(attempt)
     with attempt.unavailable_if_transient():  # If this fails, there is no claim to withdraw.
@@ -175,7 +176,7 @@ def resumable(store: Store, reached: Collection[str] = ()) -> Iterator[None]:
     if ending.is_late:
         raise attempt.refuse(InProgress)
     if not (ending.is_stored or ending.had_no_effect or attempt.failure):
-        # Another attempt will store a result, or has, and it may differ from this one.
+        # Our result was not stored. A retry may store another, so the caller must not get ours.
         raise attempt.refuse(Unavailable)
 
 

@@ -30,7 +30,7 @@ def is_to_commit(attempt: Attempt) -> bool:
 
 
 def write_receipt(store: Store) -> bool:
-    """Inside its transaction. False if the handler has left that to be rolled back."""
+    """Complete the record in its transaction, or mark that for rollback and give False."""
     attempt = store.attempt
     result = attempt.result
     if result is None or not is_to_commit(attempt):
@@ -71,7 +71,7 @@ def _record_failed_hook(store: Store, status: int | None, error: BaseException) 
 
 
 def block_if_half_committed(store: Store, *, is_claimed: bool) -> None:
-    """A record that outlives its rollback stands for writes that did too, so it needs a person."""
+    """If the record has survived the rollback, so have some writes. Mark it indeterminate."""
     attempt = store.attempt
     ending = attempt.ending
     # After a database error here the record stays running, and is abandoned in time.
@@ -183,7 +183,7 @@ def _interrupt(store: Store, failure: str) -> bool:
 def _account_for_late_result(store: Store) -> None:
     attempt = store.attempt
     if attempt.operation.is_step and attempt.hold.lease:
-        return  # A resumable step may run twice at once, and its operation's entry tells of that.
+        return  # A resumable step may run twice. Its operation writes its own late result.
     is_blocked_again = with_retries(store.alias, partial(audit_late_result, store))
     if is_blocked_again:
         attempt.announce(signals.became_indeterminate, reason=LATE_SUCCESS)

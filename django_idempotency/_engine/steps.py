@@ -48,22 +48,21 @@ class Steps:
     def __init__(
         self, store: Store, reached: Collection[str], receipt: _Mode, reservation: _Mode
     ) -> None:
-        """The modes are passed in, since one of them has made this object."""
+        """The modes are passed in, since `modes.py` imports this module."""
         self._store = store
         self._attempt = store.attempt
-        self._reached = reached
+        self._waived = reached
         self._receipt = receipt
         self._reservation = reservation
         self._lease = Lease(store)
         self._first_request_id = store.attempt.request_id
         # The steps that earlier attempts began, and that this one has yet to call.
-        self._unreached: list[str] = []
+        self._still_to_call: list[str] = []
         self._finished: set[str] = set()
         self._one_at_a_time = Lock()
         # The step that raised, until it has been tried again and has finished.
         self._raised: _Raised | None = None
-        # The handler is running.
-        self.are_open = False
+        self.handler_is_running = False
         self.running: Attempt | None = None
         # Once set, it is how the attempt ends, whatever the user's code makes of the exception.
         self.refusal: Refused | None = None
@@ -109,7 +108,7 @@ class Steps:
             row = self._store.claim()
             return UNCOMMITTED if row and row.phase == Phase.INTERRUPTED else row
         try:
-            self._go_on_from(row)
+            self._load_progress(row)
         except BaseException:
             with suppress(Error):  # The lease then runs out by itself.
                 self._store.end_lease()
@@ -123,7 +122,7 @@ class Steps:
             return False
         return operation.is_retry_of(row) and not operation.is_of_other_tenant(row)
 
-    def _go_on_from(self, row: Row) -> None:
+    def _load_progress(self, row: Row) -> None:
         """Read how far the earlier attempts got."""
         own = self._store.running().values("step_names", "waived_steps", "stalls", "notes").first()
         if own is None:
@@ -138,8 +137,8 @@ class Steps:
         self._lease = Lease(self._store, begun, stalls)
         if stalls:
             self._lease.renew(self._attempt.operation.rules.abandon_after, {})
-        required = set(stored) - {*(own["waived_steps"] or ()), *self._reached}
-        self._unreached = [name for name in begun if name in required]
+        required = set(stored) - {*(own["waived_steps"] or ()), *self._waived}
+        self._still_to_call = [name for name in begun if name in required]
         self._attempt.work.inherit_notes(own["notes"])
 
     def _require_no_step_in_the_way(self) -> None:
@@ -155,17 +154,17 @@ class Steps:
     @contextmanager
     def around_handler(self) -> Iterator[None]:
         """The handler's ending counts only as far as its steps allow."""
-        self.are_open = True
+        self.handler_is_running = True
         try:
             yield
         except Exception as error:
             if self.refusal and error is not self.refusal:
                 raise self.refusal from error
             if self._attempt.work.is_client_error and not self._raised:
-                self._require_retraced()
+                self._require_earlier_steps_called()
             raise
         finally:
-            self.are_open = False
+            self.handler_is_running = False
         self._require_valid_return()
 
     def _require_valid_return(self) -> None:
@@ -186,7 +185,7 @@ class Steps:
             ) from self._raised.error
         if work.failure:
             return  # The operation is interrupted, so no result is stored.
-        self._require_retraced()
+        self._require_earlier_steps_called()
         has_got_anywhere = self.have_begun or self._raised or work.took_downstream_key
         if work.is_client_error and self._attempt.hold.took_over and not has_got_anywhere:
             raise RuntimeError(
@@ -222,12 +221,12 @@ class Steps:
             except Exception as misuse:
                 self._attempt.work.misused(misuse)
                 raise
-            return self._take(name, step, partial(function, *args))
+            return self._run_and_track(name, step, partial(function, *args))
         finally:
             if is_alone:
                 self._one_at_a_time.release()
 
-    def _take(self, name: str, step: Attempt, function: Callable[[], Any]) -> Any:
+    def _run_and_track(self, name: str, step: Attempt, function: Callable[[], Any]) -> Any:
         """A refusal of the step is a refusal of its operation."""
         try:
             value = self._stored_or_run(name, step, function)
@@ -247,10 +246,10 @@ class Steps:
 
     def _stored_or_run(self, name: str, step: Attempt, function: Callable[[], Any]) -> Any:
         row = self._find(step) if name in self._lease.step_names else None
-        if name in self._unreached:
-            self._unreached.remove(name)
+        if name in self._still_to_call:
+            self._still_to_call.remove(name)
         if row is None:
-            self._require_retraced()
+            self._require_earlier_steps_called()
         else:
             self._require_unchanged(name, step.operation, row)
         if row is None or row.is_unresolved:
@@ -376,9 +375,11 @@ class Steps:
         if row.is_unresolved and row.mode == Mode.RESUMABLE and step.rules.mode != "resumable":
             raise self._stop(f"the unfinished step {name!r} is no longer resumable")
 
-    def _require_retraced(self) -> None:
-        if self._unreached:
-            raise self._stop(f"an attempt did not reach the earlier step {self._unreached[0]!r}")
+    def _require_earlier_steps_called(self) -> None:
+        if self._still_to_call:
+            raise self._stop(
+                f"an attempt did not reach the earlier step {self._still_to_call[0]!r}"
+            )
 
     def _refuse(self, kind: type[Refused], row: Row | None = None) -> Refused:
         self.refusal = self._attempt.refuse(kind, row)

@@ -34,7 +34,7 @@ class Progress(TypedDict, total=False):
 
 
 class Store:
-    """Only an INSERT makes a key ours, and an UPDATE completes its record.
+    """Only an INSERT makes a new key ours, and an UPDATE completes its record.
 
     Every write after the claim names the attempt's `Hold`. So an attempt that has lost its key can
     never touch the record of the attempt that has it now.
@@ -162,7 +162,7 @@ class Store:
         return True
 
     def check_transaction(self, savepoint: Savepoint, error: Exception) -> None:
-        """A receipt's handler has raised. Here its record shows whether any write committed."""
+        """A receipt's handler has raised. Only a step, which has no record yet, needs a check."""
 
     def has_written(self, state: State | None) -> bool:
         """Whether this attempt, and no operator, put its record in that state. None is released."""

@@ -15,7 +15,7 @@ MAX_NOTES_BYTES = 16 * 1024
 
 
 class Work:
-    """The modes only read it. Each of its attributes changes through one of these methods."""
+    """Each of its attributes changes through one of these methods."""
 
     def __init__(self) -> None:
         self.has_begun = False
@@ -97,7 +97,7 @@ class Work:
     def failed(self, why: str) -> None:
         self.failure = why
 
-    def turned_down(self) -> None:
+    def mark_client_error(self) -> None:
         self.is_client_error = True
 
     def forget_result(self) -> None:

@@ -3,7 +3,7 @@
     serve(call)   the view's edge: it sees the finished response, or the error
     claim()       after the view's checks: it enters the mode, or turns the request away
 
-A request passes through these phases. In every one of them, the view's own hooks run as usual.
+A request passes through these stages. In every one of them, the view's own hooks run as usual.
 
     CHECKING --there is nothing to protect--> UNPROTECTED
        |
@@ -40,7 +40,7 @@ from .protected_run import ProtectedRun
 serving: ContextVar[Exchange | None] = ContextVar("serving", default=None)
 
 
-class Phase(Enum):
+class Stage(Enum):
     CHECKING = auto()
     UNPROTECTED = auto()
     PROTECTED = auto()
@@ -58,18 +58,18 @@ class Exchange:
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
-        self.phase = Phase.CHECKING
+        self.stage = Stage.CHECKING
         # The exchange of the view that has called this one, if any.
         self.outer = _exchange_of(adapter.http_request)
         # The exchange whose key covers this view too, because its handler has called it.
-        self.holder = self.outer and self.outer._key_holder()
+        self.key_owner = self.outer and self.outer._owner_of_key()
         self.attempt = identity.attempt_of(adapter.http_request, is_nested=bool(self.outer))
         self.transactions = atomic_requests.RequestTransactions()
         self.protected: ProtectedRun | None = None
 
     @property
     def has_claimed(self) -> bool:
-        return self.phase is not Phase.CHECKING
+        return self.stage is not Stage.CHECKING
 
     # The outer point
 
@@ -80,7 +80,7 @@ class Exchange:
                 response = self._call_view(call)
                 if self.protected:
                     response = self.protected.finish(response)
-            if self.phase is Phase.TURNED_AWAY:
+            if self.stage is Stage.TURNED_AWAY:
                 response = answers.in_place_of(response, self.adapter, self.attempt)
                 self.transactions.repeat_rollback_of(response)
         return self._with_id_headers(response)
@@ -128,7 +128,10 @@ class Exchange:
         exchange_token = serving.set(self)
         context_token = running.set(self.adapter.http_request.idempotency)
         try:
-            with self.attempt.innermost.work.in_inner_view() if self.holder else nullcontext():
+            if self.key_owner:
+                with self.attempt.innermost.work.in_inner_view():
+                    yield
+            else:
                 yield
         finally:
             serving.reset(exchange_token)
@@ -136,7 +139,7 @@ class Exchange:
 
     def _needs_thread(self) -> bool:
         """Whether an async request will use the database on our account."""
-        if self.adapter.may_be_protected() or (self.adapter.policy and self.holder):
+        if self.adapter.may_be_protected() or (self.adapter.policy and self.key_owner):
             return True
         return bool(self.adapter.atomic_aliases()) and self._is_in_djangos_place()
 
@@ -147,7 +150,7 @@ class Exchange:
             return nullcontext()
         if self._is_in_djangos_place():
             return self.transactions.opened(aliases)
-        if self.holder:
+        if self.key_owner:
             return self.transactions.opened_on_demand(aliases)
         if not self.adapter.may_be_protected():
             return nullcontext()
@@ -172,12 +175,12 @@ class Exchange:
         return outer._is_in_djangos_place() or atomic_requests.are_opened_by_django()
 
     def _with_id_headers(self, response: Any) -> Any:
-        if self.has_claimed and not self.holder and isinstance(response, HttpResponseBase):
+        if self.has_claimed and not self.key_owner and isinstance(response, HttpResponseBase):
             answers.add_id_headers(response, self.id_headers(), self.adapter, self.attempt)
         return response
 
     def id_headers(self) -> dict[str, str]:
-        was_turned_away = self.phase in (Phase.TURNED_AWAY, Phase.REFUSED)
+        was_turned_away = self.stage in (Stage.TURNED_AWAY, Stage.REFUSED)
         return answers.id_headers(self.adapter, self.attempt, was_turned_away=was_turned_away)
 
     # The inner point
@@ -189,14 +192,14 @@ class Exchange:
             return
         if self.adapter.policy is None:
             return
-        self.phase = Phase.UNPROTECTED
+        self.stage = Stage.UNPROTECTED
         self.adapter.require_no_fault()
         with self._answering_refusal():
-            if self.holder:
+            if self.key_owner:
                 self.join_caller()
             else:
                 self._claim_own_key()
-        if self.phase is Phase.TURNED_AWAY:
+        if self.stage is Stage.TURNED_AWAY:
             raise TurnedAway
 
     async def aclaim(self) -> None:
@@ -207,7 +210,7 @@ class Exchange:
 
     def require_still_protected(self) -> None:
         has_ended = self.protected and self.protected.has_ended
-        if has_ended or self.phase in (Phase.TURNED_AWAY, Phase.REFUSED):
+        if has_ended or self.stage in (Stage.TURNED_AWAY, Stage.REFUSED):
             raise ImproperlyConfigured(
                 f"{self.adapter.view_name} reached its handler a second time, after the protection "
                 "had ended. Try again inside the handler, or leave that to the client."
@@ -217,7 +220,7 @@ class Exchange:
         """The caller's key answers for this handler too."""
         policy = self.adapter.required_policy
         caller = self.attempt.innermost.operation
-        callers_mode = caller.rules.mode if self.holder else None
+        callers_mode = caller.rules.mode if self.key_owner else None
         if callers_mode == "resumable" and policy.mode != "resumable":
             raise ImproperlyConfigured(
                 f"Resumable code calls a handler with a {policy.mode}, which would run again when "
@@ -246,15 +249,15 @@ class Exchange:
             self._begin_run().enter_without_key(operation.alias)
 
     def _begin_run(self) -> ProtectedRun:
-        self.phase = Phase.PROTECTED
-        is_inner = self.holder is not None
+        self.stage = Stage.PROTECTED
+        is_inner = self.key_owner is not None
         self.protected = ProtectedRun(self.adapter, self.attempt, self.transactions, is_inner)
         return self.protected
 
-    def _key_holder(self) -> Exchange | None:
+    def _owner_of_key(self) -> Exchange | None:
         if self.protected and self.protected.has_key and self.protected.is_open:
             return self
-        return self.holder
+        return self.key_owner
 
     def _announce_missing_key(self, reason: str = "") -> None:
         if not (self.outer and self.outer.has_claimed):
@@ -264,12 +267,12 @@ class Exchange:
 
     def handle_error(self, error: Exception, answer: Callable[[Exception], Any]) -> Any:
         """The response to an error of the checks or the handler. `answer` is the view's own way."""
-        if self.phase is Phase.PROTECTED and self.protected:
+        if self.stage is Stage.PROTECTED and self.protected:
             with self._answering_refusal():
                 self.protected.raised(error)
             if self.protected.is_open and self.protected.ends_in_refusal(error):
                 return self.adapter.stand_in(503)  # On the loop, the mode ends only at the edge.
-        if self.phase is Phase.TURNED_AWAY:
+        if self.stage is Stage.TURNED_AWAY:
             return self._response_for_hooks()
         self._prepare_for_rollback()
         return answer(error)
@@ -283,7 +286,7 @@ class Exchange:
 
     def handler_returned(self, response: Any) -> None:
         """Before the view's own hooks, which may change the status or use the database."""
-        if self.phase is Phase.PROTECTED and self.protected:
+        if self.stage is Stage.PROTECTED and self.protected:
             self.protected.returned(getattr(response, "status_code", 0))
 
     # A replay or a refusal
@@ -298,12 +301,12 @@ class Exchange:
         except Completed:
             self._turn_away()
         except Refused as refusal:
-            if refusal is not self.attempt.ending.refusal or self.holder:
+            if refusal is not self.attempt.ending.refusal or self.key_owner:
                 raise
             self._turn_away()
 
     def _turn_away(self) -> None:
-        self.phase = Phase.TURNED_AWAY
+        self.stage = Stage.TURNED_AWAY
         refusal = self.attempt.ending.refusal
         if refusal:
             self.transactions.roll_back()
@@ -314,7 +317,7 @@ class Exchange:
 
     def _response_for_hooks(self) -> Any:
         if self.attempt.ending.refusal and self.adapter.hooks_shape_refusals():
-            self.phase = Phase.REFUSED
+            self.stage = Stage.REFUSED
             return answers.refusal(self.adapter, self.attempt)
         return self.adapter.stand_in(answers.status_for_hooks(self.adapter, self.attempt))
 

@@ -6,7 +6,7 @@ from django.http import HttpRequest
 from django.utils.translation import gettext_noop
 
 from .. import _ids
-from .._ids import Spelling
+from .._ids import DigestRules
 from .refusals import KeyInvalid
 
 # A structured-field string and its parameters, which mean nothing to a key (RFC 8941).
@@ -22,10 +22,10 @@ def header(request: HttpRequest, name: str) -> str | None:
     return request.META.get("HTTP_" + name.upper().replace("-", "_"))
 
 
-def one_value(name: str, text: str, spelling: Spelling, *, quoted: bool = False) -> str:
+def one_value(name: str, text: str, digest_rules: DigestRules, *, quoted: bool = False) -> str:
     """The value that a header's text holds, however often. Different values are refused."""
     values = [text]
-    if "," in text and spelling.merges_repeated_headers:
+    if "," in text and digest_rules.merges_repeated_headers:
         values = _distinct_values(text, quoted=quoted)
     if len(values) > 1:
         template = gettext_noop(

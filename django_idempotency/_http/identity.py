@@ -13,7 +13,7 @@ from .._engine import format_1, tenants
 from .._engine.attempt import Attempt
 from .._engine.context import IdempotencyContext
 from .._engine.operation import Operation
-from .._ids import Spelling
+from .._ids import DigestRules
 from . import fingerprints, keys
 from .access import ViewOrigin
 from .adapter import Adapter
@@ -67,13 +67,13 @@ class _Identification:
             adapter.request, self._policy, self._key_in, auth_names_caller=adapter.auth_names_caller
         )
         # The project's `key_from` may consume the body, so it runs only once.
-        self._key_from_hook: str | KeyInvalid | None = None
+        self._key_from_result: str | KeyInvalid | None = None
 
     def operation(self) -> Operation:
         try:
             digest = self._reader.digest()
         except KeyInvalid:
-            operation = self._despite_refusal()
+            operation = self._old_operation_of_invalid_key()
             if operation is None:
                 raise
             return operation
@@ -102,11 +102,11 @@ class _Identification:
         alias = self._alias() if self._policy.mode == "receipt" else ""
         return Operation(rules=self._policy, view_name=self._adapter.view_name, alias=alias)
 
-    def _despite_refusal(self) -> Operation | None:
+    def _old_operation_of_invalid_key(self) -> Operation | None:
         """An earlier version may have accepted this request, and then it must still replay."""
         # A project's `using` may fail for a request that every version has refused.
-        is_using_at_risk = callable(self._policy.using)
-        if is_using_at_risk and not format_1.former_digests(self._reader.digest_if_valid, None):
+        using_may_raise = callable(self._policy.using)
+        if using_may_raise and not format_1.former_digests(self._reader.digest_if_valid, None):
             return None
         self._show_key_to_hooks()
         old_digest = format_1.stored_digest(self._alias(), self._reader.digest_if_valid)
@@ -150,9 +150,9 @@ class _Identification:
         key = self._reader.key
         return key[: _ids.MAX_KEY_LENGTH] if key else None
 
-    def _key_in(self, spelling: Spelling) -> str | None:
+    def _key_in(self, digest_rules: DigestRules) -> str | None:
         try:
-            key = self._read_key(spelling)
+            key = self._read_key(digest_rules)
         except KeyInvalid:
             self._adapter.require_user_if_by_route()
             raise
@@ -160,17 +160,17 @@ class _Identification:
             self._adapter.require_user_if_by_route()
         return key
 
-    def _read_key(self, spelling: Spelling) -> str | None:
+    def _read_key(self, digest_rules: DigestRules) -> str | None:
         adapter = self._adapter
         if self._policy.key_from is None:
-            return keys.from_header(adapter.request, self._policy, spelling)
-        if self._key_from_hook is None:
+            return keys.from_header(adapter.request, self._policy, digest_rules)
+        if self._key_from_result is None:
             try:
-                self._key_from_hook = keys.from_hook(
+                self._key_from_result = keys.from_hook(
                     adapter.request, self._policy, adapter.key_from
                 )
             except KeyInvalid as refusal:
-                self._key_from_hook = refusal
-        if isinstance(self._key_from_hook, KeyInvalid):
-            raise self._key_from_hook
-        return self._key_from_hook
+                self._key_from_result = refusal
+        if isinstance(self._key_from_result, KeyInvalid):
+            raise self._key_from_result
+        return self._key_from_result

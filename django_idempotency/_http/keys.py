@@ -18,7 +18,7 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import gettext_noop
 
 from .. import _ids, signals
-from .._ids import MAX_KEY_LENGTH, UUID_PATTERN, Spelling
+from .._ids import MAX_KEY_LENGTH, UUID_PATTERN, DigestRules
 from .._text import dotted_name
 from .headers import header, one_value
 from .pages import FORM_FIELD
@@ -88,14 +88,16 @@ def key_from_field(request: HttpRequest) -> str | None:
     return request.POST.get(FORM_FIELD)
 
 
-def from_header(request: Any, policy: Policy, spelling: Spelling) -> str | None:
+def from_header(request: Any, policy: Policy, digest_rules: DigestRules) -> str | None:
     """None if it has no key and needs none. Raises `KeyInvalid`."""
     name = policy.dialect.key_header
     if name is None:
         raise ImproperlyConfigured("This policy has no key header. Give it key_from=...")
     text = header(request, name)
     if text is not None:
-        key = one_value(name, str(text).strip(" \t"), spelling, quoted=policy.dialect.quoted_key)
+        key = one_value(
+            name, str(text).strip(" \t"), digest_rules, quoted=policy.dialect.quoted_key
+        )
         return valid_key(key, policy.key_format)
     if _is_required(request, policy):
         raise key_required(name)

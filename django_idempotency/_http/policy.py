@@ -179,9 +179,6 @@ class Fault(NamedTuple):
         return ImproperlyConfigured(f"{where}: {self.problem} {self.fix}")
 
 
-# Only a request can show this fault, so no system check has an id for it.
-
-
 @dataclass(frozen=True, eq=False)
 class Mark:
     """What one decorator said: a policy, keywords that override a weaker one, or an exemption."""

@@ -76,7 +76,7 @@ class ProtectedRun:
         self.alias = attempt.operation.alias
         self._store = store_for(attempt)
         if not self.is_receipt:
-            self._commit_checks()
+            self._commit_before_claim()
         shared = self._request_transactions.hand_over if self._can_share_transaction() else None
         try:
             mode = modes.claim(self._store, shared)
@@ -131,7 +131,7 @@ class ProtectedRun:
             return False
         return self._adapter.surroundings is Surroundings.DECORATORS
 
-    def _commit_checks(self) -> None:
+    def _commit_before_claim(self) -> None:
         """The key must commit before the handler, and so must whatever came before the key."""
         for alias in self._request_transactions.open_aliases:
             statements.require_nothing_held(alias, self._adapter.view_name)
@@ -160,7 +160,11 @@ class ProtectedRun:
             return
         if status < 400 and self.has_key:
             self._attempt.origin.after_handler()
-        if self.is_receipt and not self._commits(status) and not self._needs_choice(status):
+        if (
+            self.is_receipt
+            and not self._commits(status)
+            and not self._needs_commit_client_errors(status)
+        ):
             self._roll_back(status)
             self._request_transactions.begin()
 
@@ -205,7 +209,7 @@ class ProtectedRun:
         return self._settle_reservation(response, status)
 
     def _settle_receipt(self, response: Any, status: int) -> Any:
-        if self._needs_choice(status):
+        if self._needs_commit_client_errors(status):
             raise ImproperlyConfigured(
                 f"{self._adapter.view_name} wrote to the database and then returned a {status}. "
                 "Give its policy commit_client_errors=True to keep such writes, as for a count of "
@@ -226,7 +230,7 @@ class ProtectedRun:
         self._request_transactions.note_rollback_on(response)
         response = self._keep(response)
         if 400 <= status < 500:
-            self._attempt.work.turned_down()
+            self._attempt.work.mark_client_error()
         # The retry that such a status asks for must resume, and not get that status again.
         asks_to_retry = self._steps and response.status_code in _COME_BACK_LATER
         if status >= 500 or asks_to_retry:
@@ -244,7 +248,7 @@ class ProtectedRun:
         self._request_transactions.roll_back()
         keeper = self._keeper()
         keeper.keep_error(error)
-        self._attempt.work.turned_down()
+        self._attempt.work.mark_client_error()
         self._attempt.work.returned(keeper.result)
         self._mode.close()
 
@@ -291,7 +295,7 @@ class ProtectedRun:
         is_doomed = transactions.is_rollback_only(self.alias)
         return bool(self._policy.commit_client_errors) and not is_doomed
 
-    def _needs_choice(self, status: int) -> bool:
+    def _needs_commit_client_errors(self, status: int) -> bool:
         """Whether a rollback would undo, in silence, what the unprotected view would have kept."""
         if not (400 <= status < 500 and self._writes.would_last):
             return False
@@ -320,7 +324,7 @@ class ProtectedRun:
         """Raises the attempt's refusal, if that is what the error amounts to."""
         transactions.explain_durable_block(error)
         if self.has_key and self._adapter.is_client_error(error):
-            self._attempt.work.turned_down()
+            self._attempt.work.mark_client_error()
         self._mode.__exit__(type(error), error, error.__traceback__)
         if not self.ends_in_refusal(error):
             return

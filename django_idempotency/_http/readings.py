@@ -12,7 +12,7 @@ from uuid import UUID
 from django.core.exceptions import ImproperlyConfigured
 
 from .. import _ids, _settings
-from .._ids import TODAY, Spelling
+from .._ids import TODAY, DigestRules
 from .headers import header, one_value
 from .refusals import KeyInvalid
 
@@ -25,7 +25,7 @@ class Reading:
     """What our scopes know of the request besides itself, even if a project's scope calls them."""
 
     key: str | None = None
-    spelling: Spelling = TODAY
+    digest_rules: DigestRules = TODAY
     # Under ninja, an operation's `auth` alone says who is calling.
     auth_names_caller: bool = False
     # A scope sets this if the caller is an anonymous visitor.
@@ -45,7 +45,7 @@ class Reader:
         self,
         request: Any,
         policy: Policy,
-        key_in: Callable[[Spelling], str | None],
+        key_in: Callable[[DigestRules], str | None],
         *,
         auth_names_caller: bool,
     ) -> None:
@@ -54,40 +54,40 @@ class Reader:
         self._policy = policy
         self._key_in = key_in
         self._auth_names_caller = auth_names_caller
-        # The first that any spelling has found.
+        # The first that any rules have found.
         self.key: str | None = None
         self.is_guest = False
 
-    def digest(self, spelling: Spelling = TODAY) -> str | None:
+    def digest(self, digest_rules: DigestRules = TODAY) -> str | None:
         """None if the request has no key. Raises `KeyInvalid`."""
-        key = self._key_in(spelling)
+        key = self._key_in(digest_rules)
         if key is None:
             return None
         self.key = self.key or key
-        reading = Reading(key, spelling, self._auth_names_caller)
+        reading = Reading(key, digest_rules, self._auth_names_caller)
         token = _reading.set(reading)
         try:
-            scope = self._scope(spelling)
+            scope = self._scope(digest_rules)
         finally:
             _reading.reset(token)
         self.is_guest = self.is_guest or reading.is_guest
         return _ids.digest(scope, key)
 
-    def digest_if_valid(self, spelling: Spelling) -> str | None:
+    def digest_if_valid(self, digest_rules: DigestRules) -> str | None:
         try:
-            return self.digest(spelling)
+            return self.digest(digest_rules)
         except KeyInvalid:
             return None
 
-    def _scope(self, spelling: Spelling) -> str:
+    def _scope(self, digest_rules: DigestRules) -> str:
         scope = evaluate(self._policy.scope or _settings.scope(), self._request)
         account_header = self._policy.dialect._account
-        if not (account_header and spelling.includes_account):
+        if not (account_header and digest_rules.includes_account):
             return scope
         account = (header(self._request, account_header) or "").strip()
         if not account:
             return scope
-        return json.dumps(["account", scope, one_value(account_header, account, spelling)])
+        return json.dumps(["account", scope, one_value(account_header, account, digest_rules)])
 
 
 def evaluate(scope: Callable[[Any], object], request: Any) -> str:

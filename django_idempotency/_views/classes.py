@@ -4,8 +4,8 @@ A subclass would be simpler. But it would run the project's `__init_subclass__` 
 second time, and `type(self)` would be a class that the project has never seen.
 """
 
-from inspect import getmembers_static
 from functools import lru_cache
+from inspect import getmembers_static
 from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import iscoroutinefunction
@@ -38,7 +38,7 @@ def protect_class(cls: Any) -> None:
 def protection_of(view: Any) -> "Protection":
     """The hooks on this instance, which are put there at the first call."""
     if _PROTECTION not in vars(view):
-        vars(view)[_PROTECTION] = _protection_class(type(view))(view)
+        vars(view)[_PROTECTION] = _protection_class(view.__class__)(view)
     return vars(view)[_PROTECTION]
 
 

@@ -14,7 +14,7 @@ from rest_framework.response import Response
 
 from .._http import bodies, fingerprints, refusals, stored_responses
 from .._http.adapter import Adapter, Surroundings
-from .._http.exchange import Exchange, Phase
+from .._http.exchange import Exchange, Stage
 from .._http.keeping import Keeper
 from .._http.policy import Entry
 from .._http.stored_responses import FinalResponse, StoredResponse
@@ -96,7 +96,7 @@ class DrfExchange(Exchange):
         return self._answer_to_error
 
     def _doom_further_writes(self, alias: str) -> None:
-        """Until `finalize_response` gets the answer, and so shows that the handler has ended."""
+        """Roll back what the handler writes until `finalize_response` gets the error's response."""
         with suppress(Error):  # If the database is down, nothing can be written anyway.
             self._doomed_writes.enter_context(transaction.atomic(alias))
             transaction.set_rollback(True, alias)
@@ -133,7 +133,7 @@ class HandlerExchange(DrfExchange):
 
     def run(self, handler: Callable[[], Any]) -> Any:
         view = self.adapter.view
-        if self.holder or not self.adapter.may_be_protected():
+        if self.key_owner or not self.adapter.may_be_protected():
             return super().run(handler)
         try:
             finished = self.serve(partial(self._respond, handler))
@@ -158,7 +158,7 @@ class HandlerExchange(DrfExchange):
             # The answer to a reservation's client error is what a retry is to get.
             is_kept = self.protected and not self.protected.is_receipt and self.protected.is_open
             is_answered_here = is_kept and self.adapter.is_client_error(error)
-            if not (is_answered_here or self.phase is Phase.TURNED_AWAY):
+            if not (is_answered_here or self.stage is Stage.TURNED_AWAY):
                 raise
             response = self.handle_error(error, view.handle_exception)
         self.handler_returned(response)

@@ -17,7 +17,7 @@ from ninja.operation import AsyncOperation, Operation
 from .. import scopes
 from .._http import bodies, fingerprints, openapi
 from .._http.adapter import DJANGOS_CLIENT_ERRORS, Adapter, Surroundings
-from .._http.exchange import Exchange, Phase
+from .._http.exchange import Exchange, Stage
 from .._http.keeping import Keeper
 from .._http.policy import Entry
 from .._http.threads import load_user
@@ -200,7 +200,7 @@ class CalledExchange(Exchange):
             return
         if not (self.outer and self.outer.has_claimed):
             raise tables.NOT_BELOW_NINJA.as_exception(dotted_name(self.adapter.view))
-        self.phase = Phase.UNPROTECTED
+        self.stage = Stage.UNPROTECTED
         self.join_caller()
 
 

@@ -31,7 +31,7 @@ def deadlock_after_the_claim():
 
 
 def test_a_receipt_commits_after_a_try_that_met_a_deadlock(serve, alice):
-    serve(wait=A_WHILE)
+    serve(mode="receipt", wait=A_WHILE)
     with deadlock_after_the_claim():
         response = alice.post()
     assert response.json()["id"] == Entry.objects.get().pk

@@ -58,7 +58,7 @@ BUGS = {
     "no-fence-on-steps": ("_engine.postgres._renewal", _held_by_anyone),
     # A worker that lost its key writes to its successor's record.
     "no-fence-on-records": ("_engine.store.Store._own", _owned_by_anyone),
-    "no-retracing": ("_engine.steps.Steps._require_retraced", lambda steps: None),
+    "no-retracing": ("_engine.steps.Steps._require_earlier_steps_called", lambda steps: None),
     "resuming-too-late": ("_engine.backends.store_for", _store_with_late_deadline),
     # mark_no_effect() forgets what an earlier attempt did.
     "vouching-for-others": ("_engine.store.Store.release", _free_any),
