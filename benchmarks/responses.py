@@ -1,4 +1,4 @@
-"""The memory of a response that is too large to store."""
+"""What a large response costs: its time if it is stored, and its memory if it is too large."""
 
 from functools import partial
 
@@ -9,24 +9,36 @@ from rest_framework.views import APIView
 from django_idempotency import idempotent, presets
 
 from . import views
-from .harness import InProcessClient, new_key, peak_bytes, print_table
+from .harness import InProcessClient, interleaved_medians, new_key, peak_bytes, print_table
 
 
-def measure(rows):
+def export_views(rows):
     class Export(APIView):
         def post(self, request):
             return Response({"rows": [{"id": n, "name": f"row {n}"} for n in range(rows)]}, 201)
 
-    classes = {
-        "Unprotected": Export,
-        "`RECEIPT`": idempotent(presets.RECEIPT)(type("Receipt", (Export,), {})),
-        "`RESERVATION`": idempotent(presets.RESERVATION)(type("Reservation", (Export,), {})),
+    return {
+        "Unprotected": Export.as_view(),
+        "`RECEIPT`": idempotent(presets.RECEIPT)(type("Receipt", (Export,), {})).as_view(),
+        "`RESERVATION`": idempotent(presets.RESERVATION)(type("Held", (Export,), {})).as_view(),
     }
-    client, peaks = InProcessClient(), []
+
+
+def measure(rows):
+    client = InProcessClient()
     client.post("receipt", new_key())  # A warm-up.
+
+    def request(view):
+        views.VIEWS["export"] = view
+        return partial(client.post, "export", new_key())
+
+    few = rows // 100
+    cases = {label: partial(request, view) for label, view in export_views(few).items()}
+    seconds = interleaved_medians(cases, 20, 5)
     with override_settings(IDEMPOTENCY_MAX_RESPONSE_BYTES=rows * 10):
-        for label, cls in classes.items():
-            views.VIEWS["export"] = cls.as_view()
-            peak = peak_bytes(partial(client.post, "export", new_key()))
-            peaks.append([label, f"{peak / 1e6:.1f}"])
-    print_table(f"A response too large to store: {rows:,} rows.", ["", "Peak memory, MB"], peaks)
+        peaks = {label: peak_bytes(request(view)) for label, view in export_views(rows).items()}
+    print_table(
+        "Large responses.",
+        ["", f"{few:,} rows, ms", f"{rows:,} rows, peak MB"],
+        [[label, f"{seconds[label] * 1000:.1f}", f"{peaks[label] / 1e6:.0f}"] for label in cases],
+    )

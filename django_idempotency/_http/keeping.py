@@ -163,7 +163,8 @@ class Keeper:
 
     def _keep_draft(self, page: Any) -> Any:
         """A decorator may yet change the page, so only a draft of it is rendered now."""
-        as_django_will_see_it = self._through(self._template_hooks(), _detached(page))
+        hooks = self._template_hooks()
+        as_django_will_see_it = self._through(hooks, _detached(page)) if hooks else page
         draft = _detached(as_django_will_see_it)
         rendered = rendering.render_draft(draft)
         rendered = rendered._replace(body=with_meta(draft, rendered.body, self.meta_id))

@@ -12,6 +12,8 @@ from uuid import UUID
 from django.utils.functional import Promise
 from rest_framework.exceptions import ErrorDetail
 
+from .. import _settings
+
 # Part of the stored format: {"$type": "decimal", "value": "1.10"}.
 _TAG = "$type"
 _READERS: dict[str, Callable[[Any], object]] = {
@@ -33,18 +35,29 @@ _as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 def encode(data: object, status: int, earlier: str = "") -> str | None:
     """None if it holds what cannot come back, such as a model or a queryset.
 
-    `earlier` is what this gave for the data before. The same text needs no second test.
+    `earlier` is what this gave for the data before. The same text needs no second test, and
+    neither does one that is too large to be stored.
     """
     # An error's messages are strings with a code, which only the slow way sees.
     if status < 400:
         with suppress(TypeError, ValueError, RecursionError):
             text = _as_json(data)
-            if _TAG not in text and (text == earlier or json.loads(text) == data):
+            needs_no_test = text == earlier or is_too_large(text)
+            if is_plain(text) and (needs_no_test or json.loads(text) == data):
                 return text
     try:
         return _as_json(_tagged(data))
     except (TypeError, ValueError, RecursionError):
         return None
+
+
+def is_plain(text: str) -> bool:
+    """Whether JSON has a type for each of its values."""
+    return _TAG not in text
+
+
+def is_too_large(text: str) -> bool:
+    return len(text) > _settings.max_response_bytes()
 
 
 def decode(text: str) -> Any:
@@ -53,7 +66,7 @@ def decode(text: str) -> Any:
 
 def parses_back(body: bytes, text: str) -> bool:
     """Whether the body, read as JSON, gives the data of this text."""
-    if _TAG in text:
+    if not is_plain(text):
         return False
     try:
         return body.decode() == text or _as_json(json.loads(body)) == text

@@ -10,7 +10,6 @@ from rest_framework.response import Response
 from rest_framework.serializers import BaseSerializer, ListSerializer
 from rest_framework.utils.serializer_helpers import ReturnDict, ReturnList
 
-from .. import _settings
 from .._http import contexts, rendering, stored_responses
 from .._http.keeping import Keeper, with_meta
 from .._http.rendering import HeaderChanges, Rendered, Rendering
@@ -32,7 +31,14 @@ def keep(response: Any, keeper: Keeper) -> Any:
     """Returns the response to send."""
     if not (isinstance(response, Response) and rendering.has_djangos_render(response)):
         return keeper.keep(response)
-    data = _data_to_store(response)
+    data = drf_data.encode(response.data, response.status_code)
+    if data and drf_data.is_too_large(data):
+        # Tags, or another renderer, may make the body far smaller than this text.
+        is_body_as_large = drf_data.is_plain(data) and _is_rendered_by_drf_alone(response)
+        data = None
+        if is_body_as_large and not response.is_rendered:
+            _keep_only_status(response, keeper)
+            return response
     if isinstance(response.accepted_renderer, BrowsableAPIRenderer):
         _keep_behind_page(response, data, keeper)
         return response
@@ -43,9 +49,12 @@ def keep(response: Any, keeper: Keeper) -> Any:
     return response
 
 
-def _data_to_store(response: Response) -> str | None:
-    data = drf_data.encode(response.data, response.status_code)
-    return data if data and len(data) <= _settings.max_response_bytes() else None
+def _keep_only_status(response: Response, keeper: Keeper) -> None:
+    """The draft only shows that the data can be rendered. Keeping it would cost its memory."""
+    keeper.label(response)
+    rendering.render_draft(rendering.draft_of(response))
+    keeper.store_status(response.status_code)
+    _UnstoredRendering(response, keeper.meta_id)
 
 
 def _keep_behind_page(page: Any, data: str | None, keeper: Keeper) -> None:
@@ -196,6 +205,18 @@ def _state(response: Any, data: str | None) -> _State:
         text = f"{response.status_code} {data}"
         digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
     return _State(digest, type(response.accepted_renderer), options)
+
+
+class _UnstoredRendering(Rendering):
+    def __init__(self, response: Any, meta_id: str | None) -> None:
+        super().__init__(response)
+        self._meta_id = meta_id
+
+    def state(self) -> None:
+        return None
+
+    def finish_body(self, body: bytes) -> bytes:
+        return with_meta(self.response, body, self._meta_id)
 
 
 class _DataRendering(Rendering):
