@@ -23,6 +23,11 @@ def kill_at_every_moment(request):
         yield key
 
 
+def kills_after_the_commit(atomic):
+    """Under ATOMIC_REQUESTS, Django goes on to commit an empty transaction, which has two sides."""
+    return 3 if atomic else 1
+
+
 @pytest.mark.parametrize("atomic", [False, True])
 def test_a_killed_transfer_happens_exactly_once(ledger, atomic):
     ledger.databases["default"]["ATOMIC_REQUESTS"] = atomic
@@ -30,7 +35,8 @@ def test_a_killed_transfer_happens_exactly_once(ledger, atomic):
     answers = {key: settled(partial(send, key)) for key in kill_at_every_moment(send)}
     assert_sound(ledger, {Operation("transfers", key): [answers[key]] for key in answers})
     outcomes = [str(answer) for answer in answers.values()]
-    assert outcomes == ["201"] * (len(answers) - 1) + ["201 replayed"]
+    replays = kills_after_the_commit(atomic)
+    assert outcomes == ["201"] * (len(answers) - replays) + ["201 replayed"] * replays
     print(f"{len(answers)} kills")
 
 

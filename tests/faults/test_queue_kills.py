@@ -7,7 +7,7 @@ import pytest
 
 from .audit import assert_sound
 from .client import CLOSED_SELLER, Operation, call_a_person, send
-from .test_kills import kill_at_every_moment
+from .test_kills import kill_at_every_moment, kills_after_the_commit
 
 pytestmark = pytest.mark.slow
 
@@ -47,11 +47,11 @@ def test_a_killed_requests_calls_run_if_and_only_if_it_committed(ledger, atomic)
     batches = list(kill_at_every_moment(partial(request, "payout-batches")))
     assert work(server)
     assert_sound(ledger, answers)
-    # Only the last kill comes after the commit.
+    committed = kills_after_the_commit(atomic)
     charged = {card for (card,) in ledger.provider("SELECT card FROM charge")}
     paid = {to for (to,) in ledger.provider("SELECT destination FROM transfer")}
-    assert [key for key in orders if f"visa-{key}" in charged] == orders[-1:]
-    assert [key for key in batches if f"1:{key}" in paid] == batches[-1:]
+    assert [key for key in orders if f"visa-{key}" in charged] == orders[-committed:]
+    assert [key for key in batches if f"1:{key}" in paid] == batches[-committed:]
     print(f"{len(orders + batches)} kills")
 
 

@@ -44,11 +44,11 @@ class Connection(DatabaseWrapper):
         self.end_session()
 
     def _execute(self, execute, sql, params, many, context):
-        world, (summary, sql, reads_clock) = self.world, _with_our_clock(sql)
+        world = self.world
+        summary = sql.split()[0]
         self._pass("before a statement", summary)
         world.now += _TICK
-        now, given = str(world.now), iter(params or ())
-        params = [now if is_clock else next(given) for is_clock in reads_clock]
+        sql, params = _with_our_clock(sql, params, str(world.now))
         try:
             result = execute(sql, params, many, context)
         except OperationalError as error:
@@ -96,8 +96,20 @@ class Connection(DatabaseWrapper):
             raise self.Database.OperationalError("The connection is lost.")
 
 
+def _with_our_clock(sql, params, now):
+    """The statement and its parameters, with a parameter for each reading of the clock."""
+    if isinstance(params, dict):
+        return _replacing_clock(sql, "%(now)s"), {**params, "now": now}
+    given = iter(params or ())
+    params = [next(given) if found == "%s" else now for found in _parameters_and_clocks(sql)]
+    return _replacing_clock(sql, "%s"), params
+
+
 @lru_cache(maxsize=1024)
-def _with_our_clock(sql):
-    """Its verb, its text with a parameter for each reading of the clock, and which those are."""
-    reads_clock = [found != "%s" for found in re.findall(f"%s|{_CLOCK}", sql)]
-    return sql.split()[0], re.sub(_CLOCK, "%s::timestamptz", sql), reads_clock
+def _parameters_and_clocks(sql):
+    return re.findall(f"%s|{_CLOCK}", sql)
+
+
+@lru_cache(maxsize=1024)
+def _replacing_clock(sql, placeholder):
+    return re.sub(_CLOCK, f"{placeholder}::timestamptz", sql)
