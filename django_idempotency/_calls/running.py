@@ -8,17 +8,20 @@ due --an attempt is counted, and the next one set--> run --its record is complet
 
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import copy_context
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
 from uuid import UUID
 
+from django.core.cache import caches
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 from django.db.models import Case, Exists, Q, When
 from django.db.models.functions import Coalesce
+from django.utils import timezone, translation
 
 from .. import _ids, signals
 from .._clock import UtcNow
@@ -57,7 +60,7 @@ def run(call: QueuedCall) -> bool:
     attempt = _new_attempt()
     error = None
     try:
-        _call(call, function, attempt)
+        _in_own_context(partial(_call, call, function, attempt))
     except Exception as raised:
         error = raised
     for connection in connections.all(initialized_only=True):
@@ -126,6 +129,15 @@ def _due_again(call: QueuedCall, function: Function | None) -> dict[str, Any]:
 
 def _new_attempt() -> Attempt:
     return Attempt(_ids.new_id())
+
+
+def _in_own_context(body: Callable[[], None]) -> None:
+    """What a call activates, or sets in a `ContextVar`, ends with it."""
+    caches.all()  # A back end that was made inside the context would connect again for each call.
+    context = copy_context()
+    context.run(translation.deactivate)
+    context.run(timezone.deactivate)
+    context.run(body)
 
 
 def _call(call: QueuedCall, function: Function | None, attempt: Attempt) -> None:
