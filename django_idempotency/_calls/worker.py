@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from uuid import UUID
 
 from django.db import Error
+from django.db.models import QuerySet
 
 from .. import _settings
 from .._clock import UtcNow
@@ -67,15 +69,24 @@ class Sweep:
             due = calls.filter(hand_over_at__lte=UtcNow()).order_by("hand_over_at")
         else:
             due = calls.due().order_by("due_at")
-        for call in due[:_BATCH_SIZE]:
-            if call.pk in self._kept_ids or self._is_stopping():
-                continue
+        for call in self._unserved(due):
+            if self._is_stopping():
+                return
             if has_queue:
                 _hand_over_again(call)
                 self._kept_ids.add(call.pk)
             elif not running.run(call):
                 self._kept_ids.add(call.pk)
             self.served += 1
+
+    def _unserved(self, due: QuerySet[QueuedCall]) -> list[QueuedCall]:
+        """The next batch. In a long sweep, calls that have failed in it come due again."""
+        batch = list(due[:_BATCH_SIZE])
+        if any(call.pk in self._kept_ids for call in batch):
+            # Those may be more than a statement has room for, so they are left out here.
+            ids = (pk for pk in due.values_list("pk", flat=True) if pk not in self._kept_ids)
+            return list(due.filter(pk__in=list(islice(ids, _BATCH_SIZE))))
+        return batch
 
     @contextmanager
     def _surviving(self, alias: str, schema: str) -> Iterator[None]:
