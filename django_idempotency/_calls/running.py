@@ -32,7 +32,12 @@ from .._engine.fingerprints import Fingerprint
 from .._engine.functions import GIVE_UP_AFTER, Function
 from .._engine.operation import Operation
 from .._engine.queries import delete_rows
-from .._engine.transactions import aliases_in_transaction, reconnect_if_lost, with_retries
+from .._engine.transactions import (
+    aliases_in_transaction,
+    drop_open_transactions,
+    reconnect_if_lost,
+    with_retries,
+)
 from .._phases import CallPhase, Kind, in_call_phase
 from .._text import dotted_name
 from ..exceptions import Conflict, GiveUp, ResultGone
@@ -149,7 +154,15 @@ def _call(call: QueuedCall, function: Function | None, attempt: Attempt) -> None
         # A deploy may have changed the function's parameters. That must fail before the claim.
         function.require_fit(args, kwargs)
         attempt.identify(_operation_of(call, function, Fingerprint(*fingerprint)))
-        calling.run(attempt, partial(function.body, *args, **kwargs))
+        calling.run(attempt, partial(_leaving_nothing_open, function, args, kwargs))
+
+
+def _leaving_nothing_open(function: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """A receipt's mode looks only at its own database, but the next call shares them all."""
+    try:
+        return function.body(*args, **kwargs)
+    finally:
+        drop_open_transactions()
 
 
 def _operation_of(call: QueuedCall, function: Function, fingerprint: Fingerprint) -> Operation:

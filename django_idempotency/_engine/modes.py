@@ -139,7 +139,11 @@ def reservation(store: Store, claim: Claim | None = None) -> Iterator[None]:
         if not is_claimed:
             raise Completed
         attempt.services.save_notes = partial(settling.save_notes, store)
-        yield
+        try:
+            yield
+        finally:
+            # The outcome would be written inside such a transaction, and be lost with it.
+            transactions.drop_open_transactions()
         _require_no_misuse(attempt)
     except BaseException as error:  # Also SystemExit, which a worker's time-out raises.
         if is_claimed:
@@ -195,7 +199,7 @@ def _require_own_commits(attempt: Attempt) -> None:
     if transactions.in_transaction(operation.alias):
         open_on = [operation.alias]
     else:
-        open_on = transactions.aliases_in_transaction()
+        open_on = transactions.aliases_in_transaction() or transactions.aliases_left_open()
     if not open_on:
         return
     if operation.kind == Kind.REQUEST:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from django.db import Error, InterfaceError, OperationalError, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import TransactionManagementError
 
 from .commit_hooks import raised_by_commit_hook
@@ -14,6 +15,7 @@ _Result = TypeVar("_Result")
 _PAUSES_BETWEEN_TRIES = (0.02, 0.2)
 # The status that libpq gives a healthy transaction. Those above it are of a failed one.
 _PQTRANS_INTRANS = 2
+_PQTRANS_INERROR = 3
 
 _LOCK_TIMEOUTS = {"55P03", "mysql:1205", "mysql:3572"}
 # Another transaction was in the way: a deadlock, a serialisation failure or a lock not granted.
@@ -105,6 +107,37 @@ def in_transaction(alias: str) -> bool:
 def aliases_in_transaction() -> list[str]:
     in_use = connections.all(initialized_only=True)
     return [each.alias for each in in_use if each.in_atomic_block and in_transaction(each.alias)]
+
+
+def aliases_left_open() -> list[str]:
+    """Those with a transaction that no `atomic()` will end: a raw BEGIN, or autocommit off."""
+    in_use = connections.all(initialized_only=True)
+    return [each.alias for each in in_use if _is_left_open(each)]
+
+
+def _is_left_open(connection: BaseDatabaseWrapper) -> bool:
+    if connection.connection is None or connection.in_atomic_block:
+        return False
+    if not connection.settings_dict["AUTOCOMMIT"]:
+        return False  # The project ends this database's transactions itself.
+    if not connection.get_autocommit():
+        return True
+    if connection.vendor == "postgresql":
+        return connection.connection.info.transaction_status in (_PQTRANS_INTRANS, _PQTRANS_INERROR)
+    # MySQL's drivers do not tell.
+    return connection.vendor == "sqlite" and connection.connection.in_transaction
+
+
+def drop_open_transactions() -> None:
+    """Raises if there was one, since its writes are now lost."""
+    left_open = aliases_left_open()
+    for alias in left_open:
+        connections[alias].close()
+    if left_open:
+        raise TransactionManagementError(
+            f"The handler left a transaction open on {left_open[0]!r}, by a raw BEGIN or by "
+            "turning autocommit off. It was rolled back. Use atomic()."
+        )
 
 
 def is_rollback_only(alias: str) -> bool:

@@ -3,12 +3,16 @@
 from contextvars import ContextVar
 from datetime import timedelta
 
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections, transaction
 from django.utils import timezone, translation
 
 from django_idempotency.maintenance import run_due
 from django_idempotency.models import QueuedCall
+from tests.app.models import Entry
 
-from .functions import receipt
+from .functions import receipt, reservation, the_call
 
 tenant = ContextVar("tenant", default=None)
 
@@ -44,3 +48,48 @@ def test_failed_calls_that_are_due_again_hold_up_no_other(body):
         receipt.later(key)
     assert run_due() == 50
     assert set(QueuedCall.objects.values_list("attempts", flat=True)) == {1}
+
+
+@pytest.fixture(params=["BEGIN", "autocommit off"])
+def leave_open(request):
+    def on(alias):
+        if request.param == "autocommit off":
+            transaction.set_autocommit(False, alias)
+        elif connections[alias].vendor == "mysql":
+            pytest.skip("MySQL's drivers do not tell of a raw BEGIN.")
+        else:
+            connections[alias].cursor().execute("BEGIN")
+
+    yield on
+    connections.close_all()
+
+
+@pytest.mark.parametrize("alias", ["default", "other"])
+def test_a_transaction_that_a_call_leaves_open_fails_only_that_call(
+    mode, function, body, leave_open, alias
+):
+    if mode == "receipt" and alias == "default":
+        pytest.skip("A receipt's own transaction is open there already.")
+
+    def act():
+        if body.runs[-1] == (("careless",), {}):
+            leave_open(alias)
+            Entry.objects.using(alias).create()
+
+    body.act = act
+    function.later("careless")
+    run_due()
+    reservation.later("mail")
+    run_due()
+    connections.close_all()
+    assert the_call().key == "careless"
+    assert the_call().failure.endswith("TransactionManagementError")
+    assert reservation.record("mail").state == "completed"
+    assert not Entry.objects.using(alias).exists()
+
+
+def test_no_key_is_claimed_inside_such_a_transaction(body, leave_open):
+    leave_open("default")
+    with pytest.raises(ImproperlyConfigured, match="the key must commit first"):
+        reservation("mail")
+    assert body.runs == []
