@@ -1,15 +1,19 @@
 """The functions that a worker may run, by their lasting names."""
 
-from contextlib import suppress
 from importlib import import_module
 
 from django.conf import settings
 from django.utils.module_loading import autodiscover_modules
 
 from .._engine.functions import Function
+from .._text import dotted_name
 
 # By lasting name, and then by module.
 registry: dict[str, dict[str, Function]] = {}
+
+
+class UnknownFunction(Exception):
+    """No module that this process can import defines a `once` function of that name."""
 
 
 def register(function: Function) -> None:
@@ -30,13 +34,30 @@ def namesake_of(function: Function) -> str | None:
     return found.body.__qualname__
 
 
-def find(name: str, module: str) -> Function | None:
+def find(name: str, module: str) -> Function:
     """`module` is where the function was when its call was queued. It may have moved since."""
+    import_error = None
     if module not in registry.get(name, ()):
-        with suppress(Exception, SystemExit):  # If the module is broken, the call is tried again.
-            import_module(module)
+        import_error = _try_to_import(module)
     by_module = registry.get(name, {})
-    return by_module.get(module) or next(iter(by_module.values()), None)
+    if by_module:
+        return by_module.get(module) or next(iter(by_module.values()))
+    if import_error:
+        why = f"its module, {module}, raised {dotted_name(import_error)} when it was imported"
+        raise UnknownFunction(why) from import_error
+    raise UnknownFunction("the worker knows no function of this name")
+
+
+def _try_to_import(module: str) -> BaseException | None:
+    """Gives the error of a module that is there, but is broken."""
+    try:
+        import_module(module)
+    except (Exception, SystemExit) as error:
+        is_gone = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(
+            f"{error.name}."
+        )
+        return None if is_gone else error
+    return None
 
 
 def import_functions() -> None:

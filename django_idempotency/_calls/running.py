@@ -43,13 +43,10 @@ from .._text import dotted_name
 from ..exceptions import Conflict, GiveUp, ResultGone
 from ..models import QueuedCall, QueuedCallQuerySet, Record
 from . import registry, schedule
+from .registry import UnknownFunction
 
 # A record that expires within this time may be gone before a call that counts on it has run.
 _EXPIRY_MARGIN = timedelta(minutes=1)
-
-
-class UnknownFunction(Exception):
-    """No module that this process has imported defines a `once` function of that name."""
 
 
 def run(call: QueuedCall) -> bool:
@@ -59,15 +56,17 @@ def run(call: QueuedCall) -> bool:
         raise ImproperlyConfigured(
             f"Each queued call must commit by itself, but a transaction is open on {open_on[0]!r}."
         )
-    function = registry.find(call.name, call.module)
+    function = None
+    error: Exception | None = None
+    try:
+        function = registry.find(call.name, call.module)
+    except UnknownFunction as unknown:
+        error = unknown  # It counts as an attempt. A deploy may yet bring the function.
     if not _take(call, function):
         return False
     attempt = _new_attempt()
-    error = None
-    try:
-        _in_own_context(partial(_call, call, function, attempt))
-    except Exception as raised:
-        error = raised
+    if function:
+        error = _error_of(partial(_call, call, function, attempt))
     for connection in connections.all(initialized_only=True):
         reconnect_if_lost(connection.alias)
     is_done = _has_completed_record(attempt)
@@ -136,19 +135,21 @@ def _new_attempt() -> Attempt:
     return Attempt(_ids.new_id())
 
 
-def _in_own_context(body: Callable[[], None]) -> None:
-    """What a call activates, or sets in a `ContextVar`, ends with it."""
+def _error_of(body: Callable[[], None]) -> Exception | None:
+    """It gets its own context, so what it activates or sets in a `ContextVar` ends with it."""
     caches.all()  # A back end that was made inside the context would connect again for each call.
     context = copy_context()
     context.run(translation.deactivate)
     context.run(timezone.deactivate)
-    context.run(body)
+    try:
+        context.run(body)
+    except Exception as error:
+        return error
+    return None
 
 
-def _call(call: QueuedCall, function: Function | None, attempt: Attempt) -> None:
+def _call(call: QueuedCall, function: Function, attempt: Attempt) -> None:
     with tenants.as_tenant(call.schema_name):
-        if function is None:
-            raise UnknownFunction
         stored = Seal(call.digest, call.pk).open_arguments(call.arguments)
         fingerprint, (args, kwargs) = values.decode(stored.encode())
         # A deploy may have changed the function's parameters. That must fail before the claim.
@@ -217,7 +218,7 @@ def _record_failure(
 
 def _describe(cause: BaseException | None, attempt: Attempt) -> str:
     if isinstance(cause, UnknownFunction):
-        return "the worker knows no function of this name"
+        return str(cause)
     if cause:
         return dotted_name(cause)
     if attempt.work.no_effect:
@@ -249,6 +250,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _log_failure(
     call: QueuedCall, failure: str, cause: BaseException | None, *, is_given_up: bool
 ) -> None:
+    if isinstance(cause, UnknownFunction):
+        cause = cause.__cause__
     # It has the frames, but not the message, which can quote an argument or a credential.
     frames = "".join(traceback.format_tb(cause.__traceback__)) if cause else ""
     if is_given_up:

@@ -93,3 +93,14 @@ def test_no_key_is_claimed_inside_such_a_transaction(body, leave_open):
     with pytest.raises(ImproperlyConfigured, match="the key must commit first"):
         reservation("mail")
     assert body.runs == []
+
+
+def test_a_module_that_fails_to_import_says_so(tmp_path, monkeypatch, caplog):
+    (tmp_path / "broken_billing.py").write_text("import a_package_that_is_not_installed")
+    monkeypatch.syspath_prepend(tmp_path)
+    receipt.later("k")
+    QueuedCall.objects.update(name="billing.charge", module="broken_billing")
+    run_due()
+    assert "broken_billing, raised" in the_call().failure
+    assert "ModuleNotFoundError" in the_call().failure
+    assert "broken_billing.py" in caplog.text
