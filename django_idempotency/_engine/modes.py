@@ -196,10 +196,16 @@ def _require_own_commits(attempt: Attempt) -> None:
     replay as a success.
     """
     operation = attempt.operation
+    left_open = transactions.aliases_left_open()
+    if left_open:
+        raise ImproperlyConfigured(
+            f"In {operation.rules.mode} mode the key must commit first, but {left_open[0]!r} has a "
+            f"raw BEGIN open, or autocommit off. End that before {operation.view_name}."
+        )
     if transactions.in_transaction(operation.alias):
         open_on = [operation.alias]
     else:
-        open_on = transactions.aliases_in_transaction() or transactions.aliases_left_open()
+        open_on = transactions.aliases_in_transaction()
     if not open_on:
         return
     if operation.kind == Kind.REQUEST:

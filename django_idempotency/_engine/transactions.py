@@ -132,6 +132,8 @@ def drop_open_transactions() -> None:
     """Raises if there was one, since its writes are now lost."""
     left_open = aliases_left_open()
     for alias in left_open:
+        with suppress(Error):  # Closing an in-memory database does nothing.
+            connections[alias].rollback()
         connections[alias].close()
     if left_open:
         raise TransactionManagementError(
