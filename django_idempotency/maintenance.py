@@ -39,11 +39,14 @@ class PurgeResult:
     audit_entries: int = 0
 
 
-def run_due() -> int:
+def run_due(*, raise_errors: bool = False) -> int:
     """Try each queued call that is due, or hand it to `IDEMPOTENCY_QUEUE` if that is set.
 
     This is `idempotency_worker --once` as a function. It also serves the calls that those queue
-    in turn. A call that fails raises nothing here: its failure is stored with it.
+    in turn. A call's failure is stored with it.
+
+    Args:
+        raise_errors: For tests: stop at the first call that raises, and raise its exception.
 
     Returns:
         How many calls it tried or handed over, whether or not they succeeded.
@@ -51,7 +54,7 @@ def run_due() -> int:
     Raises:
         django.db.Error: A database failed. The calls in the other databases were served first.
     """
-    return worker.serve_all()
+    return worker.serve_all(raise_errors=raise_errors)
 
 
 def purge_expired(

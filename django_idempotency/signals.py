@@ -1,4 +1,4 @@
-"""Signals for metrics and alerts. Each passes one `event`, once its fact is committed."""
+"""Signals for metrics and alerts. Each is sent once its fact is committed."""
 
 import logging
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from ._text import dotted_name
 __all__ = [
     "Event",
     "became_indeterminate",
+    "call_failed",
     "completed",
     "key_missing",
     "reconciled",
@@ -74,9 +75,15 @@ key_missing = Signal(use_caching=True)
 `event.reason` is the refusal's code if a key was required, and otherwise empty.
 """
 
+call_failed = Signal(use_caching=True)
+"""An attempt at a queued call has failed. Waiting for a duplicate or for a person is no failure.
 
-# A key can unlock a response, and a database error's text can quote a body, so the log holds only
-# ids and the names of types.
+Its receivers get no `event`, but the `call`, the `exception` or None, and whether it is `given_up`.
+"""
+
+
+# A key can unlock a response, and a database error's text can quote a body, so our messages hold
+# only ids and the names of types.
 _logger = logging.getLogger("django_idempotency")
 _LEVELS = {
     completed: logging.DEBUG,
@@ -113,8 +120,12 @@ def _send(signal: Signal, *, command_id: object, **facts: Any) -> None:
             event.status,
             event.reason,
         )
+    _send_to_receivers(signal, Event, event=event)
+
+
+def _send_to_receivers(signal: Signal, sender: type, **arguments: Any) -> None:
     try:
-        responses = signal.send_robust(Event, event=event)
+        responses = signal.send_robust(sender, **arguments)
     except Exception as error:
         # `send_robust` itself raises when it logs a failed receiver that has no name, such as a
         # partial. The receiver's own exception is then the context.
@@ -126,11 +137,11 @@ def _send(signal: Signal, *, command_id: object, **facts: Any) -> None:
         _raise_if_time_limit(response)
 
 
-def _log(level: int, message: str, *facts: object) -> None:
+def _log(level: int, message: str, *facts: object, error: Exception | None = None) -> None:
     try:
-        _logger.log(level, message, *facts)
-    except Exception as error:  # A project's log filter must not fail a committed request.
-        _raise_if_time_limit(error)
+        _logger.log(level, message, *facts, exc_info=error)
+    except Exception as logs_error:  # A project's log filter must not fail a committed request.
+        _raise_if_time_limit(logs_error)
 
 
 def _raise_if_time_limit(outcome: Any) -> None:

@@ -6,8 +6,6 @@ due --an attempt is counted, and the next one set--> run --its record is complet
                                                       '--no retry can help----------> given up
 """
 
-import logging
-import traceback
 from collections.abc import Callable, Iterator
 from contextvars import copy_context
 from dataclasses import replace
@@ -40,16 +38,24 @@ from .._engine.transactions import (
 )
 from .._phases import CallPhase, Kind, in_call_phase
 from .._text import dotted_name
-from ..exceptions import Conflict, GiveUp, ResultGone
+from ..exceptions import Conflict, GiveUp, Indeterminate, InProgress, ResultGone
 from ..models import QueuedCall, QueuedCallQuerySet, Record
 from . import registry, schedule
 from .registry import UnknownFunction
+from .reporting import report_failure, report_waiting
 
 # A record that expires within this time may be gone before a call that counts on it has run.
 _EXPIRY_MARGIN = timedelta(minutes=1)
 
 
-def run(call: QueuedCall) -> bool:
+class CallError(Exception):
+    """Carries a function's error past the code that would take it for an outage."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def run(call: QueuedCall, *, raise_errors: bool = False) -> bool:
     """Make one attempt, unless another worker was quicker. True if the call is done with."""
     open_on = aliases_in_transaction()
     if open_on:
@@ -74,7 +80,10 @@ def run(call: QueuedCall) -> bool:
         with_retries(_alias_of(call), partial(delete_rows, row_of(call)))
     else:
         with_retries(_alias_of(call), partial(_record_failure, call, function, attempt, error))
+        with_retries(_alias_of(call), partial(_report, call, attempt, error))
     signals._raise_if_time_limit(error)
+    if error and raise_errors and not is_done:
+        raise CallError(error)
     return is_done
 
 
@@ -117,7 +126,7 @@ def _give_up_if_too_old(
         **schedule.due(None), failing_since=Coalesce("failing_since", UtcNow()), failure=why
     )
     if is_given_up:
-        _log(call, f"given up: {why}", logging.ERROR)
+        _report(call, _new_attempt(), None)
     return bool(is_given_up)
 
 
@@ -213,7 +222,23 @@ def _record_failure(
         not_given_up = row.exclude(in_call_phase(CallPhase.GIVEN_UP))
         if not not_given_up.update(**_due_again(call, function), failure=failure):
             row.update(failure=failure)
-    _log_failure(call, failure, cause, is_given_up=row.given_up().exists())
+
+
+def _report(call: QueuedCall, attempt: Attempt, error: Exception | None) -> None:
+    stored = row_of(call).first()
+    if stored is None:
+        return  # Another worker has finished it.
+    if stored.due_at and _is_only_waiting(attempt, error):
+        report_waiting(stored)
+    else:
+        report_failure(stored, error)
+
+
+def _is_only_waiting(attempt: Attempt, error: Exception | None) -> bool:
+    """For a duplicate, or for a person who has been told already."""
+    if attempt.ending.stopped_because:
+        return False
+    return any(isinstance(each, InProgress | Indeterminate) for each in _causes(error))
 
 
 def _describe(cause: BaseException | None, attempt: Attempt) -> str:
@@ -245,20 +270,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__
-
-
-def _log_failure(
-    call: QueuedCall, failure: str, cause: BaseException | None, *, is_given_up: bool
-) -> None:
-    if isinstance(cause, UnknownFunction):
-        cause = cause.__cause__
-    # It has the frames, but not the message, which can quote an argument or a credential.
-    frames = "".join(traceback.format_tb(cause.__traceback__)) if cause else ""
-    if is_given_up:
-        _log(call, f"given up: {failure}\n{frames}".rstrip(), logging.ERROR)
-    else:
-        _log(call, f"failed: {failure}\n{frames}".rstrip(), logging.WARNING)
-
-
-def _log(call: QueuedCall, what: str, level: int) -> None:
-    signals._log(level, "call=%s name=%s attempt=%s %s", call.pk, call.name, call.attempts, what)

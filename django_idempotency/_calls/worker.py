@@ -23,12 +23,15 @@ def _never() -> bool:
     return False
 
 
-def serve_all(is_stopping: Callable[[], bool] = _never) -> int:
+def serve_all(is_stopping: Callable[[], bool] = _never, *, raise_errors: bool = False) -> int:
     """Serve each due call once, and those that they queue in turn. Gives their number."""
     registry.import_functions()
-    sweep = Sweep(is_stopping)
-    while sweep.serve_round():
-        pass
+    sweep = Sweep(is_stopping, raise_errors=raise_errors)
+    try:
+        while sweep.serve_round():
+            pass
+    except running.CallError as failed:
+        raise failed.error from failed.error.__cause__
     for outage in sweep.outages.values():
         raise outage
     return sweep.served
@@ -37,11 +40,12 @@ def serve_all(is_stopping: Callable[[], bool] = _never) -> int:
 class Sweep:
     """One pass over the due calls. It skips a database or a schema once that has failed."""
 
-    def __init__(self, is_stopping: Callable[[], bool]) -> None:
+    def __init__(self, is_stopping: Callable[[], bool], *, raise_errors: bool = False) -> None:
         self.served = 0
         # By database and schema.
         self.outages: dict[tuple[str, str], Error] = {}
         self._is_stopping = is_stopping
+        self._raise_errors = raise_errors
         # The calls that it has served, and that are still in their table.
         self._kept_ids: set[UUID] = set()
 
@@ -75,7 +79,7 @@ class Sweep:
             if has_queue:
                 _hand_over_again(call)
                 self._kept_ids.add(call.pk)
-            elif not running.run(call):
+            elif not running.run(call, raise_errors=self._raise_errors):
                 self._kept_ids.add(call.pk)
             self.served += 1
 

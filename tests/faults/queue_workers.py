@@ -40,8 +40,8 @@ def _signed(new_attempt):
     return attempt
 
 
-def _dropping(run, call):
-    return call.delete() if random.random() < 0.5 else run(call)
+def _dropping(run, call, **options):
+    return call.delete() if random.random() < 0.5 else run(call, **options)
 
 
 def supervise():

@@ -82,13 +82,14 @@ def test_the_pause_doubles_from_seconds_to_an_hour(body):
     assert_finished()
 
 
-def test_the_log_shows_where_a_call_failed_and_not_its_data(body, caplog):
+def test_the_log_has_a_failures_exception_and_no_argument(body, caplog):
     secret = "4111" * 4
-    body.act = raising(ValueError(secret))
+    error = ValueError("No such PaymentMethod")
+    body.act = raising(error)
     receipt.later(secret)
     run_due()
-    assert "ValueError" in caplog.text
-    assert functions.__file__ in caplog.text
+    [entry] = [entry for entry in caplog.records if entry.levelname == "ERROR"]
+    assert entry.exc_info[1] is error
     assert secret not in caplog.text
 
 
