@@ -1,4 +1,4 @@
-from django.apps import AppConfig
+from django.apps import AppConfig, apps
 from django.conf import settings
 from django.core import checks
 from django.utils.translation import gettext_lazy as _
@@ -11,6 +11,14 @@ class IdempotencyConfig(AppConfig):
     verbose_name = _("Idempotency")
     # It is pinned, so that the project's DEFAULT_AUTO_FIELD never asks for a migration of ours.
     default_auto_field = "django.db.models.BigAutoField"
+
+    def import_models(self) -> None:
+        super().import_models()
+        # This comes before any app is ready, which is when django-cachalot reads its settings.
+        if apps.is_installed("cachalot"):
+            # A cached query never sees time pass, so no call would come due and no key expire.
+            uncachable = getattr(settings, "CACHALOT_UNCACHABLE_APPS", ())
+            settings.CACHALOT_UNCACHABLE_APPS = [*uncachable, self.label]
 
     def ready(self) -> None:
         # Importing it from here connects Django's receiver, which resets the routers, before ours.

@@ -1,5 +1,7 @@
 """One call cannot harm another."""
 
+import subprocess
+import sys
 from contextvars import ContextVar
 from datetime import timedelta
 
@@ -11,6 +13,7 @@ from django.utils import timezone, translation
 from django_idempotency.maintenance import run_due
 from django_idempotency.models import QueuedCall
 from tests.app.models import Entry
+from tests.support.servers import ROOT
 
 from .functions import receipt, reservation, the_call
 
@@ -104,3 +107,13 @@ def test_a_module_that_fails_to_import_says_so(tmp_path, monkeypatch, caplog):
     assert "broken_billing, raised" in the_call().failure
     assert "ModuleNotFoundError" in the_call().failure
     assert "broken_billing.py" in caplog.text
+
+
+@pytest.mark.any_database
+@pytest.mark.parametrize(
+    "apps", [("cachalot", "django_idempotency"), ("django_idempotency", "cachalot")]
+)
+def test_cachalot_caches_none_of_our_reads(apps):
+    command = [sys.executable, "-m", "tests.later.cached", *apps]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert result.stdout.split() == ["types", "calls", "records"]
