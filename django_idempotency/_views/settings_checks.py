@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
-from .. import _settings
+from .. import _settings, queues
 from .._encryption import keyring
 from .._http.policy import Fault, Policy
 from .._http.refusals import is_header_name
@@ -122,4 +123,21 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
         if problem:
             fault = Fault(setting.check_id, problem, f"Set it to {setting.expected}.")
             errors.append(as_error(fault))
+    if not errors and _settings.queue() is queues.django_tasks:
+        errors += map(as_error, _faults_of_task_backend())
     return errors
+
+
+def _faults_of_task_backend() -> list[Fault]:
+    """Django's default back end would run each call inside the request that queued it."""
+    backend = getattr(settings, "TASKS", {}).get("default", {})
+    if backend.get("BACKEND", "ImmediateBackend").endswith("ImmediateBackend"):
+        problem = "IDEMPOTENCY_QUEUE sends to django.tasks, whose back end has no worker."
+        fix = 'Give TASKS["default"] a back end that has one, or unset IDEMPOTENCY_QUEUE.'
+        return [Fault("E041", problem, fix)]
+    queue_names = backend.get("QUEUES")
+    # An empty list admits any name.
+    if queue_names and "default" not in queue_names:
+        problem = 'IDEMPOTENCY_QUEUE sends to the queue "default" of django.tasks, which has none.'
+        return [Fault("E042", problem, 'Add it to TASKS["default"]["QUEUES"].')]
+    return []

@@ -4,6 +4,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
+from django.core import checks
 from django.db import transaction
 
 from django_idempotency import presets, queues
@@ -108,3 +109,20 @@ def test_a_queue_in_a_database_cannot_roll_back_the_callers_writes(settings, sha
         sharded.later(1, "other")
     assert "IntegrityError" in caplog.text
     assert Entry.objects.count() == 1
+
+
+@pytest.mark.parametrize(
+    ("backend", "expected"),
+    [
+        ({}, ["E041"]),
+        ({"BACKEND": "django.tasks.backends.immediate.ImmediateBackend"}, ["E041"]),
+        ({"BACKEND": "django_tasks_db.DatabaseBackend", "QUEUES": ["mail"]}, ["E042"]),
+        ({"BACKEND": "django_tasks_db.DatabaseBackend", "QUEUES": []}, []),
+        ({"BACKEND": "django_tasks_db.DatabaseBackend"}, []),
+    ],
+)
+def test_django_tasks_needs_a_worker_and_its_queue(settings, backend, expected):
+    settings.IDEMPOTENCY_QUEUE = "django_idempotency.queues.django_tasks"
+    settings.TASKS = {"default": backend}
+    errors = checks.run_checks(tags=["django_idempotency"])
+    assert [error.id.rpartition(".")[2] for error in errors] == expected
