@@ -25,6 +25,7 @@ from .._text import dotted_name, is_json
 from . import tables
 
 _PROTECTED = "_idempotency_ninja_saw_it"
+_OUR_RUN = "_idempotency_run"
 
 
 def missing_hooks() -> list[str]:
@@ -75,7 +76,9 @@ def _serving(table: tables.Table, run: Any) -> Callable[..., Any]:
         exchange = NinjaExchange(run.__self__, request, table)
         return await exchange.aserve(partial(exchange.operation.run, request, **path_values))
 
-    return wraps(run)(async_run if isinstance(run.__self__, AsyncOperation) else sync_run)
+    our_run = wraps(run)(async_run if isinstance(run.__self__, AsyncOperation) else sync_run)
+    setattr(our_run, _OUR_RUN, our_run)  # A mere flag would be copied by a decorator's `wraps`.
+    return our_run
 
 
 class NinjaExchange(Exchange):
@@ -147,7 +150,8 @@ class NinjaAdapter(Adapter):
         if not tables.is_ninja_route(self.routed):
             return Surroundings.CALLER
         # Ours is the first of the decorators that `decorate_view` and routers add to.
-        has_decorators = len(self.operation._run_decorators) > 1
+        run = self.operation.run
+        has_decorators = getattr(run, _OUR_RUN, None) is not run
         if has_decorators or hasattr(self.routed, "__wrapped__"):
             return Surroundings.DECORATORS
         return Surroundings.ONLY_DJANGO
