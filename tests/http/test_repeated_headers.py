@@ -155,7 +155,8 @@ def test_only_a_table_with_old_records_is_searched_for_them(mode, serve, alice):
         with CaptureQueriesContext(connection) as captured:
             assert alice.post(key=key).status_code == 201
         ours = [query["sql"] for query in captured if "django_idempotency" in query["sql"]]
-        return sum(sql.startswith("SELECT") for sql in ours)
+        # MySQL's claim begins with a locking read.
+        return sum(sql.startswith("SELECT") and "FOR UPDATE" not in sql for sql in ours)
 
     serve(scope=scopes.per_user)
     assert [selects(key) for key in ("a", "b,c", "d,d")] == [0, 0, 0]

@@ -1,5 +1,6 @@
 """What a decorator, a view's hook or middleware may do before and after the code that it wraps."""
 
+import json
 from functools import wraps
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
@@ -23,6 +24,11 @@ def set_data(response, data):
         response.data = data
     else:
         response.context_data["data"] = data
+
+
+def as_text(data):
+    """`repr` would run a queryset, which a hook on the event loop may not."""
+    return json.dumps(data, default=id)
 
 
 def masked(data):
@@ -122,9 +128,9 @@ class ChangesData(Action):
         data = data_of(response)
         if data is None:
             return
-        original = repr(data)
+        original = as_text(data)
         set_data(response, self.change(data))
-        if repr(data_of(response)) != original:
+        if as_text(data_of(response)) != original:
             self.hook.note(CHANGED_DATA)
 
 
