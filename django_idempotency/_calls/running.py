@@ -210,6 +210,8 @@ def _record_failure(
     )
     cause = final_error or error
     failure = _describe(cause, attempt)
+    if call.failure and not final_error and _is_only_waiting(attempt, error):
+        failure = call.failure  # That is still why it has not finished.
     blocker = None if final_error else _blocker_of(attempt, _alias_of(call))
     if final_error:
         row.update(**schedule.due(None), failure=failure)

@@ -60,3 +60,11 @@ def test_a_call_that_succeeds_raises_nothing(failures):
     receipt.later("k")
     assert run_due(raise_errors=True) == 1
     assert failures == []
+
+
+def test_waiting_keeps_a_calls_real_failure(body):
+    body.act = raising(TimeoutError())
+    reservation.later("k")
+    run_due()
+    assert run_after(minutes=1) == 1
+    assert the_call().failure == "TimeoutError"
