@@ -8,10 +8,10 @@ any trace of those versions, and a table that has none pays nothing more for the
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
-from django.db.models import ExpressionWrapper, Q, Subquery
-from django.db.models.fields import BooleanField
+from django.db.models import Q
 from django.db.models.signals import post_migrate
 from django.dispatch import receiver
 
@@ -37,6 +37,9 @@ _FORMER_RULES = (
 )
 # What version 1.0 put after a caller's name.
 _CREDENTIAL = re.compile(r", (application \S+|\w+ \d+)\Z")
+
+# One would do, but a clock may have been set back, or tables merged.
+_OLDEST_TO_READ = 1000
 
 # By database and schema. No process can store in format 1 any more, so an answer stays true.
 _has_trace: dict[tuple[str, str], bool] = {}
@@ -133,17 +136,11 @@ def has_trace(alias: str, schema: str | None = None) -> bool:
 
 def _has_old_record(alias: str) -> bool:
     """No index finds them. But they are older than all others, and one index finds the oldest."""
-    records = Record.objects.using(alias)
-    is_old = ExpressionWrapper(IS_OF_FORMAT_1, output_field=BooleanField())
-    oldest_first = records.order_by("created_at").values_list(is_old)
-    oldest_of_each = [
-        Subquery(oldest_first.filter(mode=mode, kind=kind)[:1], output_field=BooleanField())
-        for mode in Mode
-        for kind in (Kind.REQUEST, Kind.FUNCTION)
-    ]
-    # Any one row will do to carry the subqueries.
-    answers = records.values_list(*oldest_of_each)[:1]
-    return any(any(row) for row in answers)
+    for mode, kind in product(Mode, (Kind.REQUEST, Kind.FUNCTION)):
+        records = Record.objects.using(alias).filter(mode=mode, kind=kind).order_by("created_at")
+        if None in records.values_list("schema_name", flat=True)[:_OLDEST_TO_READ]:
+            return True
+    return False
 
 
 @receiver(post_migrate)
