@@ -32,7 +32,7 @@ from .._engine.operation import Operation
 from .._engine.queries import delete_rows
 from .._engine.transactions import (
     aliases_in_transaction,
-    drop_open_transactions,
+    leaving_nothing_open,
     reconnect_if_lost,
     with_retries,
 )
@@ -169,10 +169,8 @@ def _call(call: QueuedCall, function: Function, attempt: Attempt) -> None:
 
 def _leaving_nothing_open(function: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """A receipt's mode looks only at its own database, but the next call shares them all."""
-    try:
+    with leaving_nothing_open():
         return function.body(*args, **kwargs)
-    finally:
-        drop_open_transactions()
 
 
 def _operation_of(call: QueuedCall, function: Function, fingerprint: Fingerprint) -> Operation:

@@ -139,11 +139,9 @@ def reservation(store: Store, claim: Claim | None = None) -> Iterator[None]:
         if not is_claimed:
             raise Completed
         attempt.services.save_notes = partial(settling.save_notes, store)
-        try:
+        # The outcome would be written inside such a transaction, and be lost with it.
+        with transactions.leaving_nothing_open():
             yield
-        finally:
-            # The outcome would be written inside such a transaction, and be lost with it.
-            transactions.drop_open_transactions()
         _require_no_misuse(attempt)
     except BaseException as error:  # Also SystemExit, which a worker's time-out raises.
         if is_claimed:

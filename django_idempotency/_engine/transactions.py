@@ -1,8 +1,8 @@
 """What state a transaction is in, and what a database error means."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from django.db import Error, InterfaceError, OperationalError, connections, transaction
@@ -12,7 +12,8 @@ from django.db.transaction import TransactionManagementError
 from .commit_hooks import raised_by_commit_hook
 
 _Result = TypeVar("_Result")
-_PAUSES_BETWEEN_TRIES = (0.02, 0.2)
+_FIRST_PAUSES = (0.02, 0.2)
+_LATER_PAUSE = 0.5
 # The status that libpq gives a healthy transaction. Those above it are of a failed one.
 _PQTRANS_INTRANS = 2
 _PQTRANS_INERROR = 3
@@ -28,10 +29,13 @@ _CONTENTION = {
     "mysql:1020",
     "mysql:1213",
 }
-# The server is gone, stopping, overloaded, out of time, or read-only during a failover.
+# After a failover, the former primary may still answer.
+_READ_ONLY = ("25006", "mysql:1290", "mysql:1792", "mysql:1836")
+# The server is gone, stopping, overloaded, out of time, or read-only.
 _OUTAGE = (
-    *("08", "53", "57", "25006", "25P03", "25P04"),
-    *(f"mysql:{code}" for code in (1040, 1053, 1290, 1317, 1792, 1836, 1927, 1969, 3024, 4031)),
+    *_READ_ONLY,
+    *("08", "53", "57", "25P03", "25P04"),
+    *(f"mysql:{code}" for code in (1040, 1053, 1317, 1927, 1969, 3024, 4031)),
     *(f"mysql:{code}" for code in (2002, 2003, 2006, 2013, 2055)),
 )
 
@@ -66,18 +70,33 @@ def _code(error: Error) -> str | None:
     return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
 
 
-def with_retries(alias: str, write: Callable[[], _Result]) -> _Result:
-    """Try a write again after a transient error. It must be safe to repeat if it committed."""
-    for pause in _PAUSES_BETWEEN_TRIES:
+def with_retries(alias: str, write: Callable[[], _Result], *, until: float = 0) -> _Result:
+    """Try a write again after a transient error. It must be safe to repeat if it committed.
+
+    It gets three tries, and more for as long as `time.monotonic()` is below `until`.
+    """
+    first_pauses = iter(_FIRST_PAUSES)
+    while True:
         try:
             reconnect_if_lost(alias)
             return write()
         except Error as error:
             if not is_transient(error) or in_transaction(alias):
                 raise
-        time.sleep(pause)
-    reconnect_if_lost(alias)
-    return write()
+            if _code(error) in _READ_ONLY:
+                discard_connection(alias)
+            pause = next(first_pauses, None)
+            if pause is None and time.monotonic() >= until:
+                raise
+        time.sleep(pause or _LATER_PAUSE)
+
+
+def discard_connection(alias: str) -> None:
+    """Django's `close()` alone would give it back to a pool, which would hand it out again."""
+    connection = connections[alias]
+    if connection.connection is not None and getattr(connection, "pool", None):
+        connection.connection.close()
+    connection.close()
 
 
 def reconnect_if_lost(alias: str) -> None:
@@ -124,22 +143,43 @@ def _is_left_open(connection: BaseDatabaseWrapper) -> bool:
         return True
     if connection.vendor == "postgresql":
         return connection.connection.info.transaction_status in (_PQTRANS_INTRANS, _PQTRANS_INERROR)
-    # MySQL's drivers do not tell.
+    if connection.vendor == "mysql":
+        return _keeps_a_savepoint(connection)
     return connection.vendor == "sqlite" and connection.connection.in_transaction
 
 
-def drop_open_transactions() -> None:
-    """Raises if there was one, since its writes are now lost."""
-    left_open = aliases_left_open()
-    for alias in left_open:
-        with suppress(Error):  # Closing an in-memory database does nothing.
-            connections[alias].rollback()
-        connections[alias].close()
+def _keeps_a_savepoint(connection: BaseDatabaseWrapper) -> bool:
+    """MySQL's drivers do not tell of a transaction. Outside one, a savepoint is gone at once."""
+    try:
+        with closing(connection.connection.cursor()) as cursor:
+            cursor.execute("SAVEPOINT django_idempotency")
+            cursor.execute("RELEASE SAVEPOINT django_idempotency")
+    except connection.Database.Error:  # type: ignore[attr-defined]
+        return False
+    return True
+
+
+@contextmanager
+def leaving_nothing_open() -> Iterator[None]:
+    """Around a handler. A transaction that it leaves open is rolled back, and the handler fails."""
+    try:
+        yield
+    finally:
+        left_open = _drop_open_transactions()
     if left_open:
         raise TransactionManagementError(
             f"The handler left a transaction open on {left_open[0]!r}, by a raw BEGIN or by "
             "turning autocommit off. It was rolled back. Use atomic()."
         )
+
+
+def _drop_open_transactions() -> list[str]:
+    left_open = aliases_left_open()
+    for alias in left_open:
+        with suppress(Error):  # Closing an in-memory database does nothing.
+            connections[alias].rollback()
+        connections[alias].close()
+    return left_open
 
 
 def is_rollback_only(alias: str) -> bool:

@@ -10,6 +10,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, transaction
 from django.utils import timezone, translation
 
+from django_idempotency._engine.transactions import aliases_left_open
+from django_idempotency.exceptions import GiveUp
 from django_idempotency.maintenance import run_due
 from django_idempotency.models import QueuedCall
 from tests.app.models import Entry
@@ -58,8 +60,6 @@ def leave_open(request):
     def on(alias):
         if request.param == "autocommit off":
             transaction.set_autocommit(False, alias)
-        elif connections[alias].vendor == "mysql":
-            pytest.skip("MySQL's drivers do not tell of a raw BEGIN.")
         else:
             connections[alias].cursor().execute("BEGIN")
 
@@ -89,6 +89,18 @@ def test_a_transaction_that_a_call_leaves_open_fails_only_that_call(
     assert the_call().failure.endswith("TransactionManagementError")
     assert reservation.record("mail").state == "completed"
     assert not Entry.objects.using(alias).exists()
+
+
+def test_a_calls_own_exception_is_not_hidden_by_the_transaction_that_it_left(body, leave_open):
+    def act():
+        leave_open("other")
+        raise GiveUp
+
+    body.act = act
+    reservation.later("k")
+    run_due()
+    assert QueuedCall.objects.given_up().get().failure.endswith("GiveUp")
+    assert aliases_left_open() == []
 
 
 def test_no_key_is_claimed_inside_such_a_transaction(body, leave_open):
