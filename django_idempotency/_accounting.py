@@ -13,7 +13,7 @@ from ._engine.rows import Result
 from ._engine.trail import Subject
 from ._engine.transactions import when_committed
 from ._ids import new_id
-from ._phases import CallPhase, Kind, in_call_phase
+from ._phases import Kind
 from ._text import storable
 from .models import QueuedCall, Reconciliation, Record
 
@@ -93,7 +93,7 @@ def _wake_calls(record: Record) -> None:
         return
     for alias in _settings.databases():
         waiting = QueuedCall.objects.using(alias).filter(waits_for=operation.digest)
-        waiting.exclude(in_call_phase(CallPhase.GIVEN_UP)).update(**schedule.afresh())
+        waiting.exclude(due_at=None).filter(report_by=None).update(**schedule.afresh())
 
 
 def _operator(by: Any) -> str:

@@ -8,6 +8,7 @@ from django.db.models import Count, Max, Min, Q, QuerySet
 
 from ._clock import UtcNow
 from ._engine import tenants
+from ._phases import CallPhase, in_call_phase
 from .models import IS_STEP, QueuedCall, Reconciliation, Record, RecordQuerySet
 
 # The names that `idempotency_status` prints, in its order.
@@ -18,6 +19,7 @@ _NAMES = (
     "interrupted",
     "late_results",
     "overdue_calls",
+    "slow_calls",
     "failing_calls",
     "given_up_calls",
 )
@@ -67,8 +69,13 @@ def _add_database(backlog: Backlog, alias: str, is_visible: Q) -> None:
     # An operation that fails on every retry must not clear the alert while a retry is under way.
     _add_stuck(backlog, "interrupted", on_a_retry(records))
     _add_stuck(backlog, "late_results", entries.filter(needs_attention=True))
-    _add_stuck(backlog, "overdue_calls", calls.due(), since="due_at")
-    _add_stuck(backlog, "failing_calls", calls.failing(), since="failing_since")
+    _add_stuck(backlog, "overdue_calls", calls.filter(in_call_phase(CallPhase.DUE)), since="due_at")
+    running = calls.filter(in_call_phase(CallPhase.RUNNING))
+    slow = running.filter(failing_since=None, report_by__lte=UtcNow())
+    _add_stuck(backlog, "slow_calls", slow, since="tried_at")
+    # Nor must a call that fails on every retry.
+    failing = calls.filter(failing_since__isnull=False, due_at__isnull=False)
+    _add_stuck(backlog, "failing_calls", failing, since="failing_since")
     _add_stuck(backlog, "given_up_calls", calls.given_up(), since="failing_since")
 
 

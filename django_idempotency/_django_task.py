@@ -4,11 +4,11 @@ from importlib import import_module
 
 from django import VERSION
 
-from ._calls import worker
+from ._calls import sweeping
 
 _tasks = import_module("django.tasks" if VERSION >= (6, 0) else "django_tasks")
 
 
 @_tasks.task  # type: ignore[untyped-decorator]
 def run_call(call_id: str) -> None:
-    worker.run_by_id(call_id)
+    sweeping.serve_by_id(call_id)

@@ -147,6 +147,12 @@ class Seal:
     def open_arguments(self, stored: str) -> str:
         return self._open_text(stored, "arguments") if key_id(stored) else stored
 
+    def failure_details(self, plain: str) -> str:
+        return self._seal_text(plain, "failure") if self._keys.first_id else plain
+
+    def open_failure_details(self, stored: str) -> str:
+        return self._open_text(stored, "failure") if key_id(stored) else stored
+
     def response(self, headers: str, body: bytes | None) -> tuple[str, bytes | None]:
         if body is None or not self._keys.first_id:
             return headers, body

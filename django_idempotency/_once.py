@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, T
 
 from ._calls import registry
 from ._engine import values
-from ._engine.functions import GIVE_UP_AFTER, Function
-from ._engine.rules import DURATION, NAME, REQUIREMENTS, ModeName, Rules, validate
+from ._engine.functions import GIVE_UP_AFTER, TIME_LIMIT, Function, Limits
+from ._engine.rules import DURATION, NAME, REQUIREMENTS, ModeName, Rules, optional, validate
 
 if TYPE_CHECKING:
     from .models import Reservation
@@ -25,6 +25,8 @@ _REQUIREMENTS = {
     **REQUIREMENTS,
     "name": NAME,
     "give_up_after": DURATION,
+    "time_limit": optional(DURATION),
+    "queue": optional(NAME),
     "key": (callable, "a callable that gets the function's arguments"),
     "fingerprint": (lambda value: value is None or callable(value), "None or a callable"),
 }
@@ -63,6 +65,8 @@ def once(
     abandon_after: timedelta = Rules.abandon_after,
     resume_within: timedelta = Rules.resume_within,
     give_up_after: timedelta = GIVE_UP_AFTER,
+    time_limit: timedelta | None = TIME_LIMIT,
+    queue: str | None = None,
     using: str | Callable[..., str] | None = None,
 ) -> Callable[[Callable[_P, _R]], _OnceFunction[_P, _R]]:
     """Run the function once for each key, and give later calls its stored result.
@@ -80,6 +84,9 @@ def once(
         abandon_after: How long a run may take before it counts as dead.
         resume_within: How long an interrupted run may still be resumed.
         give_up_after: How long a queued call may go on failing.
+        time_limit: How long `idempotency_worker` lets one attempt run before it kills it, or None.
+        queue: The name of the queue for its calls: Celery's, that of `django.tasks`, or one that
+            `idempotency_worker --queue` serves.
         using: The alias of the database for its records, or a callable that gets the arguments
             and gives one.
     """
@@ -98,6 +105,8 @@ def once(
         key=key,
         fingerprint=fingerprint,
         give_up_after=give_up_after,
+        time_limit=time_limit,
+        queue=queue,
         **vars(rules),
     )
 
@@ -110,7 +119,8 @@ def once(
             key=key,
             fingerprint=fingerprint,
             rules=rules,
-            give_up_after=give_up_after,
+            limits=Limits(time_limit, give_up_after),
+            queue=queue or "",
         )
         registry.register(function)
         return _as_plain_function(function)

@@ -121,25 +121,34 @@ def _states_of(phases: tuple[Phase, ...]) -> list[State]:
     return states
 
 
+class Wait(models.TextChoices):
+    """What a queued call's last attempt found that it has to wait for."""
+
+    DUPLICATE = "duplicate"
+    PERSON = "person"
+
+
 class CallPhase(StrEnum):
     # It will not be tried again until a person says so.
     GIVEN_UP = "given_up"
     # An attempt has failed, and another will follow.
     FAILING = "failing"
-    # It has not failed, and a worker may take it now.
+    # An attempt is under way.
+    RUNNING = "running"
+    # It is not failing, and a worker may take it now.
     DUE = "due"
-    # It has not failed, and waits for its delay, for its first attempt's end, or for a person.
+    # It is not failing, and waits for its delay or for what `waiting_for` says.
     WAITING = "waiting"
 
 
-# An attempt is counted as failing from its start, in case it kills its worker. The first one has
-# the benefit of the doubt.
-_HAS_FAILED = Q(failing_since__isnull=False) & ~Q(attempts=1, failure="")
+_IS_DUE = Q(due_at__lte=UtcNow())
+_IS_PAUSED = Q(due_at__gt=UtcNow(), report_by=None)
 _CALL_CONDITIONS = {
     CallPhase.GIVEN_UP: Q(due_at=None),
-    CallPhase.FAILING: Q(due_at__isnull=False) & _HAS_FAILED,
-    CallPhase.DUE: Q(due_at__lte=UtcNow()) & ~_HAS_FAILED,
-    CallPhase.WAITING: Q(due_at__gt=UtcNow()) & ~_HAS_FAILED,
+    CallPhase.FAILING: Q(failing_since__isnull=False) & (_IS_DUE | _IS_PAUSED),
+    CallPhase.RUNNING: Q(due_at__gt=UtcNow(), report_by__isnull=False),
+    CallPhase.DUE: Q(failing_since=None) & _IS_DUE,
+    CallPhase.WAITING: Q(failing_since=None) & _IS_PAUSED,
 }
 CALL_PHASE = Case(
     *(When(condition, then=Value(phase.value)) for phase, condition in _CALL_CONDITIONS.items())

@@ -12,7 +12,7 @@ from django.db.models import BooleanField, QuerySet
 from django.db.models.expressions import RawSQL
 
 from . import _settings
-from ._calls import worker
+from ._calls.sweeping import Sweep
 from ._clock import UtcNow
 from ._engine.queries import delete_rows, finished_steps
 from ._phases import FINISHED
@@ -54,7 +54,7 @@ def run_due(*, raise_errors: bool = False) -> int:
     Raises:
         django.db.Error: A database failed. The calls in the other databases were served first.
     """
-    return worker.serve_all(raise_errors=raise_errors)
+    return Sweep(raise_errors=raise_errors).serve_all()
 
 
 def purge_expired(

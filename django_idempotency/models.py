@@ -23,6 +23,7 @@ from ._phases import (
     Mode,
     Phase,
     State,
+    Wait,
     has_phase,
     in_call_phase,
     in_phase,
@@ -150,7 +151,7 @@ class Record(_Columns):
     # Which records a proxy shows.
     condition: ClassVar[Q] = Q()
 
-    # A process that was left running through an upgrade fails on these two columns' names.
+    # A process that was left running through an upgrade fails on the names in `db_column`.
     digest = models.UUIDField(primary_key=True, db_column="key_digest")
     expires_at = UtcDateTimeField(_("expires"), null=True, db_column="expiry")
 
@@ -170,12 +171,14 @@ class Record(_Columns):
     created_at = UtcDateTimeField(_("start time"), default=timezone.now)
     abandon_at = UtcDateTimeField(null=True)
     completed_at = UtcDateTimeField(_("completed"), null=True)
+    # When its last attempt is known to have ended without a result. NULL if it may be alive.
+    failed_at = UtcDateTimeField(null=True)
 
     # Of a resumable record. Its attempts share a command id, so each has a token as its fence.
     lease = models.UUIDField(null=True)
     abandon_after = models.DurationField(null=True)
     resume_within = models.DurationField(null=True)
-    resume_until = UtcDateTimeField(null=True)
+    resume_until = UtcDateTimeField(null=True, db_column="resume_deadline")
     # How many leases have run out since a step last finished. NULL until it is taken over.
     stalls = models.SmallIntegerField(null=True)
     # The steps begun, in order, even if released since. A long list keeps its start and its end.
@@ -341,7 +344,9 @@ class QueuedCall(models.Model):
         phase: str  # Only from a queryset's `with_phase()`.
 
     id = models.UUIDField(primary_key=True)
-    name = models.TextField(_("function"))
+    name = models.CharField(_("function"), max_length=200)
+    # Empty for a function that names none.
+    queue = models.CharField(max_length=200, db_default="")
     key = models.CharField(_("key"), max_length=_ids.MAX_KEY_LENGTH)
     # Of the record that it will have.
     digest = models.UUIDField()
@@ -352,16 +357,31 @@ class QueuedCall(models.Model):
     arguments = models.TextField()
     created_at = UtcDateTimeField(_("queued"), default=timezone.now)
 
-    # NULL once it is given up.
-    due_at = UtcDateTimeField(_("due"), null=True)
+    # NULL once it is given up. During an attempt, this is when that attempt counts as lost.
+    # A worker of version 2.0 fails on the column's name.
+    due_at = UtcDateTimeField(_("due"), null=True, db_column="next_try_at")
     attempts = models.IntegerField(_("attempts"), default=0)
+    tried_at = UtcDateTimeField(null=True)
+    # When its attempt has run for too long. NULL unless an attempt has yet to report its end.
+    report_by = UtcDateTimeField(null=True)
+    # An attempt has never reported its end, so it may still be alive.
+    has_lost_attempt = models.BooleanField(db_default=False)
+
     failure = models.TextField(_("failure"), blank=True)
-    # From an attempt's start, since that may not live to report. NULL while it waits for a person.
+    failed_at = UtcDateTimeField(null=True)
+    # The exception's message and traceback, as JSON. They are encrypted like the arguments.
+    failure_details = models.TextField(null=True)  # noqa: DJ001
+    # NULL while it waits for a person.
     failing_since = UtcDateTimeField(null=True)
-    # What the function's retention is measured from: the queueing, or a person's last word.
-    waiting_since = UtcDateTimeField(default=timezone.now)
+    # What the function's `give_up_after` is measured from, and when that runs out.
+    retrying_since = UtcDateTimeField(null=True)
+    give_up_at = UtcDateTimeField(null=True)
+
+    waiting_for = models.CharField(max_length=11, choices=Wait, db_default="")
     # The digest of the operation whose reconciliation makes it due at once.
     waits_for = models.UUIDField(null=True)
+    # What the function's retention is measured from: the queueing, or a person's last word.
+    waiting_since = UtcDateTimeField(default=timezone.now)
 
     # When IDEMPOTENCY_QUEUE is next to get it, and how often it has since the last attempt.
     hand_over_at = UtcDateTimeField(null=True)
@@ -374,12 +394,14 @@ class QueuedCall(models.Model):
         verbose_name_plural = _("queued calls")
         default_permissions = ("view",)
         indexes = (
-            models.Index(fields=["due_at"], name="idempotency_call_due"),
+            # With an index on `due_at` alone, a planner may walk past other functions' calls.
+            models.Index(fields=["name", "queue", "due_at"], name="idempotency_call_lane"),
             models.Index(fields=["hand_over_at"], name="idempotency_call_hand_over"),
             models.Index(fields=["key"], name="idempotency_call_key"),
             SparseIndex(fields=["parent_id"], name="idempotency_call_parent"),
             SparseIndex(fields=["failing_since"], name="idempotency_call_failing"),
             SparseIndex(fields=["waits_for"], name="idempotency_call_waits_for"),
+            SparseIndex(fields=["report_by"], name="idempotency_call_running"),
         )
 
     def __str__(self) -> str:

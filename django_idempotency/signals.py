@@ -137,7 +137,7 @@ def _send_to_receivers(signal: Signal, sender: type, **arguments: Any) -> None:
         _raise_if_time_limit(response)
 
 
-def _log(level: int, message: str, *facts: object, error: Exception | None = None) -> None:
+def _log(level: int, message: str, *facts: object, error: BaseException | None = None) -> None:
     try:
         _logger.log(level, message, *facts, exc_info=error)
     except Exception as logs_error:  # A project's log filter must not fail a committed request.

@@ -44,7 +44,7 @@ def queue(function: Function, delay: timedelta, args: tuple, kwargs: dict[str, A
     call_id = str(call.id)
     _count_as_effect(operation.alias, call_id)
     if is_handed_over_early:
-        when_committed(operation.alias, partial(hand_over_early, call_id))
+        when_committed(operation.alias, partial(hand_over_early, call_id, function.queue))
 
 
 def _encoded(args: tuple, kwargs: dict[str, Any]) -> str:
@@ -69,6 +69,7 @@ def _new_call(
     return QueuedCall(
         id=call_id,
         name=function.name,
+        queue=function.queue,
         key=str(operation.key),
         digest=operation.digest,
         parent_id=operation.parent_id,

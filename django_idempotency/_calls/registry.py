@@ -21,6 +21,10 @@ def register(function: Function) -> None:
         registry.setdefault(function.name, {})[function.body.__module__] = function
 
 
+def all_functions() -> list[Function]:
+    return [function for by_module in registry.values() for function in by_module.values()]
+
+
 def is_top_level(function: Function) -> bool:
     """If so, importing its module defines it, and it has no closure and no `self`."""
     return "." not in getattr(function.body, "__qualname__", ".")

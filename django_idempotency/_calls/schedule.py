@@ -21,12 +21,23 @@ def due(when: Any) -> dict[str, Any]:
     return {"due_at": when, "hand_over_at": when, "handovers": 0}
 
 
+def no_longer_failing() -> dict[str, Any]:
+    """Its `give_up_after` and its function's retention are counted anew."""
+    return {
+        "failing_since": None,
+        "retrying_since": None,
+        "give_up_at": None,
+        "waiting_since": UtcNow(),
+    }
+
+
 def afresh() -> dict[str, Any]:
     """The columns of a call that a person has let go on."""
     return {
         **due(UtcNow()),
+        **no_longer_failing(),
         "failure": "",
-        "failing_since": None,
+        "failure_details": None,
+        "waiting_for": "",
         "waits_for": None,
-        "waiting_since": UtcNow(),
     }

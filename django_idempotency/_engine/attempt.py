@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from types import UnionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django.db import Error
@@ -25,7 +26,7 @@ from django.dispatch import Signal
 from .. import _ids, signals
 from .._ids import DownstreamKeys
 from .._text import dotted_name
-from ..exceptions import Conflict, Refused, Retryable, Unavailable
+from ..exceptions import Conflict, Indeterminate, InProgress, Refused, Retryable, Unavailable
 from .operation import Operation
 from .rows import Result, Row
 from .transactions import is_transient
@@ -83,6 +84,7 @@ class Hold(NamedTuple):
     lease: str | None = None
     # After a takeover: those that the first attempt had.
     inherited_keys: DownstreamKeys | None = None
+    earlier_failure: str = ""
 
     @property
     def took_over(self) -> bool:
@@ -112,6 +114,10 @@ class Ending:
         self.had_no_effect = False
         # The type of the exception that left the handler.
         self.error_name = ""
+        # That exception was no error, but one such as `SystemExit`, which may strike at any line.
+        self.was_cut_off = False
+        # That exception says only that the handler has to wait for another attempt, or a person.
+        self.is_waiting = False
         # Why a resumable operation must not be resumed, but has to wait for a person.
         self.stopped_because = ""
         # The digest of an indeterminate operation that it met: its own, or an inner call's.
@@ -130,6 +136,8 @@ class Ending:
 
     def raised(self, error: BaseException) -> None:
         self.error_name = dotted_name(error)
+        self.was_cut_off = not isinstance(error, Exception)
+        self.is_waiting = find_cause(error, InProgress | Indeterminate) is not None
 
     def stopped(self, why: str) -> None:
         self.stopped_because = why
@@ -242,6 +250,17 @@ class Attempt:
         message = "%s: view=%s request_id=%s command_id=%s"
         view_name = self.operation.view_name
         signals._log(level, message, what, view_name, self.request_id, self.command_id)
+
+
+def find_cause(error: BaseException | None, kind: type | UnionType) -> BaseException | None:
+    """The error itself, or the first of its causes. An inner call's refusal arrives wrapped."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, kind):
+            return error
+        seen.add(id(error))
+        error = error.__cause__
+    return None
 
 
 def _first_line(docstring: str | None) -> str:

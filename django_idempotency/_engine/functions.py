@@ -7,13 +7,21 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from .. import _ids
 from .rules import Rules
 
 GIVE_UP_AFTER = timedelta(days=3)
+TIME_LIMIT = timedelta(minutes=30)
+
+
+class Limits(NamedTuple):
+    """Those of a function's queued calls."""
+
+    time_limit: timedelta | None = TIME_LIMIT
+    give_up_after: timedelta = GIVE_UP_AFTER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +32,9 @@ class Function:
     key: Callable[..., object]
     fingerprint: Callable[..., object] | None
     rules: Rules
-    give_up_after: timedelta
+    limits: Limits
+    # Empty if it names none.
+    queue: str
 
     def require_fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Raises `TypeError` unless the function takes these arguments."""

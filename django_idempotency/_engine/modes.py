@@ -22,7 +22,7 @@ from django.db import transaction
 
 from .._phases import Kind
 from ..exceptions import InProgress, Refused, Unavailable
-from . import duplicates, settling, tenants, transactions
+from . import duplicates, settling, tenants, transactions, watching
 from .attempt import Attempt, Completed
 from .duplicates import Claim
 from .steps import Steps
@@ -128,14 +128,20 @@ def _in_receipts_transaction(store: Store) -> Iterator[None]:
 @contextmanager
 def reservation(store: Store, claim: Claim | None = None) -> Iterator[None]:
     """The key commits before the handler runs, so the handler runs at most once."""
+    _require_own_commits(store.attempt)
+    with watching.holding(store.as_held()), _claimed_and_settled(store, claim or store.claim):
+        yield
+
+
+@contextmanager
+def _claimed_and_settled(store: Store, claim: Claim) -> Iterator[None]:
     attempt = store.attempt
-    _require_own_commits(attempt)
     with attempt.unavailable_if_transient():  # If this fails, there is no claim to withdraw.
         store.connection.ensure_connection()
     is_claimed = False
     try:
         with attempt.unavailable_if_transient():
-            is_claimed = duplicates.take_key(attempt, claim or store.claim)
+            is_claimed = duplicates.take_key(attempt, claim)
         if not is_claimed:
             raise Completed
         attempt.services.save_notes = partial(settling.save_notes, store)

@@ -14,6 +14,7 @@ from django.db import OperationalError, connections
 from .._phases import Kind
 from ..exceptions import InProgress
 from ..models import Record
+from . import watching
 from .attempt import Attempt
 from .rows import Result, Row
 from .store import Progress, Store
@@ -36,7 +37,7 @@ INSERT INTO {_TABLE} (
     parent_id, former_digest, fingerprint, keyed_fingerprint,
     retention, store_response, created_at,
     abandon_after, abandon_at,
-    resume_within, resume_until,
+    resume_within, resume_deadline,
     failure, notes, response_headers, object_hidden
 )
 SELECT
@@ -58,8 +59,8 @@ CASE
     WHEN state = 'indeterminate' THEN 'indeterminate'
     WHEN state = 'running' OR state = 'completed' AND completed_at IS NULL THEN CASE
         WHEN abandon_at IS NULL OR abandon_at > statement_timestamp() THEN 'running'
-        WHEN resume_until IS NULL THEN 'abandoned'
-        WHEN resume_until > statement_timestamp() THEN 'interrupted'
+        WHEN resume_deadline IS NULL THEN 'abandoned'
+        WHEN resume_deadline > statement_timestamp() THEN 'interrupted'
         ELSE 'indeterminate'
     END
     WHEN expiry <= statement_timestamp() THEN 'expired'
@@ -70,7 +71,7 @@ END
 _FIND = f"""
 SELECT {PHASE}, mode, fingerprint, keyed_fingerprint, schema_name, former_digest::text,
     method, path, command_id::text, request_id,
-    response_status, response_headers, response_body, object_hidden
+    response_status, response_headers, response_body, object_hidden, failure
 FROM {_TABLE}
 WHERE key_digest = %(digest)s
 """
@@ -111,7 +112,7 @@ WHERE {_IS_HELD}
 """
 
 _CREATE_STEP = f"""
-WITH operation AS ({_RENEW} RETURNING command_id, resume_until)
+WITH operation AS ({_RENEW} RETURNING command_id, resume_deadline)
 INSERT INTO {_TABLE} (
     key_digest, command_id, lease, request_id, kind, mode, state,
     key, actor, caller_id, schema_name, view_name, method, path,
@@ -119,7 +120,7 @@ INSERT INTO {_TABLE} (
     notes, response_headers, response_body, created_at,
     abandon_after, abandon_at,
     completed_at,
-    resume_until,
+    resume_deadline,
     failure, object_hidden
 )
 SELECT
@@ -129,7 +130,7 @@ SELECT
     %(notes)s, %(headers)s, %(body)s, statement_timestamp(),
     %(abandon_after)s::interval, statement_timestamp() + %(abandon_after)s::interval,
     CASE WHEN %(is_completed)s THEN statement_timestamp() END,
-    CASE WHEN %(is_resumable)s THEN operation.resume_until END,
+    CASE WHEN %(is_resumable)s THEN operation.resume_deadline END,
     '', false
 FROM operation
 """
@@ -158,6 +159,8 @@ class PostgresStore(Store):
         """One statement for a new key, and two for a retry."""
         if not (self._is_function and self.operation.is_receipt):
             return super().claim()
+        if self._may_lock and watching.is_supervised():
+            return super().claim()  # It has a process to itself, so a wait holds up no other call.
         # A duplicate may meet a row that no lock warns of, and must not wait for its whole batch.
         usual_timeout, _ = self._fetch(_SET_LOCK_TIMEOUT, {"timeout": "200ms"})
         try:

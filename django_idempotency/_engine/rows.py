@@ -36,6 +36,7 @@ class Row(NamedTuple):
     response_headers: str = ""
     response_body: bytes | None = None
     object_hidden: bool = False
+    failure: str = ""
 
     @property
     def is_unresolved(self) -> bool:

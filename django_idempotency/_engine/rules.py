@@ -35,6 +35,11 @@ def _is_duration(value: object) -> bool:
     return isinstance(value, timedelta) and timedelta(0) < value <= _LONGEST
 
 
+def optional(requirement: Requirement) -> Requirement:
+    is_valid, expected = requirement
+    return (lambda value: value is None or is_valid(value), f"None or {expected}")
+
+
 DURATION: Requirement = (_is_duration, _DURATION_IN_WORDS)
 FLAG: Requirement = (lambda value: isinstance(value, bool), "True or False")
 NAME: Requirement = (
@@ -46,10 +51,7 @@ REQUIREMENTS: dict[str, Requirement] = {
         lambda value: value in ("reservation", "receipt", "resumable"),
         '"reservation", "receipt" or "resumable"',
     ),
-    "retention": (
-        lambda value: value is None or _is_duration(value),
-        f"None or {_DURATION_IN_WORDS}",
-    ),
+    "retention": optional(DURATION),
     "wait": (
         lambda value: value == timedelta(0) or _is_duration(value),
         f"zero or {_DURATION_IN_WORDS}",

@@ -14,7 +14,7 @@ from .._encryption import CannotDecrypt
 from .._phases import State
 from .._text import dotted_name
 from ..exceptions import Indeterminate, Refused, Unavailable
-from . import commit_hooks, tenants
+from . import commit_hooks, tenants, watching
 from .attempt import Attempt, Completed
 from .rows import Result
 from .rules import DefaultRetention
@@ -140,6 +140,9 @@ def _write_outcome(store: Store) -> bool:
         attempt.ending.left_no_effect()
     if attempt.ending.had_no_effect or not attempt.work.has_begun:
         return _write_once(store, store.release, None)
+    if attempt.ending.was_cut_off and watching.is_in_queued_call():
+        # A reconciler would take a `failure` to mean that the provider has answered.
+        return _persistently(store, partial(store.abandon, notes=attempt.work.notes))
     result = attempt.result
     if attempt.failure or result is None:
         return _mark_failed(store, attempt.failure)
@@ -174,7 +177,9 @@ def _interrupt(store: Store, failure: str) -> bool:
     columns: dict[str, object] = {"notes": attempt.work.notes}
     if attempt.origin.is_object_hidden():
         columns["object_hidden"] = True
-    is_interrupted = with_retries(store.alias, partial(store.end_lease, failure, **columns))
+    # Waiting must not overwrite the reason why the operation has not finished.
+    stored_failure = (attempt.ending.is_waiting and attempt.hold.earlier_failure) or failure
+    is_interrupted = _persistently(store, partial(store.end_lease, stored_failure, **columns))
     if is_interrupted:
         attempt.log(f"interrupted by {failure}; a retry will resume it", logging.WARNING)
     return is_interrupted
@@ -202,7 +207,11 @@ def _write_once(store: Store, write: Callable[[], bool], state: State | None) ->
         # An earlier try may have committed before its connection dropped.
         return tries > 1 and store.has_written(state)
 
-    return with_retries(store.alias, write_or_find)
+    return _persistently(store, write_or_find)
+
+
+def _persistently(store: Store, write: Callable[[], bool]) -> bool:
+    return with_retries(store.alias, write, until=store.keep_trying_until)
 
 
 # Any mode

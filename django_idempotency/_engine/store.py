@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypedDict
 from uuid import UUID
 
@@ -20,6 +22,7 @@ from .attempt import Attempt, Hold
 from .queries import Records
 from .rows import Result, Row
 from .transactions import Savepoint, savepoint
+from .watching import HeldRecord, is_in_queued_call
 
 # Whoever is in the way but cannot be seen has not committed yet.
 UNCOMMITTED = Row(Phase.RUNNING, Mode.RECEIPT)
@@ -76,12 +79,13 @@ class Store:
         lease = self.attempt.hold.lease
         length = self.operation.rules.abandon_after
         interrupted = self.with_key(self._open_to_takeover(), command_id=row.command_id)
-        # An attempt that reported no failure has stalled.
-        stalls = Coalesce("stalls", 0) + Case(When(failure="", then=1), default=0)
+        # An attempt whose end nobody has reported has stalled.
+        stalls = Coalesce("stalls", 0) + Case(When(failure="", failed_at=None, then=1), default=0)
         is_taken = interrupted.update(
             lease=lease,
             stalls=stalls,  # It must come before `failure`, since MySQL assigns in order.
             failure="",
+            failed_at=None,
             abandon_after=length,
             abandon_at=UtcNow() + length,
         )
@@ -92,7 +96,7 @@ class Store:
                 row.schema_name,
                 inherited_from=row.former_digest,
             )
-            self.attempt.hold = Hold(str(row.command_id), lease, inherited_keys=keys)
+            self.attempt.hold = Hold(str(row.command_id), lease, keys, earlier_failure=row.failure)
         return bool(is_taken)
 
     def forget_takeover(self) -> None:
@@ -139,13 +143,18 @@ class Store:
             return self.end_lease()
         return bool(queries.delete_rows(self.running().filter(step_names__isnull=True)))
 
-    def end_lease(self, failure: str = "no effect", **columns: Any) -> bool:
-        return bool(self.running().update(abandon_at=UtcNow(), failure=failure, **columns))
+    def end_lease(self, failure: str = "", **columns: Any) -> bool:
+        """Without a failure of its own, the attempt puts back the one that it found."""
+        return self.abandon(failure=failure or self.attempt.hold.earlier_failure, **columns)
+
+    def abandon(self, **columns: Any) -> bool:
+        return bool(self.running().update(abandon_at=UtcNow(), failed_at=UtcNow(), **columns))
 
     def mark_indeterminate(self, failure: str) -> bool:
         is_marked = self.running().update(
             state=State.INDETERMINATE,
             failure=failure,
+            failed_at=UtcNow(),
             notes=self.attempt.work.notes,
             retention=self._retention(),
         )
@@ -200,7 +209,9 @@ class Store:
         try:
             with transaction.atomic(self.alias):
                 # The lease keeps a decision about the released record from reaching this one.
-                self._create(state=State.INDETERMINATE, lease=new_id(), **columns)
+                self._create(
+                    state=State.INDETERMINATE, lease=new_id(), failed_at=UtcNow(), **columns
+                )
         except IntegrityError:
             return False
         return True
@@ -210,6 +221,23 @@ class Store:
     @property
     def seal(self) -> Seal:
         return Seal(self.operation.digest, self.attempt.command_id)
+
+    @cached_property
+    def keep_trying_until(self) -> float:
+        """No client waits for a queued call, so it tries for a whole lease to store its outcome."""
+        if not is_in_queued_call():
+            return 0
+        return time.monotonic() + self.operation.rules.abandon_after.total_seconds()
+
+    def as_held(self) -> HeldRecord:
+        hold = self.attempt.hold
+        return HeldRecord(
+            alias=self.alias,
+            schema=self.tenant.schema_name if self.tenant else "",
+            digest=self.operation.digest,
+            holder=hold.lease or hold.command_id,
+            abandon_after=self.operation.rules.abandon_after,
+        )
 
     def identity(self) -> dict[str, Any]:
         """The columns that say who asked for what, in a record and in an audit entry."""

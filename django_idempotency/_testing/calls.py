@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from .. import _settings
-from .._calls import running
+from .._calls import sweeping, taking
+from .._calls.lanes import calls_in
 from .._clock import UtcNow
 from .._phases import CallPhase, in_call_phase
-from ..models import QueuedCall
+from ..models import QueuedCall, QueuedCallQuerySet
 from .crash import Crash
 
 
@@ -42,10 +43,18 @@ class NewCalls:
                 tried_ids.add(call.pk)
                 if crash:
                     crash.call = call.name
-                running.row_of(call).exclude(in_call_phase(CallPhase.GIVEN_UP)).update(
-                    due_at=UtcNow()
-                )
-                running.run(call)
+                _run_now(call)
+
+
+def _run_now(call: QueuedCall) -> None:
+    row = _row_of(call).exclude(in_call_phase(CallPhase.GIVEN_UP))
+    row.update(due_at=UtcNow())
+    for due in taking.read(row, schema="", most=1):
+        sweeping.serve(due)
+
+
+def _row_of(call: QueuedCall) -> QueuedCallQuerySet:
+    return calls_in(str(call._state.db)).filter(pk=call.pk)
 
 
 def _all_calls() -> list[QueuedCall]:
@@ -57,4 +66,4 @@ def _all_calls() -> list[QueuedCall]:
 
 def _is_ready(call: QueuedCall) -> bool:
     """Whether the call is due, or waits only for the pause after an earlier attempt."""
-    return call.attempts > 0 or running.row_of(call).due().exists()
+    return call.attempts > 0 or _row_of(call).due().exists()

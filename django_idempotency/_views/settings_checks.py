@@ -9,6 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
 from .. import _settings, queues
+from .._calls import registry
 from .._encryption import keyring
 from .._http.policy import Fault, Policy
 from .._http.refusals import is_header_name
@@ -135,9 +136,16 @@ def _faults_of_task_backend() -> list[Fault]:
         problem = "IDEMPOTENCY_QUEUE sends to django.tasks, whose back end has no worker."
         fix = 'Give TASKS["default"] a back end that has one, or unset IDEMPOTENCY_QUEUE.'
         return [Fault("E041", problem, fix)]
-    queue_names = backend.get("QUEUES")
-    # An empty list admits any name.
-    if queue_names and "default" not in queue_names:
-        problem = 'IDEMPOTENCY_QUEUE sends to the queue "default" of django.tasks, which has none.'
-        return [Fault("E042", problem, 'Add it to TASKS["default"]["QUEUES"].')]
-    return []
+    admitted = backend.get("QUEUES", ["default"])
+    if not admitted:
+        return []  # An empty list admits any name.
+    registry.import_functions()
+    used = {"default", *(function.queue for function in registry.all_functions() if function.queue)}
+    return [
+        Fault(
+            "E042",
+            f"IDEMPOTENCY_QUEUE sends to the queue {name!r} of django.tasks, which has none.",
+            'Add it to TASKS["default"]["QUEUES"].',
+        )
+        for name in sorted(used - set(admitted))
+    ]

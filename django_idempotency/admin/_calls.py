@@ -45,7 +45,7 @@ class QueuedCallAdmin(ConsoleAdmin[QueuedCall]):
     list_display = ("key_and_endpoint", "state_badge", "age", "last_failure")
     list_filter = (_filters.DatabaseFilter, _filters.CallStateFilter)
     filter_parameters = ("state",)
-    large_fields = ("arguments",)
+    large_fields = ("arguments", "failure_details")
     actions = ("retry_selected", "discard_selected")
     routes = {"retry": "retry/", "discard": "discard/"}
     search_help_text = _(
@@ -96,6 +96,7 @@ class QueuedCallAdmin(ConsoleAdmin[QueuedCall]):
             context["record_url"] = self.link_to(request, record)
         if self.may(request, "view_response"):
             context["stored"] = _stored.shown(arguments.result)
+            context["exception"] = _stored.failure_details(call)
         if self.has_reconcile_permission(request):
             context["decisions"] = {
                 decision: self.url(request, decision, id=self.as_seen(call))

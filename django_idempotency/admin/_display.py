@@ -47,6 +47,7 @@ RECEIPT_LABELS: dict[str, Text] = {
 CALL_LABELS: dict[str, Text] = {
     CallPhase.GIVEN_UP: _("Given up"),
     CallPhase.FAILING: _("Failing"),
+    CallPhase.RUNNING: _("Running"),
     CallPhase.DUE: _("Due"),
     CallPhase.WAITING: _("Waiting"),
 }

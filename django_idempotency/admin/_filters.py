@@ -159,11 +159,8 @@ class CallStateFilter(StateFilter):
                 return calls.given_up().order_by("due_at")
             case CallPhase.FAILING:
                 return calls.failing().order_by("failing_since")
-            case CallPhase.DUE:
-                # Like the count that links here, this includes a failing call whose retry is due.
-                return calls.due().order_by("due_at")
-            case CallPhase.WAITING:
-                return calls.filter(in_call_phase(CallPhase.WAITING)).order_by("due_at")
+            case CallPhase.RUNNING | CallPhase.DUE | CallPhase.WAITING:
+                return calls.filter(in_call_phase(CallPhase(self.value()))).order_by("due_at")
             case _:
                 # An id begins with its time, so this puts the newest first.
                 return calls.order_by("-id")

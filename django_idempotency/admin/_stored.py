@@ -74,6 +74,16 @@ def _arguments(call: QueuedCall) -> Result:
     return Result(None, "", json.dumps({"args": args, "kwargs": kwargs}).encode())
 
 
+def failure_details(call: QueuedCall) -> Context | None:
+    """Its last exception's message and traceback. Why they are unreadable is said by `read`."""
+    if not call.failure_details:
+        return None
+    try:
+        return json.loads(Seal(call.digest, call.pk).open_failure_details(call.failure_details))
+    except (CannotDecrypt, ImproperlyConfigured):
+        return None
+
+
 def shown(result: Result | None) -> Context | None:
     """What `response.html` needs to show this result."""
     if result is None:

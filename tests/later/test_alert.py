@@ -9,11 +9,22 @@ from django.core.management import CommandError, call_command
 from django_idempotency import reconciliation
 from django_idempotency.exceptions import GiveUp
 from django_idempotency.maintenance import purge_expired, run_due
-from django_idempotency.models import Reconciliation, Reservation
+from django_idempotency.models import QueuedCall, Reconciliation, Reservation
 from django_idempotency.testing import advance
 from tests.support.checkout import stalled
 
-from .functions import raising, receipt, reservation, resumable, run_after, write
+from .functions import (
+    impatient,
+    patient,
+    raising,
+    receipt,
+    reservation,
+    resumable,
+    run_after,
+    the_call,
+    unlimited,
+    write,
+)
 
 
 def alarm():
@@ -43,6 +54,36 @@ def test_so_is_a_call_that_does_not_succeed(body, error, count):
     assert alarm() is None
     run_after(minutes=11)
     assert alarm() == {f"{count}_calls": 1}
+
+
+@pytest.mark.parametrize(("function", "limit"), [(patient, 30), (unlimited, 60)])
+def test_a_running_call_fails_it_only_past_its_limit(body, function, limit):
+    def act():
+        advance(timedelta(minutes=limit - 1))
+        before = alarm(), run_due()
+        advance(timedelta(minutes=2))
+        return [*before, alarm()]
+
+    body.act = act
+    function.later(1)
+    run_due()
+    assert function(1) == [None, 0, {"running": 1, "slow_calls": 1}]
+
+
+def test_a_call_is_not_given_up_during_its_last_attempt_and_fails_it_afterwards(body):
+    def last_attempt():
+        assert not QueuedCall.objects.given_up()
+        with pytest.raises(reconciliation.StateChanged):
+            reconciliation.retry(the_call(), note="Try again")
+        raise OSError
+
+    body.act = raising(OSError())
+    impatient.later(1)
+    run_due()
+    body.act = last_attempt
+    run_after(minutes=11)
+    assert the_call().failure == "OSError"
+    assert alarm() == {"given_up_calls": 1}
 
 
 def test_an_operation_that_fails_on_every_retry_is_noticed_even_during_one(body):

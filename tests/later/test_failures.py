@@ -1,13 +1,28 @@
 """A failure can be understood."""
 
+import json
+from asyncio import CancelledError
+
 import pytest
 from django.db import OperationalError
 
-from django_idempotency import signals
+from django_idempotency import current, signals
+from django_idempotency._encryption import Seal
 from django_idempotency.exceptions import GiveUp
 from django_idempotency.maintenance import run_due
+from django_idempotency.models import QueuedCall, Reservation
+from tests.support.encryption import NEW_KEY, OLD_KEY, SECRET, reencrypt
 
-from .functions import brief_receipt, raising, receipt, reservation, run_after, the_call
+from .functions import (
+    brief_receipt,
+    raising,
+    receipt,
+    reservation,
+    resumable,
+    run_after,
+    the_call,
+    two,
+)
 
 
 @pytest.fixture
@@ -68,3 +83,65 @@ def test_waiting_keeps_a_calls_real_failure(body):
     run_due()
     assert run_after(minutes=1) == 1
     assert the_call().failure == "TimeoutError"
+
+
+def details():
+    call = the_call()
+    return json.loads(Seal(call.digest, call.pk).open_failure_details(call.failure_details))
+
+
+def test_a_call_keeps_its_last_exception(body):
+    body.act = raising(ValueError("No such PaymentMethod: \0\ud800"))
+    receipt.later("k")
+    run_due()
+    assert details()["message"].startswith("No such PaymentMethod")
+    assert "functions.py" in details()["traceback"]
+    assert the_call().failed_at >= the_call().tried_at
+
+
+def test_a_huge_exception_is_cut_short(body):
+    body.act = raising(ValueError("x" * 5_000_000))
+    receipt.later("k")
+    run_due()
+    assert len(the_call().failure_details) < 20_000
+
+
+def test_the_exception_is_encrypted_and_follows_a_new_key(body, settings):
+    settings.IDEMPOTENCY_ENCRYPTION_KEYS = [OLD_KEY]
+    body.act = raising(ValueError(SECRET))
+    receipt.later("k")
+    run_due()
+    assert SECRET not in str(QueuedCall.objects.values().get())
+    settings.IDEMPOTENCY_ENCRYPTION_KEYS = [NEW_KEY, OLD_KEY]
+    reencrypt()
+    settings.IDEMPOTENCY_ENCRYPTION_KEYS = [NEW_KEY]
+    assert details()["message"] == SECRET
+
+
+def test_a_record_that_time_has_made_indeterminate_is_logged_once(body, caplog):
+    body.act = raising(TimeoutError())
+    resumable.later("k")
+    run_due()
+    caplog.clear()
+    run_after(days=31)
+    run_after(hours=1)
+    [error] = [entry for entry in caplog.records if entry.levelname == "ERROR"]
+    assert "indeterminate" in error.getMessage()
+
+
+def test_a_refused_retry_keeps_a_records_real_failure(body):
+    body.act = lambda: current().step("pay", raising(TimeoutError()), mode="reservation")
+    resumable.later("k")
+    run_due()
+    run_after(minutes=1)
+    assert resumable.record("k").failure == "TimeoutError"
+
+
+@pytest.mark.parametrize("ending", [SystemExit(3), CancelledError()])
+def test_a_call_that_exits_or_is_cancelled_ends_no_other(body, ending):
+    body.act = raising(ending)
+    reservation.later("k")
+    two.later(1)
+    assert run_due() == 2
+    assert the_call().failure.endswith(type(ending).__name__)
+    assert Reservation.objects.abandoned().get().failure == ""

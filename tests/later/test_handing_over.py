@@ -116,9 +116,10 @@ def test_a_queue_in_a_database_cannot_roll_back_the_callers_writes(settings, sha
     [
         ({}, ["E041"]),
         ({"BACKEND": "django.tasks.backends.immediate.ImmediateBackend"}, ["E041"]),
-        ({"BACKEND": "django_tasks_db.DatabaseBackend", "QUEUES": ["mail"]}, ["E042"]),
+        ({"BACKEND": "django_tasks_db.DatabaseBackend", "QUEUES": ["hooks"]}, ["E042"]),
         ({"BACKEND": "django_tasks_db.DatabaseBackend", "QUEUES": []}, []),
-        ({"BACKEND": "django_tasks_db.DatabaseBackend"}, []),
+        ({"BACKEND": "django_tasks_db.DatabaseBackend", "QUEUES": ["default", "hooks"]}, []),
+        ({"BACKEND": "django_tasks_db.DatabaseBackend"}, ["E042"]),
     ],
 )
 def test_django_tasks_needs_a_worker_and_its_queue(settings, backend, expected):

@@ -4,15 +4,12 @@ from datetime import timedelta
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
-from django.core.management import call_command
-from django.db import connections
 
 from django_idempotency import current, once, reconciliation
 from django_idempotency._calls.registry import registry
 from django_idempotency.maintenance import purge_expired, run_due
 from django_idempotency.models import QueuedCall, Reservation
 from django_idempotency.testing import advance
-from tests.support.concurrency import PATIENCE, start_process
 
 from .functions import (
     brief_receipt,
@@ -101,16 +98,3 @@ def test_a_duplicate_that_came_in_time_does_not_run_once_the_key_has_expired(
     purge_expired()
     run_due()
     assert (len(body.runs), QueuedCall.objects.given_up().count()) == (runs, given_up)
-
-
-def test_a_busy_worker_does_not_keep_a_connection_past_its_age(body):
-    def act():
-        other = connections["other"]
-        if len(body.runs) == 1:
-            return other.ensure_connection() or receipt.later(2)
-        raise SystemExit(int(other.connection is not None))
-
-    body.act = act
-    receipt.later(1)
-    (process := start_process(lambda: call_command("idempotency_worker"))).join(PATIENCE)
-    assert process.exitcode == 0

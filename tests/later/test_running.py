@@ -109,10 +109,12 @@ def test_a_call_that_kills_every_worker_holds_up_no_other_and_is_given_up(body):
     two.later(1)
     run_a_worker_that_dies()
     run_due()
-    assert (Entry.objects.count(), the_call().attempts) == (1, 1)
+    assert Entry.objects.count() == 1
     functions.advance(timedelta(minutes=11))
     run_a_worker_that_dies()
-    assert QueuedCall.objects.given_up().count() == 1
+    assert not QueuedCall.objects.given_up()  # Its last attempt may be alive.
+    assert run_after(minutes=6) == 1
+    assert QueuedCall.objects.given_up().get().failure == "its worker never reported back"
 
 
 def test_a_failed_commit_hook_does_not_run_it_again(body):
@@ -138,7 +140,8 @@ def test_a_call_in_progress_elsewhere_is_tried_again(function, body, row_locks):
     function.later(1)
     with stalled(start):
         run_due()
-        assert the_call().failure.endswith("InProgress")
+        assert the_call().waiting_for == "duplicate"
+        assert not QueuedCall.objects.failing()
     run_after(minutes=1)
     assert_finished()
 
@@ -313,7 +316,7 @@ def test_a_call_costs_two_statements_beyond_its_functions():
         receipt.later(key)
     with CaptureQueriesContext(connection) as queued:
         run_due()
-    assert len(queued) == 10 * (len(direct) + 2) + 2
+    assert len(queued) == 10 * (len(direct) + 2) + 3
 
 
 def test_a_database_that_is_down_holds_up_no_other(shards):
@@ -327,12 +330,37 @@ def test_a_database_that_is_down_holds_up_no_other(shards):
     assert not QueuedCall.objects.using("other").exists()
 
 
-@pytest.mark.parametrize("arguments", [[], ["--once"]])
-def test_on_sigterm_the_worker_finishes_the_call_in_hand(body, arguments):
+def test_on_sigterm_a_single_pass_finishes_the_call_in_hand(body):
     body.act = lambda: os.kill(os.getpid(), signal.SIGTERM) or write()
     receipt.later(1)
     receipt.later(2)
-    (process := start_process(lambda: call_command("idempotency_worker", *arguments))).join(
-        PATIENCE
-    )
-    assert (process.exitcode, Entry.objects.count(), the_call().attempts) == (0, 1, 0)
+    process = start_process(lambda: call_command("idempotency_worker", "--once"))
+    process.join(PATIENCE)
+    assert process.exitcode == 0
+    assert Entry.objects.count() == 1
+    assert the_call().attempts == 0
+
+
+def test_a_backlog_of_one_function_does_not_come_before_anothers_call(body):
+    for key in range(50):
+        receipt.later(key)
+    reservation.later("urgent")
+    run_due()
+    assert body.runs.index((("urgent",), {})) <= 20
+
+
+@pytest.mark.parametrize(
+    ("queues", "left"),
+    [(["default"], {"hook"}), (["hooks"], {"plain"}), (["hooks", "default"], set()), ([], set())],
+)
+def test_a_worker_serves_only_its_queues(queues, left):
+    receipt.later("plain")
+    functions.hook.later("hook")
+    call_command("idempotency_worker", "--once", *(f"--queue={name}" for name in queues))
+    assert {call.key for call in QueuedCall.objects.all()} == left
+
+
+def test_long_arguments_arrive_whole(body):
+    receipt.later(1, "ã" * 100_000)
+    run_due()
+    assert body.runs == [((1, "ã" * 100_000), {})]

@@ -167,13 +167,14 @@ def _reseal_responses(batch: QuerySet[Record | Reconciliation]) -> Tally:
 
 def _reseal_calls(batch: QuerySet[QueuedCall]) -> Tally:
     """A call's arguments never change, so there is nothing to compare."""
-    calls = list(batch.only("digest", "arguments"))
+    calls = list(batch.only("digest", "arguments", "failure_details"))
     changed = []
     unopened = []
     for call in calls:
         seal = Seal(call.digest, call.pk)
         try:
             plain = seal.open_arguments(call.arguments)
+            _reseal_failure_details(batch, call, seal)
         except CannotDecrypt as error:
             unopened.append(str(error))
             continue
@@ -182,6 +183,15 @@ def _reseal_calls(batch: QuerySet[QueuedCall]) -> Tally:
             changed.append(call)
     with_retries(batch.db, partial(batch.bulk_update, changed, ["arguments"], batch_size=100))
     return Tally(len(calls), len(changed), unopened)
+
+
+def _reseal_failure_details(batch: QuerySet[QueuedCall], call: QueuedCall, seal: Seal) -> None:
+    """Unless a newer failure has replaced them meanwhile."""
+    stored = call.failure_details
+    if stored and key_id(stored) != keyring().first_id:
+        resealed = seal.failure_details(seal.open_failure_details(stored))
+        as_read = batch.filter(pk=call.pk, failure_details=stored)
+        with_retries(batch.db, partial(as_read.update, failure_details=resealed))
 
 
 def _under_first_key(row: _Stored) -> _Stored | None:

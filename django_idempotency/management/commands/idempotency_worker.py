@@ -1,51 +1,66 @@
-import signal
-import threading
-import time
-from contextlib import ExitStack
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandParser
-from django.db import close_old_connections, connections
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import connections
 
-from ..._calls import registry, worker
-from ..._text import dotted_name
+from ... import _settings
+from ..._calls.sweeping import Sweep
+from ..._worker.stopping import on_stop_signal, restore_handlers
+from ..._worker.supervisor import Supervisor
 
-_IDLE_SECONDS = 1
+_PROCESSES = 8
 
 
 class Command(BaseCommand):
     help = "Runs the calls that later() and after() queued, or hands them to IDEMPOTENCY_QUEUE."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("--once", action="store_true", help="Serve what is due, and exit.")
+        parser.add_argument(
+            "--processes",
+            type=int,
+            metavar="N",
+            help=f"How many calls run at a time: {_PROCESSES} by default, and 1 on SQLite.",
+        )
+        parser.add_argument(
+            "--queue",
+            action="append",
+            default=[],
+            metavar="NAME",
+            help="Serve only this queue. It may be repeated. Calls without one are in 'default'.",
+        )
+        parser.add_argument(
+            "--once", action="store_true", help="Serve what is due, in this process, and exit."
+        )
 
-    def handle(self, *args: Any, once: bool, **options: Any) -> None:
+    def handle(
+        self, *args: Any, processes: int | None, queue: list[str], once: bool, **options: Any
+    ) -> None:
+        if processes is not None and processes < 1:
+            raise CommandError("--processes takes 1 or more.")
+        queues = [queue] if isinstance(queue, str) else queue  # From call_command().
+        if once:
+            self._serve_once(queues)
+            return
+        supervisor = Supervisor(processes or _default_processes(), queues, self._say)
+        with on_stop_signal(supervisor.stop):
+            supervisor.run()
+
+    def _serve_once(self, queues: list[str]) -> None:
         self._is_stopping = False
-        with ExitStack() as handlers:
-            for number in (signal.SIGTERM, signal.SIGINT) if _is_main_thread() else ():
-                handlers.callback(signal.signal, number, signal.signal(number, self._stop))
-            if once:
-                worker.serve_all(lambda: self._is_stopping)
-                return
-            registry.import_functions()
-            while not self._is_stopping:
-                if not self._serve_round():
-                    time.sleep(_IDLE_SECONDS)
+        with on_stop_signal(self._stop_after_this_call):
+            Sweep(queues=queues, is_stopping=lambda: self._is_stopping).serve_all()
 
-    def _stop(self, number: int, frame: object) -> None:
-        """The call in hand is finished first."""
+    def _stop_after_this_call(self) -> None:
         self._is_stopping = True
+        restore_handlers()
+        self._say("Stopping after the call in hand. A second signal ends it.")
 
-    def _serve_round(self) -> bool:
-        close_old_connections()
-        sweep = worker.Sweep(lambda: self._is_stopping)
-        was_busy = sweep.serve_round()
-        for (alias, schema), error in sweep.outages.items():
-            place = f"{alias}.{schema}" if schema else alias
-            self.stderr.write(f"The database {place!r} raised {dotted_name(error)}. Trying again.")
-            connections[alias].close()  # After a failover it may still work, but only to read.
-        return was_busy
+    def _say(self, news: str) -> None:
+        self.stderr.write(news)
+        self.stderr.flush()
 
 
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+def _default_processes() -> int:
+    """SQLite has one writer."""
+    has_sqlite = any(connections[alias].vendor == "sqlite" for alias in _settings.databases())
+    return 1 if has_sqlite else _PROCESSES

@@ -1,0 +1,74 @@
+"""Which functions have calls that are due.
+
+A *lane* is the calls of one function, in one queue and one table. A worker takes from each lane
+apart, so that no function's backlog is in another's way.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from django.db import connections
+
+from .._clock import UtcNow
+from ..models import QueuedCall, QueuedCallQuerySet
+
+_TABLE = QueuedCall._meta.db_table
+
+# Each step goes along the index to the next name or queue, so the number of calls costs nothing.
+_DUE_LANES = f"""
+WITH RECURSIVE names(name) AS (
+    SELECT min(name) FROM {_TABLE}
+    UNION ALL
+    SELECT (SELECT min(name) FROM {_TABLE} WHERE name > names.name)
+    FROM names WHERE name IS NOT NULL
+), lanes(name, queue) AS (
+    SELECT name, (SELECT min(queue) FROM {_TABLE} WHERE name = names.name) FROM names
+    UNION ALL
+    SELECT name, (SELECT min(queue) FROM {_TABLE} WHERE name = lanes.name AND queue > lanes.queue)
+    FROM lanes WHERE queue IS NOT NULL
+)
+SELECT name, queue FROM lanes
+WHERE (SELECT min(next_try_at) FROM {_TABLE} WHERE name = lanes.name AND queue = lanes.queue)
+    <= {{now}}
+"""
+_DUE_LANES_BY_VENDOR = {
+    "postgresql": _DUE_LANES.format(now="statement_timestamp()"),
+    "sqlite": _DUE_LANES.format(now="strftime('%Y-%m-%d %H:%M:%f', 'now')"),
+    # MySQL and MariaDB skip along an index by themselves.
+    "mysql": f"""
+        SELECT name, queue FROM {_TABLE}
+        GROUP BY name, queue HAVING min(next_try_at) <= UTC_TIMESTAMP(6)
+    """,
+}
+
+
+class Lane(NamedTuple):
+    alias: str
+    # The schema that has the table. Empty without django-tenants.
+    schema: str
+    name: str
+    queue: str
+
+    def due_calls(self) -> QueuedCallQuerySet:
+        calls = calls_in(self.alias).filter(name=self.name, queue=self.queue, due_at__lte=UtcNow())
+        return calls.order_by("due_at")
+
+
+def calls_in(alias: str) -> QueuedCallQuerySet:
+    return QueuedCallQuerySet(QueuedCall, using=alias)
+
+
+def due_lanes(alias: str, schema: str, queues: Collection[str] = ()) -> list[Lane]:
+    """The connection must be in that schema. With `queues`, it gives only theirs."""
+    connection = connections[alias]
+    with connection.cursor() as cursor:
+        cursor.execute(_DUE_LANES_BY_VENDOR[connection.vendor])
+        lanes = [Lane(alias, schema, name, queue) for name, queue in cursor.fetchall()]
+    if not queues:
+        return lanes
+    return [lane for lane in lanes if lane.queue in as_stored(queues)]
+
+
+def as_stored(queues: Collection[str]) -> set[str]:
+    """The calls of a function that names no queue belong to "default"."""
+    return {*queues, ""} if "default" in queues else set(queues)

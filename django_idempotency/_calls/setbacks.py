@@ -1,0 +1,163 @@
+"""What becomes of a queued call whose attempt has not completed it, and who is told."""
+
+import json
+import logging
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from django.core.exceptions import ImproperlyConfigured
+
+from .. import signals
+from .._clock import UtcNow
+from .._encryption import Seal
+from .._engine.rules import Rules
+from .._engine.transactions import with_retries
+from .._phases import Phase, Wait
+from .._text import storable
+from ..models import QueuedCall, Record
+from . import schedule
+from .taking import Call
+
+_MOST_OF_MESSAGE = 2000
+_MOST_OF_TRACEBACK = 16_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setback:
+    # Empty if the call only has to wait.
+    failure: str = ""
+    error: BaseException | None = None
+    # No retry can help.
+    is_final: bool = False
+    # The attempt did not live to see how far it had got.
+    was_cut_off: bool = False
+    waiting_for: Wait | None = None
+    # The digest of the indeterminate operation that a person has to settle.
+    blocker: UUID | str | None = None
+
+
+def keep_trying_until() -> float:
+    """How long a worker tries to store a setback while the database is down."""
+    return time.monotonic() + Rules.abandon_after.total_seconds()
+
+
+def record(call: Call, setback: Setback, give_up_after: timedelta) -> None:
+    """Store it with the call, and tell the log and the signal's receivers."""
+    store = partial(_store, call, setback, give_up_after)
+    stored = with_retries(call.lane.alias, store, until=keep_trying_until())
+    if stored is None:
+        return  # Another worker has finished it.
+    if setback.failure or stored.due_at is None:
+        _report_failure(stored, setback.error)
+    elif setback.blocker and call.waits_for != str(setback.blocker):
+        # An operation that became indeterminate as time passed has told nobody yet.
+        _log(stored, logging.ERROR, "has met an indeterminate record, and waits for a person")
+    else:
+        _log(stored, logging.INFO, f"waits ({setback.waiting_for})")
+
+
+def report_lost_attempt(call: Call) -> None:
+    for stored in call.row():
+        _report_failure(stored, None)
+
+
+def report_unstored(call: Call, error: Exception) -> None:
+    """The call is tried again once its hold has lapsed."""
+    message = "call=%s name=%s attempt=%s could not store how it ended"
+    signals._log(logging.ERROR, message, call.id, call.lane.name, call.attempt, error=error)
+
+
+def _report_failure(call: QueuedCall, error: BaseException | None) -> None:
+    """It is logged as Django logs a 500."""
+    is_given_up = call.due_at is None
+    outcome = "given up" if is_given_up else "failed"
+    _log(call, logging.ERROR, f"{outcome}: {call.failure}", error)
+    signals._send_to_receivers(
+        signals.call_failed, QueuedCall, call=call, exception=error, given_up=is_given_up
+    )
+
+
+def may_give_up_unseen(call: Call) -> bool:
+    """After an attempt that was cut off, which may have completed the call or left it in doubt."""
+    records = Record.objects.using(call.lane.alias).filter(digest=call.digest).with_phase()
+    found = records.only("pk").first()
+    return found is None or found.phase in (Phase.INTERRUPTED, Phase.EXPIRED)
+
+
+def _log(call: QueuedCall, level: int, what: str, error: BaseException | None = None) -> None:
+    message = "call=%s name=%s attempt=%s %s"
+    signals._log(level, message, call.pk, call.name, call.attempts, what, error=error)
+
+
+def _store(call: Call, setback: Setback, give_up_after: timedelta) -> QueuedCall | None:
+    found = call.own_row().annotate(now=UtcNow()).defer("arguments").first()
+    if found:
+        columns = {"report_by": None, "waiting_for": setback.waiting_for or ""}
+        if setback.failure:
+            columns |= _failure_columns(call, setback)
+        if setback.blocker:
+            columns |= _waiting_for_a_person(call, setback.blocker)
+        else:
+            columns |= _next_try(call, found, found.now, setback, give_up_after)
+        call.own_row().update(**columns)
+    return call.row().first()
+
+
+def _waiting_for_a_person(call: Call, blocker: UUID | str) -> dict[str, Any]:
+    """Reconciling wakes it. It is still tried, in case that happened a moment ago."""
+    next_try = schedule.due(UtcNow() + schedule.pause_after(call.attempt))
+    return schedule.no_longer_failing() | next_try | {"waits_for": blocker}
+
+
+def _next_try(
+    call: Call, found: QueuedCall, now: datetime, setback: Setback, give_up_after: timedelta
+) -> dict[str, Any]:
+    began = found.tried_at or now
+    since = found.retrying_since or found.failing_since or began
+    columns: dict[str, Any] = {
+        "waits_for": None,
+        "retrying_since": since,
+        "give_up_at": since + give_up_after,
+    }
+    is_out_of_time = now >= since + give_up_after
+    if is_out_of_time and setback.was_cut_off:
+        is_out_of_time = may_give_up_unseen(call)
+    if setback.is_final or is_out_of_time:
+        return columns | {
+            **schedule.due(None),
+            "failing_since": found.failing_since or since,
+            "failure": setback.failure or found.failure or "it waited for all of its give_up_after",
+        }
+    if setback.failure:
+        columns["failing_since"] = found.failing_since or began
+    return columns | schedule.due(UtcNow() + schedule.pause_after(call.attempt))
+
+
+def _failure_columns(call: Call, setback: Setback) -> dict[str, Any]:
+    details = _details(call, setback.error) if setback.error is not None else None
+    return {"failure": setback.failure, "failed_at": UtcNow(), "failure_details": details}
+
+
+def _details(call: Call, error: BaseException) -> str | None:
+    described = traceback.TracebackException.from_exception(error)
+    details = {
+        "message": str(described)[:_MOST_OF_MESSAGE],
+        "traceback": _shortened("".join(described.format())),
+    }
+    try:
+        return Seal(call.digest, call.id).failure_details(json.dumps(storable(details)))
+    except ImproperlyConfigured:
+        return None  # The encryption keys are unusable, and the log has the exception.
+
+
+def _shortened(text: str) -> str:
+    """Both ends matter: the first has the original cause, and the last has the exception."""
+    if len(text) <= _MOST_OF_TRACEBACK:
+        return text
+    half = _MOST_OF_TRACEBACK // 2
+    return f"{text[:half]}\n...\n{text[-half:]}"

@@ -1,0 +1,45 @@
+"""Format 3's columns. The renamed ones shut out a process of version 2.0."""
+
+from django.db import migrations, models
+
+from ..models import SparseIndex
+from . import Repeatable, choices
+
+_WAITS = choices("duplicate", "person")
+_OF_RECORDS: dict[str, models.Field] = {
+    "failed_at": models.DateTimeField(null=True),
+}
+_OF_CALLS: dict[str, models.Field] = {
+    "queue": models.CharField(db_default="", max_length=200),
+    "tried_at": models.DateTimeField(null=True),
+    "report_by": models.DateTimeField(null=True),
+    "has_lost_attempt": models.BooleanField(db_default=False),
+    "failed_at": models.DateTimeField(null=True),
+    "failure_details": models.TextField(null=True),
+    "retrying_since": models.DateTimeField(null=True),
+    "give_up_at": models.DateTimeField(null=True),
+    "waiting_for": models.CharField(choices=_WAITS, db_default="", max_length=11),
+}
+_INDEXES_OF_CALLS = [
+    models.Index(fields=["name", "queue", "due_at"], name="idempotency_call_lane"),
+    SparseIndex(fields=["report_by"], name="idempotency_call_running"),
+]
+_OPERATIONS = [
+    migrations.AlterField(
+        "record", "resume_until", models.DateTimeField(db_column="resume_deadline", null=True)
+    ),
+    *(migrations.AddField("record", name, field) for name, field in _OF_RECORDS.items()),
+    migrations.RemoveIndex("queuedcall", "idempotency_call_due"),
+    migrations.AlterField(
+        "queuedcall", "due_at", models.DateTimeField("due", db_column="next_try_at", null=True)
+    ),
+    migrations.AlterField("queuedcall", "name", models.CharField("function", max_length=200)),
+    *(migrations.AddField("queuedcall", name, field) for name, field in _OF_CALLS.items()),
+    *(migrations.AddIndex("queuedcall", index) for index in _INDEXES_OF_CALLS),
+]
+
+
+class Migration(migrations.Migration):
+    dependencies = [("django_idempotency", "0006_one_spelling")]
+
+    operations = [Repeatable(_OPERATIONS)]
