@@ -10,13 +10,17 @@ from unittest import mock
 from django.db import connections
 
 
+def _die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 @contextmanager
-def dying_at(moment):
-    moments = count()
+def dying_at(moment, *, moments=None, die=_die):
+    moments = moments or count()
 
     def may_die():
         if next(moments) == moment:
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
 
     def execute(run, sql, params, many, context):
         may_die()
