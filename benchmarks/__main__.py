@@ -33,7 +33,12 @@ class Tuned(Postgres):
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", action="append", choices=PARTS)
+    parser.add_argument(
+        "--only",
+        action="append",
+        choices=(*PARTS, "endurance"),
+        help="endurance takes an hour, and runs only if named",
+    )
     parser.add_argument("--quick", action="store_true", help="too short to measure anything")
     options = parser.parse_args()
     with Tuned(durable=True) as postgres, Redis() as redis:
@@ -49,6 +54,7 @@ def main():
         )
         from . import (
             adapters,
+            endurance,
             fingerprints,
             growth,
             latency,
@@ -67,14 +73,15 @@ def main():
             "adapters": lambda: adapters.measure(rounds=2 if quick else 100),
             "transfer": lambda: transfer.measure(postgres, rounds=2 if quick else 100),
             "steps": lambda: steps.measure(postgres, rounds=2 if quick else 100),
-            "worker": lambda: worker.measure(postgres, *(2, 20) if quick else (50, 1_000_000)),
+            "worker": lambda: worker.measure(postgres, is_quick=quick),
+            "endurance": lambda: endurance.measure(seconds=6 if quick else 3600),
             "throughput": lambda: throughput.measure(*(1, 0.5) if quick else (4, 2)),
             "privacy": lambda: privacy.measure(postgres, [300 if quick else 100_000]),
             "growth": lambda: growth.measure(postgres, sizes, rounds=2 if quick else 200),
             "fingerprints": lambda: fingerprints.measure(rounds=1 if quick else 9),
             "responses": lambda: responses.measure(rows=20_000 if quick else 1_000_000),
         }
-        for name in options.only or PARTS:
+        for name in options.only or (*PARTS, *["endurance"] * quick):
             parts[name]()
 
 

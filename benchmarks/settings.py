@@ -7,9 +7,9 @@ from example_project.settings import INSTALLED_APPS
 
 ROOT_URLCONF = "benchmarks.views"
 MIDDLEWARE = []
-INSTALLED_APPS = [*INSTALLED_APPS, "tests.app", "django_tasks_db"]
-TASKS = {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}}
-DATABASES = {"default": dj_database_url.config(conn_max_age=None)}
+INSTALLED_APPS = [*INSTALLED_APPS, "tests.app"]
+_MAX_AGE = 0 if "BENCHMARK_RECONNECTS" in os.environ else None
+DATABASES = {"default": dj_database_url.config(conn_max_age=_MAX_AGE)}
 IDEMPOTENCY = {
     "BACKEND": "drf_idempotency.backends.redis.RedisBackend",
     "BACKEND_OPTIONS": {"url": os.environ["REDIS_URL"]},
@@ -20,7 +20,6 @@ LOGGING = {
     "disable_existing_loggers": False,
     "loggers": {
         "django": {"level": 50},
-        "django_tasks": {"level": 40},
         "django_idempotency": {"level": 40},
     },
 }

@@ -1,89 +1,117 @@
-"""How many calls a worker runs in a second, beside django-tasks-db, and behind a backlog."""
+"""The worker beside two other queues, taking calls behind a backlog, and queueing them."""
 
+import random
+import time
+from collections import defaultdict
 from functools import partial
+from statistics import median
 
-from django.core.management import call_command
-from django.db import connection, connections, transaction
-from django_tasks import task
+from django.db import connection, connections
 
 from django_idempotency import once
-from django_idempotency._calls.worker import Sweep
+from django_idempotency._calls import lanes, taking
 from django_idempotency.models import QueuedCall
 from tests.app.models import Entry
 
+from . import calls
+from .contenders import Ours, OursReconnecting, PgQueuer, Procrastinate
 from .harness import Database, interleaved_medians, new_key, print_table
 
-# Each copy is due a little later than the last, and all of them after the calls that are timed.
+CONTENDERS = {
+    "`idempotency_worker`": Ours(),
+    "The same, with `CONN_MAX_AGE = 0`": OursReconnecting(),
+    "procrastinate 3.10": Procrastinate(),
+    "PgQueuer 1.6": PgQueuer(),
+}
+# Each copy is due a little later than the last.
 COPIES = """
 INSERT INTO django_idempotency_queuedcall
 SELECT (jsonb_populate_record(call, jsonb_build_object(
-    'id', gen_random_uuid(), 'key', gen_random_uuid(), 'due_at', due, 'hand_over_at', due
+    'id', gen_random_uuid(), 'key', gen_random_uuid(), 'next_try_at', due, 'hand_over_at', due
 ))).*
 FROM django_idempotency_queuedcall call, generate_series(1, %s) n,
     LATERAL (SELECT now() + %s::interval + n * interval '1 ms' AS due) times
 """
-ROUND = 20
+BATCH = 20
 
 
-@once("benchmark.call", key=lambda key: key, mode="receipt")
-def insert(key):
-    return Entry.objects.create().pk
+def seconds_to_start(contender):
+    time.sleep(random.uniform(0.05, 0.15))  # So that it falls anywhere between two polls.
+    committed, _ = contender.run(1)
+    return float(Entry.objects.latest("pk").owner) - committed
 
 
-@task
-def insert_as_task(key):
-    return insert(key)
+def one_turn(contender, size):
+    contender.run(1)
+    idle_megabytes = contender.megabytes()
+    before = contender.cpu_seconds()
+    time.sleep(size / 400)
+    idle_share = (contender.cpu_seconds() - before) / (size / 400)
+    starts = [seconds_to_start(contender) for _ in range(max(size // 100, 1))]
+    contender.run(size // 4)
+    committed, ended = contender.run(size)
+    busy_megabytes = contender.megabytes()
+    slow_count = max(size // 20, 1)
+    slow_committed, slow_ended = contender.run(slow_count, 0.2)
+    return [
+        size / (ended - committed),
+        slow_count / (slow_ended - slow_committed),
+        median(starts) * 1000,
+        max(starts) * 1000,
+        idle_share * 100,
+        idle_megabytes,
+        busy_megabytes,
+    ]
 
 
-def measure_rates(rounds, calls):
-    def backlog(queue, *command):
-        with transaction.atomic():
-            for _ in range(calls):
-                queue(new_key())
-        return partial(call_command, *command, verbosity=0)
-
-    theirs = ("db_worker", "--batch", "--no-startup-delay", "--no-reload")
-    cases = {
-        "`idempotency_worker`": partial(backlog, insert.later, "idempotency_worker", "--once"),
-        "django-tasks-db 0.13.0": partial(backlog, insert_as_task.enqueue, *theirs),
-    }
-    for label, case in cases.items():
-        before = Entry.objects.count()
-        case()()
-        assert Entry.objects.count() == before + calls, f"{label} ran too few"
-    seconds = interleaved_medians(cases, rounds, batch=1)
+def measure_rates(turns, size):
+    figures = defaultdict(list)
+    for _ in range(turns):
+        for label, contender in CONTENDERS.items():
+            with contender.running():
+                figures[label].append(one_turn(contender, size))
     print_table(
-        f"One worker: {rounds} backlogs of {calls} calls each.",
-        ["", "Calls a second"],
-        [[label, f"{calls / seconds[label]:.0f}"] for label in cases],
+        f"One worker: the median of {turns} turns, of {size} quick calls each.",
+        [
+            *("", "Quick calls a second", "Slow calls a second", "Start, ms", "Slowest start, ms"),
+            *("Idle, % of a core", "Idle, MB", "Busy, MB"),
+        ],
+        [
+            [label, *(f"{median(column):.1f}" for column in zip(*rows, strict=True))]
+            for label, rows in figures.items()
+        ],
     )
 
 
 class Backlog(Database):
-    def __init__(self, postgres, name, size, due_in):
+    def __init__(self, postgres, name, function, size, due_in):
         super().__init__(postgres, name)
-        insert.later(new_key())
+        function.later(new_key())
         with connection.cursor() as cursor:
             cursor.execute(COPIES, [size, due_in])
-            QueuedCall.objects.filter(pk=QueuedCall.objects.earliest("created_at").pk).delete()
             cursor.execute("VACUUM ANALYZE django_idempotency_queuedcall")
 
     def next_round(self):
         self.use()
-        keys = [new_key() for _ in range(ROUND)]
-        for key in keys:
-            insert.later(key)
-        QueuedCall.objects.filter(key__in=keys).update(due_at="2000-01-01T00:00Z")
-        return Sweep(is_stopping=bool).serve_round
+        for _ in range(BATCH):
+            calls.call.later(new_key())
+        return self.take
+
+    def take(self):
+        due = lanes.due_lanes("default", "")
+        [lane] = [lane for lane in due if lane.name == "benchmark.call"]
+        taken = taking.take_batch(lane, BATCH)
+        assert len(taken) == BATCH
+        taking.delete(taken)
 
 
-def measure(postgres, rounds, most):
-    measure_rates(max(rounds // 5, 1), calls=min(most, 200))
+def measure_taking(postgres, rounds, most):
     original = connections["default"]
     kinds = {
-        "100 waiting": (100, "-1 day"),
-        f"{most:,} waiting": (most, "-1 day"),
-        f"{most:,} not yet due": (most, "1 day"),
+        "100 due": (calls.call, 100, "-1 day"),
+        f"{most:,} due": (calls.call, most, "-1 day"),
+        f"{most:,} delayed": (calls.call, most, "1 day"),
+        f"{most:,} of another function": (calls.other, most, "-1 day"),
     }
     cases = {
         label: Backlog(postgres, f"calls_{number}", *kind).next_round
@@ -92,7 +120,48 @@ def measure(postgres, rounds, most):
     seconds = interleaved_medians(cases, rounds, batch=1)
     connections["default"] = original
     print_table(
-        f"Taking and running a call: {rounds * ROUND} each.",
-        ["", "ms"],
-        [[label, f"{seconds[label] / ROUND * 1000:.2f}"] for label in cases],
+        f"Finding, taking and deleting a batch of {BATCH}: {rounds} times.",
+        ["Behind", "ms"],
+        [[label, f"{seconds[label] * 1000:.2f}"] for label in cases],
     )
+
+
+def bare_insert(key):
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "INSERT INTO django_idempotency_queuedcall (id, name, key, digest, module, "
+            "schema_name, arguments, attempts, failure, handovers, created_at, waiting_since, "
+            "next_try_at, hand_over_at) "
+            "VALUES (%s, 'bare', %s, %s, 'bare', '', %s, 0, '', 0, now(), now(), now(), now())",
+            [key, key, key, key * 8],
+        )
+
+
+@once("benchmark.batch", key=lambda key, *args: key, fingerprint=lambda *args: "", mode="receipt")
+def batch(key, queue, keys):
+    for each in keys:
+        queue(each)
+
+
+def measure_queueing(rounds):
+    def one(queue):
+        return partial(queue, new_key())
+
+    def many(queue):
+        return partial(batch, new_key(), queue, [new_key() for _ in range(500)])
+
+    ways = {"`later()`": calls.other.later, "A bare INSERT of such a row": bare_insert}
+    singly = interleaved_medians({k: partial(one, way) for k, way in ways.items()}, rounds, 20)
+    together = interleaved_medians({k: partial(many, way) for k, way in ways.items()}, rounds, 1)
+    QueuedCall.objects.all().delete()
+    print_table(
+        f"Queueing: {rounds} rounds.",
+        ["", "One call, ms", "500 in a receipt, ms"],
+        [[way, f"{singly[way] * 1000:.2f}", f"{together[way] * 1000:.0f}"] for way in ways],
+    )
+
+
+def measure(postgres, *, is_quick):
+    measure_rates(*(1, 40) if is_quick else (3, 2000))
+    measure_queueing(rounds=1 if is_quick else 20)
+    measure_taking(postgres, *(2, 100) if is_quick else (50, 1_000_000))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import zlib
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -23,7 +24,8 @@ from .._text import dotted_name
 from ..models import QueuedCall, Record
 from . import registry
 from .handing_over import hand_over_early
-from .schedule import due, pause_after
+from .inserting import Times, insert
+from .schedule import pause_after
 
 _MAX_ARGUMENT_BYTES = 1024 * 1024
 
@@ -35,13 +37,12 @@ def queue(function: Function, delay: timedelta, args: tuple, kwargs: dict[str, A
     arguments = _encoded(args, kwargs)
     operation = calling.operation_of(function, args, kwargs)
     _require_same_transaction(operation)
-    call = _new_call(function, operation, arguments, delay)
-    is_handed_over_early = _settings.queue() and not delay
-    if is_handed_over_early:
-        call.hand_over_at = UtcNow() + pause_after(1)
-        call.handovers = 1
-    _insert(call, operation.alias)
-    call_id = str(call.id)
+    is_handed_over_early = _settings.queue() is not None and not delay
+    call_id = _new_id(operation.alias)
+    columns = _columns(call_id, function, operation, arguments)
+    columns["handovers"] = "1" if is_handed_over_early else "0"
+    hand_over_in = pause_after(1) if is_handed_over_early else delay
+    insert(operation.alias, columns, Times(delay, hand_over_in, _retention_began(operation)))
     _count_as_effect(operation.alias, call_id)
     if is_handed_over_early:
         when_committed(operation.alias, partial(hand_over_early, call_id, function.queue))
@@ -57,44 +58,37 @@ def _encoded(args: tuple, kwargs: dict[str, Any]) -> str:
     return encoded.decode()
 
 
-def _new_call(
-    function: Function, operation: Operation, arguments: str, delay: timedelta
-) -> QueuedCall:
-    schema = tenants.current_schema()
-    mark = place_mark(operation.alias, schema)
-    call_id = _ids.new_id()[: -len(mark)] + mark
+def _new_id(alias: str) -> str:
+    mark = place_mark(alias, tenants.current_schema())
+    return _ids.new_id()[: -len(mark)] + mark
+
+
+def _columns(
+    call_id: str, function: Function, operation: Operation, arguments: str
+) -> dict[str, str | None]:
     # The fingerprint is stored too: a tuple comes back as a list, and `fingerprint=` may read rows.
-    fingerprint = values.encode(operation.fingerprint).decode()
-    seal = Seal(operation.digest, call_id)
-    return QueuedCall(
-        id=call_id,
-        name=function.name,
-        queue=function.queue,
-        key=str(operation.key),
-        digest=operation.digest,
-        parent_id=operation.parent_id,
-        module=function.body.__module__,
-        schema_name=schema,
-        arguments=seal.arguments(f"[{fingerprint},{arguments}]"),
-        created_at=UtcNow(),
-        waiting_since=_retention_began(operation),
-        **due(UtcNow() + delay if delay else UtcNow()),
-    )
+    fingerprint = json.dumps(operation.fingerprint)
+    return {
+        "id": call_id,
+        "name": function.name,
+        "queue": function.queue,
+        "key": operation.key,
+        "digest": operation.digest,
+        "parent_id": operation.parent_id,
+        "module": function.body.__module__,
+        "schema_name": tenants.current_schema(),
+        "arguments": Seal(operation.digest, call_id).arguments(f"[{fingerprint},{arguments}]"),
+    }
 
 
-def _insert(call: QueuedCall, alias: str) -> None:
-    # Unlike save(), this is one statement, and hands nothing to the project's receivers.
-    QueuedCall.objects.using(alias).bulk_create([call])
-
-
-def _retention_began(operation: Operation) -> datetime | UtcNow:
+def _retention_began(operation: Operation) -> datetime | None:
     """A duplicate of a run that is remembered now must not outlast that run's record."""
     retention = operation.rules.retention
     if not retention:
-        return UtcNow()
+        return None
     record = Record.objects.using(operation.alias).filter(digest=operation.digest)
     expiry = record.filter(expires_at__gt=UtcNow()).values_list("expires_at", flat=True).first()
-    return expiry - retention if expiry else UtcNow()
+    return expiry - retention if expiry else None
 
 
 def place_mark(alias: str, schema: str) -> str:

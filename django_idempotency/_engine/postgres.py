@@ -193,7 +193,7 @@ class PostgresStore(Store):
             "notes": json.dumps(self.attempt.work.notes),
             "headers": result.headers if result else "",
             "body": _bytea(result.body) if result else None,
-            "abandon_after": _interval(self.operation.rules.abandon_after),
+            "abandon_after": interval(self.operation.rules.abandon_after),
             "is_completed": str(result is not None),
             "is_resumable": str(mode == "resumable"),
         }
@@ -206,10 +206,10 @@ class PostgresStore(Store):
         parameters = self._description() | {
             "mode": rules.mode,
             "state": "completed" if is_receipt else "running",
-            "retention": _interval(self.operation.retention(took_downstream_key=True)),
+            "retention": interval(self.operation.retention(took_downstream_key=True)),
             "store_response": str(rules.store_response),
-            "abandon_after": _interval(rules.abandon_after),
-            "resume_within": _interval(rules.resume_within) if rules.mode == "resumable" else None,
+            "abandon_after": interval(rules.abandon_after),
+            "resume_within": interval(rules.resume_within) if rules.mode == "resumable" else None,
             "lock_id": self._lock_id(),
         }
         inserted = self._fetch(_INSERT, parameters)
@@ -234,7 +234,7 @@ class PostgresStore(Store):
             "headers": result.headers,
             "body": _bytea(result.body),
             "object_hidden": str(hidden),
-            "retention": _interval(self._retention()),
+            "retention": interval(self._retention()),
             "digest": self.operation.digest,
             "holder": hold.lease or hold.command_id,
             "transaction_id": self._transaction_id,
@@ -265,7 +265,7 @@ def _renewal(owner: Store, length: timedelta, progress: Progress) -> _Parameters
     parameters: _Parameters = {
         "held_digest": owner.operation.digest,
         "held_lease": owner.attempt.hold.lease,
-        "length": _interval(length),
+        "length": interval(length),
         "step_names": None,
         "stalls": None,
         "object_hidden": None,
@@ -274,7 +274,7 @@ def _renewal(owner: Store, length: timedelta, progress: Progress) -> _Parameters
 
 
 @lru_cache(maxsize=64)
-def _interval(length: timedelta | None) -> str | None:
+def interval(length: timedelta | None) -> str | None:
     # It is in seconds, because an interval in days stretches with daylight saving time.
     return None if length is None else f"{length.total_seconds():f} seconds"
 

@@ -1,0 +1,36 @@
+"""The functions that the benchmark queues."""
+
+import os
+import signal
+import time
+from datetime import timedelta
+
+from django_idempotency import once
+
+from .jobs import work
+
+
+@once("benchmark.call", key=lambda key, seconds=0: key, mode="receipt")
+def call(key, seconds=0):
+    work(seconds)
+
+
+@once("benchmark.other", key=str, mode="receipt")
+def other(key):
+    pass
+
+
+@once(
+    "benchmark.mishap",
+    key=lambda key, kind: key,
+    mode="resumable",
+    time_limit=timedelta(seconds=1),
+    give_up_after=timedelta(seconds=1),
+)
+def mishap(key, kind):
+    if kind == "dies":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if kind == "hangs":
+        time.sleep(60)
+    if kind == "raises":
+        raise ValueError(key)
