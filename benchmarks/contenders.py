@@ -28,14 +28,14 @@ class Contender:
         self.install()
         command = [sys.executable, "-m", *self.command]
         environment = {**os.environ, **self.environment}
-        self.log = TemporaryFile("w+")
-        output = {"stdout": self.log, "stderr": self.log}
-        self.process = subprocess.Popen(command, cwd=ROOT, env=environment, **output)
-        try:
-            yield self
-        finally:
-            self.process.terminate()
-            self.process.wait(60)
+        with TemporaryFile("w+") as self.log:
+            output = {"stdout": self.log, "stderr": self.log}
+            self.process = subprocess.Popen(command, cwd=ROOT, env=environment, **output)
+            try:
+                yield self
+            finally:
+                self.process.terminate()
+                self.process.wait(60)
 
     def family(self):
         parent = psutil.Process(self.process.pid)

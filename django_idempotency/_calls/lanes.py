@@ -14,8 +14,22 @@ from ..models import QueuedCall, QueuedCallQuerySet
 
 _TABLE = QueuedCall._meta.db_table
 
-# Each step goes along the index to the next name or queue, so the number of calls costs nothing.
-_DUE_LANES = f"""
+# Each statement skips along the index from lane to lane, so the number of calls costs nothing.
+_ON_POSTGRESQL = f"""
+WITH RECURSIVE lanes AS (
+    (SELECT name, queue, next_try_at FROM {_TABLE} ORDER BY 1, 2, 3 LIMIT 1)
+    UNION ALL
+    SELECT following.* FROM lanes, LATERAL (
+        SELECT name, queue, next_try_at FROM {_TABLE}
+        WHERE (name, queue) > (lanes.name, lanes.queue) ORDER BY 1, 2, 3 LIMIT 1
+    ) following
+)
+SELECT name, queue FROM lanes WHERE next_try_at <= statement_timestamp()
+"""
+_ON_MYSQL = f"""
+SELECT name, queue FROM {_TABLE} GROUP BY name, queue HAVING min(next_try_at) <= UTC_TIMESTAMP(6)
+"""
+_ON_SQLITE = f"""
 WITH RECURSIVE names(name) AS (
     SELECT min(name) FROM {_TABLE}
     UNION ALL
@@ -29,17 +43,9 @@ WITH RECURSIVE names(name) AS (
 )
 SELECT name, queue FROM lanes
 WHERE (SELECT min(next_try_at) FROM {_TABLE} WHERE name = lanes.name AND queue = lanes.queue)
-    <= {{now}}
+    <= strftime('%Y-%m-%d %H:%M:%f', 'now')
 """
-_DUE_LANES_BY_VENDOR = {
-    "postgresql": _DUE_LANES.format(now="statement_timestamp()"),
-    "sqlite": _DUE_LANES.format(now="strftime('%Y-%m-%d %H:%M:%f', 'now')"),
-    # MySQL and MariaDB skip along an index by themselves.
-    "mysql": f"""
-        SELECT name, queue FROM {_TABLE}
-        GROUP BY name, queue HAVING min(next_try_at) <= UTC_TIMESTAMP(6)
-    """,
-}
+_DUE_LANES = {"postgresql": _ON_POSTGRESQL, "mysql": _ON_MYSQL, "sqlite": _ON_SQLITE}
 
 
 class Lane(NamedTuple):
@@ -62,7 +68,7 @@ def due_lanes(alias: str, schema: str, queues: Collection[str] = ()) -> list[Lan
     """The connection must be in that schema. With `queues`, it gives only theirs."""
     connection = connections[alias]
     with connection.cursor() as cursor:
-        cursor.execute(_DUE_LANES_BY_VENDOR[connection.vendor])
+        cursor.execute(_DUE_LANES[connection.vendor])
         lanes = [Lane(alias, schema, name, queue) for name, queue in cursor.fetchall()]
     if not queues:
         return lanes

@@ -63,6 +63,7 @@ def record(call: Call, setback: Setback, give_up_after: timedelta) -> None:
 
 def report_lost_attempt(call: Call) -> None:
     for stored in call.row():
+        stored.attempts = call.attempt - 1
         _report_failure(stored, None)
 
 

@@ -1,5 +1,6 @@
 """Passes calls from the clerks to the runners, and acts when one of them dies or hangs."""
 
+import gc
 import multiprocessing
 import time
 from collections import deque
@@ -294,6 +295,8 @@ def _prepare_to_start_children() -> None:
         connection.close()
         if getattr(connection, "pool", None):
             connection.close_pool()  # type: ignore[attr-defined]
+    # Or a child's garbage collection would copy every page that it shares with this process.
+    gc.freeze()
 
 
 def _end(children: list[Child]) -> None:
