@@ -244,7 +244,7 @@ class PgBouncer(Server):
         self.program = find_program("pgbouncer")
         self.configuration = f"""
             [databases]
-            postgres = host=127.0.0.1 port={postgres.port} user=postgres
+            * = host=127.0.0.1 port={postgres.port} user=postgres
             [pgbouncer]
             listen_addr = 127.0.0.1
             listen_port = {self.port}

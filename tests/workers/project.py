@@ -1,13 +1,13 @@
 """A project with a database, a web process and workers of its own, as a test sees it."""
 
 import multiprocessing
-import os
 import shutil
-import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from uuid import uuid4
+
+import psutil
 
 from tests.support.concurrency import PATIENCE
 from tests.support.servers import AppServer, wait_until
@@ -63,7 +63,7 @@ class Project:
         """Makes time pass until the calls are done. A retry may still meet a dying attempt."""
 
         def is_done():
-            self.web(by, seconds=1)
+            self.web(by, seconds=10)
             return not self.calls()
 
         wait_until(is_done, "the calls to be done")
@@ -80,8 +80,8 @@ class Project:
         arguments = ["-A", application, "worker", "--concurrency=1", "--loglevel=INFO", *quiet]
         return Worker("celery", self.environment, *arguments, *options)
 
-    def manage(self, *arguments):
-        return Worker("django", self.environment, *arguments)
+    def manage(self, *arguments, **environment):
+        return Worker("django", self.environment | environment, *arguments)
 
 
 @contextmanager
@@ -111,8 +111,12 @@ class Worker(AppServer):
     def stop(self):
         """Kills it whole, as a machine that goes down does."""
         if self.process and self.process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+            with suppress(psutil.NoSuchProcess):
+                parent = psutil.Process(self.process.pid)
+                parent.suspend()  # Or it might start another child meanwhile.
+                for member in [*parent.children(recursive=True), parent]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
             self.process.wait(PATIENCE)
 
     def __exit__(self, *exc_info):

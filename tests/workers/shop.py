@@ -26,6 +26,17 @@ def charge(invoice_id):
     Payment.objects.create(invoice_id=invoice_id)
 
 
+@once("hook", key=lambda invoice_id: invoice_id, mode="receipt", queue="hooks")
+def hook(invoice_id):
+    Payment.objects.create(invoice_id=invoice_id)
+
+
+@once("mail", key=lambda invoice_id: invoice_id, mode="reservation")
+def mail(invoice_id):
+    meet_mishap("while_sending")
+    return "sent"
+
+
 @once("name the tenant", key=lambda: "only", mode="receipt")
 def name_the_tenant():
     return [type(connection.tenant).__name__, connection.tenant.schema_name]
@@ -62,7 +73,7 @@ def suffer(mishap, met):
             os.kill(os.getpid(), signal.SIGKILL)
         case "decline":
             current().mark_no_effect()
-            raise ConnectionRefusedError
+            raise ConnectionRefusedError("No such PaymentMethod")
         case "hang":
             hang()
         case "ignore_soft_limit":

@@ -3,7 +3,7 @@
 import pytest
 from redis import Redis
 
-from tests.support.servers import wait_until
+from tests.support.servers import free_port, wait_until
 
 from .project import hanging
 
@@ -33,6 +33,31 @@ def test_a_request_hands_its_call_over_and_the_task_stores_no_result(project, br
         worker.wait_for("succeeded")
     assert (project.paid(), project.calls()) == ([1], [])
     assert broker.keys("celery-task-meta*") == []
+
+
+def test_a_call_goes_to_its_functions_queue(project, broker):
+    project.web("queue", "hook", [1])
+    assert project.web("run_after", seconds=6) == 1
+    assert broker.llen("hooks") == 2
+    assert broker.llen("celery") == 0
+
+
+def test_a_failover_broker_takes_the_call_if_the_first_is_down(new_project, redis, broker):
+    brokers = f"redis://127.0.0.1:{free_port()};redis://127.0.0.1:{redis.port}"
+    with new_project(QUEUE="celery", CELERY_BROKER_URL=brokers) as project:
+        project.web("queue", "pay", [1], [2])
+    assert broker.llen("celery") == 2
+
+
+def test_a_slow_task_is_left_alone_for_its_abandon_after(project):
+    met = project.plan("hang", "before_write")
+    project.web("queue", "charge", [1])
+    with project.celery("--concurrency=2"):
+        with hanging(met):
+            assert project.web("run_after", minutes=4) == 0
+            assert project.web("counts") == {"running": 1}
+        project.wait_until_done()
+    assert project.paid() == [1]
 
 
 def test_the_worker_hands_over_again_what_a_flush_lost(project, broker):
@@ -94,7 +119,7 @@ def test_a_whole_worker_is_killed_with_the_messages_that_it_had_fetched(project,
     with project.celery() as worker:
         worker.wait_for("succeeded", 3)
         assert project.paid() == [2, 3]
-        assert project.calls("failure") == [("django_idempotency.exceptions.Indeterminate",)]
+        assert project.calls("waiting_for") == [("person",)]
         project.web("release")
         assert project.web("run_after") == 1
         project.wait_until_done()

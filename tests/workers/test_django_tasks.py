@@ -29,9 +29,15 @@ def test_a_call_outlives_a_task_that_fails_and_one_that_is_left_running(project)
     assert work(project) == -signal.SIGKILL
     tasks = project.query(f"SELECT status FROM {TASKS} ORDER BY enqueued_at")
     assert (tasks, project.paid()) == ([("SUCCESSFUL",), ("RUNNING",), ("READY",)], [2])
-    assert project.web("run_after", seconds=6) == 3
+    assert project.web("run_after", minutes=6) == 3
     assert work(project) == 0
     assert (project.paid(), project.calls()) == ([1, 2, 3], [])
+
+
+def test_a_call_goes_to_its_functions_queue(project):
+    project.query(f"DELETE FROM {TASKS}")
+    project.web("queue", "hook", [1])
+    assert project.query(f"SELECT queue_name FROM {TASKS}") == [("hooks",)]
 
 
 def test_a_table_of_tasks_that_is_missing_fails_no_request(project):

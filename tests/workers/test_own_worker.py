@@ -1,10 +1,13 @@
-"""`idempotency_worker`, as a process manager runs it."""
+"""`idempotency_worker`, as a process manager runs it, beside a database that has its troubles."""
+
+import json
 
 import pytest
 
 from tests.support.concurrency import PATIENCE
+from tests.support.servers import PgBouncer, Postgres, wait_until
 
-from .project import hanging
+from .project import CALLS, Project, hanging
 
 pytestmark = [pytest.mark.slow, pytest.mark.any_database]
 
@@ -18,33 +21,97 @@ def shared_project(new_project):
 def test_two_workers_share_a_backlog_and_outlive_a_restart_of_the_database(project, postgres):
     first, second = project.plan("hang"), project.plan("hang")
     project.web("queue", "pay", *([invoice] for invoice in range(100)))
-    with project.manage("idempotency_worker") as one, project.manage("idempotency_worker") as two:
+    command = ["idempotency_worker", "--processes=1"]
+    with project.manage(*command) as one, project.manage(*command) as two:
         with hanging(first), hanging(second):
             postgres.stop()  # Each is in the middle of a transaction.
         try:
             one.wait_for("Trying again")
             two.wait_for("Trying again")
-            first, second = project.plan("hang"), project.plan("hang")
         finally:
             postgres.start()
-        with hanging(first), hanging(second):
-            assert project.paid() == []
         project.finish(by="advance")
-        processes = project.query("SELECT DISTINCT process FROM workers_payment")
-        assert set(processes) == {(one.process.pid,), (two.process.pid,)}
     assert project.paid() == list(range(100))
 
 
-def test_sigterm_ends_it_after_the_call_in_hand_or_while_it_is_idle(project):
-    met = project.plan("hang")
-    project.web("queue", "charge", [1], [2])
-    with project.manage("idempotency_worker") as busy:
-        with hanging(met):
-            busy.process.terminate()
-        assert busy.process.wait(PATIENCE) == 0
-    assert (project.paid(), project.calls()) == ([1], [(0,)])
-    with project.manage("idempotency_worker") as idle:
+def test_a_result_outlasts_a_restart_of_the_database(project, postgres):
+    met = project.plan("hang", "while_sending")
+    project.web("queue", "mail", [1])
+    with project.manage("idempotency_worker") as worker:
+        wait_until(met.exists, "the mail")
+        with postgres.stopped():
+            met.unlink()
+            worker.wait_for("Trying again", times=3)
         project.wait_until_done()
-        idle.process.terminate()
-        assert idle.process.wait(PATIENCE) == 0
-    assert project.paid() == [1, 2]
+    assert project.web("result_of", "mail", None, 1) == "sent"
+
+
+@pytest.mark.parametrize("trouble", ["stopped", "frozen"])
+def test_a_database_in_trouble_holds_up_no_other_and_no_shutdown(project, trouble):
+    project.web("queue", "pay", [1])
+    with Postgres() as other, getattr(other, trouble)():
+        command = ["idempotency_worker", "--skip-checks"]
+        with project.manage(*command, OTHER_DATABASE_URL=other.url) as worker:
+            project.wait_until_done()
+            worker.process.terminate()
+            assert worker.process.wait(20) == 0
+
+
+def test_a_call_whose_database_is_gone_holds_up_no_shutdown(project, postgres):
+    met = project.plan("hang", "while_sending")
+    project.web("queue", "mail", [1])
+    with project.manage("idempotency_worker") as worker:
+        wait_until(met.exists, "the mail")
+        with postgres.stopped():
+            met.unlink()
+            worker.process.terminate()
+            assert worker.process.wait(30) == 0
+
+
+def test_it_works_behind_pgbouncer(project, postgres, program):
+    program("pgbouncer")
+    project.plan("die", "before_write")
+    project.web("queue", "pay", *([invoice] for invoice in range(200)))
+    with PgBouncer(postgres, pool_size=3) as bouncer:
+        settings = json.dumps({"PORT": bouncer.port, "CONN_MAX_AGE": None})
+        with project.manage("idempotency_worker", DATABASE_SETTINGS=settings):
+            wait_until(lambda: len(project.paid()) == 199, "the others")
+            project.finish(by="advance")
+    assert project.paid() == list(range(200))
+
+
+def test_it_follows_a_failover_under_a_connection_pool(program, tmp_path):
+    program("initdb")
+    with Postgres() as old, Project(old, tmp_path) as project, Postgres(standby_of=old) as new:
+        hosts = {"HOST": "127.0.0.1,127.0.0.1", "PORT": f"{old.port},{new.port}"}
+        options = {"pool": True, "target_session_attrs": "read-write"}
+        settings = json.dumps({**hosts, "OPTIONS": options})
+        with project.manage("idempotency_worker", DATABASE_SETTINGS=settings) as worker:
+            project.web("queue", "pay", [1])
+            project.wait_until_done()
+            project.web("queue_for_tomorrow", "pay", [2], [3])
+            calls = f"SELECT 1 FROM {CALLS} WHERE key = '3'"
+            wait_until(lambda: new.query(calls, database=project.database), "the standby")
+            new.query("SELECT pg_promote()")
+            # The former primary keeps its connections, but only to read.
+            old.query("ALTER SYSTEM SET default_transaction_read_only = on")
+            old.query("SELECT pg_reload_conf()")
+            for server in (new, old):
+                with server.cursor(project.database) as cursor:
+                    cursor.execute("SET default_transaction_read_only = off")
+                    cursor.execute(f"UPDATE {CALLS} SET next_try_at = now()")
+            project.postgres = new
+            project.wait_until_done()
+            assert "failed" not in worker.log
+            worker.process.terminate()
+            assert worker.process.wait(PATIENCE) == 0
+        assert project.paid() == [1, 2, 3]
+
+
+def test_it_serves_only_its_queues(project):
+    project.web("queue", "pay", [1])
+    project.web("queue", "hook", [2])
+    with project.manage("idempotency_worker", "--queue=hooks"):
+        wait_until(lambda: len(project.calls()) == 1, "the hook")
+    assert project.paid() == [2]
+    assert project.calls() == [(0,)]

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 import pytest
 from django.db import ProgrammingError
 
+from tests.support.servers import wait_until
+
 from .project import CALLS
 
 pytestmark = [pytest.mark.slow, pytest.mark.any_database]
@@ -63,6 +65,17 @@ def test_the_alert_and_the_worker_visit_every_schema(project, schemas):
     with project.manage("idempotency_worker", "--once") as worker:
         assert worker.process.wait(60) == 0
     assert payments(project) == own_payments(schemas)
+
+
+def test_the_supervisor_serves_every_schema_and_ends_a_dead_calls_record(project, schemas):
+    project.plan("die", "while_sending")
+    project.web("queue", "mail", [1], schema="b")
+    with project.manage("idempotency_worker") as worker:
+        worker.wait_for("killed by SIGKILL")
+        wait_until(lambda: payments(project) == own_payments(schemas), "the payments")
+        worker.process.terminate()
+        assert worker.process.wait(60) == 0
+    assert project.web("counts") == {"abandoned": 1, "failing_calls": 1}
 
 
 @SERVED

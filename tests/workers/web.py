@@ -77,10 +77,15 @@ def queue(function, *each_arguments, schema=None):
             getattr(shop, function).later(*arguments)
 
 
-def result_of(function, schema):
+def queue_for_tomorrow(function, *each_arguments):
+    for arguments in each_arguments:
+        getattr(shop, function).after(timedelta(days=1), *arguments)
+
+
+def result_of(function, schema, *arguments):
     with in_schema(schema):
-        assert getattr(shop, function).record().state == "completed"
-        return getattr(shop, function)()
+        assert getattr(shop, function).record(*arguments).state == "completed"
+        return getattr(shop, function)(*arguments)
 
 
 def advance(**duration):
@@ -107,6 +112,17 @@ def release():
     )
 
 
+def counts():
+    output = StringIO()
+    call_command("idempotency_status", "--json", stdout=output)
+    return _not_zero(output)
+
+
+def _not_zero(output):
+    counts = json.loads(output.getvalue())
+    return {name: count for name, count in counts.items() if count and "oldest" not in name}
+
+
 def alarm_after(**duration):
     """The counts that are not zero, if the alert fails."""
     advance(**duration)
@@ -114,5 +130,4 @@ def alarm_after(**duration):
     with suppress(CommandError):
         call_command("idempotency_status", "--json", "--fail-if-older-than=10", stdout=output)
         return None
-    counts = json.loads(output.getvalue())
-    return {name: count for name, count in counts.items() if count and "oldest" not in name}
+    return _not_zero(output)
