@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TypeVar
 
 from django.db.models import Count, Max, Min, Q, QuerySet
+from django.db.models.functions import Coalesce
 
 from ._clock import UtcNow
 from ._engine import tenants
 from ._phases import CallPhase, in_call_phase
 from .models import IS_STEP, QueuedCall, Reconciliation, Record, RecordQuerySet
+
+_Record = TypeVar("_Record", bound=Record)
 
 # The names that `idempotency_status` prints, in its order.
 _NAMES = (
@@ -42,6 +46,10 @@ def on_a_retry(records: RecordQuerySet[Record]) -> RecordQuerySet[Record]:
     return records.running().exclude(IS_STEP).exclude(stalls=None)
 
 
+def not_told_to_wait(records: RecordQuerySet[_Record]) -> RecordQuerySet[_Record]:
+    return records.filter(Q(waits_until=None) | Q(waits_until__lte=UtcNow()))
+
+
 def count_visible(alias: str) -> Backlog:
     """What the current tenant's operator may see in one database."""
     backlog = Backlog(dict.fromkeys(_NAMES, 0))
@@ -63,11 +71,13 @@ def _add_database(backlog: Backlog, alias: str, is_visible: Q) -> None:
     entries = Reconciliation.objects.using(alias).filter(is_visible)
     calls = QueuedCall.objects.using(alias).filter(is_visible)
     backlog.counts["running"] += on_first_attempt(records).count()
-    _add_stuck(backlog, "indeterminate", records.failed())
-    _add_stuck(backlog, "abandoned", records.abandoned())
-    _add_stuck(backlog, "interrupted", records.interrupted())
+    stuck = not_told_to_wait(records)
+    since = Coalesce("waits_until", "created_at")
+    _add_stuck(backlog, "indeterminate", stuck.failed(), since)
+    _add_stuck(backlog, "abandoned", stuck.abandoned(), since)
+    _add_stuck(backlog, "interrupted", stuck.interrupted(), since)
     # An operation that fails on every retry must not clear the alert while a retry is under way.
-    _add_stuck(backlog, "interrupted", on_a_retry(records))
+    _add_stuck(backlog, "interrupted", on_a_retry(stuck), since)
     _add_stuck(backlog, "late_results", entries.filter(needs_attention=True))
     _add_stuck(backlog, "overdue_calls", calls.filter(in_call_phase(CallPhase.DUE)), since="due_at")
     running = calls.filter(in_call_phase(CallPhase.RUNNING))
@@ -83,7 +93,7 @@ def _add_stuck(
     backlog: Backlog,
     name: str,
     rows: QuerySet[Record | Reconciliation | QueuedCall],
-    since: str = "created_at",
+    since: str | Coalesce = "created_at",
 ) -> None:
     """Add the rows to the count of this name. Each has been stuck from its time in `since`."""
     # `aggregate()` takes only aggregates, so the database's time is wrapped in one.

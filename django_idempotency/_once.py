@@ -63,7 +63,7 @@ def once(
     retention: timedelta | None = None,
     wait: timedelta = Rules.wait,
     abandon_after: timedelta = Rules.abandon_after,
-    resume_within: timedelta = Rules.resume_within,
+    resume_within: timedelta | None = Rules.resume_within,
     give_up_after: timedelta = GIVE_UP_AFTER,
     time_limit: timedelta | None = TIME_LIMIT,
     queue: str | None = None,
@@ -82,8 +82,9 @@ def once(
         retention: How long a key is remembered after its run. By default that is for ever.
         wait: How long a duplicate waits for a run that is in progress.
         abandon_after: How long a run may take before it counts as dead.
-        resume_within: How long an interrupted run may still be resumed.
-        give_up_after: How long a queued call may go on failing.
+        resume_within: How long after a provider may have acted it may be asked again. Keep it below
+            the time for which your providers remember a key. None means at any time.
+        give_up_after: How long a queued call may go on failing, or being told to wait.
         time_limit: How long `idempotency_worker` lets one attempt run before it kills it, or None.
         queue: The name of the queue for its calls: Celery's, that of `django.tasks`, or one that
             `idempotency_worker --queue` serves.

@@ -126,6 +126,7 @@ class Wait(models.TextChoices):
 
     DUPLICATE = "duplicate"
     PERSON = "person"
+    RETRY_AFTER = "retry_after"
 
 
 class CallPhase(StrEnum):

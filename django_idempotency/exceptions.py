@@ -1,4 +1,6 @@
-"""Why a call of a `once` function, or a step, was refused, and how a queued one gives up."""
+"""Why a call of a `once` function, or a step, was refused, and how one waits or gives up."""
+
+from datetime import timedelta
 
 __all__ = [
     "Conflict",
@@ -7,9 +9,13 @@ __all__ = [
     "Indeterminate",
     "Refused",
     "ResultGone",
+    "RetryAfter",
     "Retryable",
     "Unavailable",
 ]
+
+# A longer one could overflow a database's timestamp.
+_LONGEST_DELAY = timedelta(days=3650)
 
 
 class Refused(Exception):
@@ -36,6 +42,27 @@ class Unavailable(Retryable):
     """The database had a transient error, such as a deadlock in a receipt. Try again."""
 
     code = "idempotency_unavailable"
+
+
+class RetryAfter(Retryable):
+    """Raise it from a step or a function to say that this try did nothing, and when to try again.
+
+    It vouches for the innermost step or function only. To a reservation around that, it is a
+    failure like any other.
+
+    Args:
+        delay: How long to wait, as a timedelta or in seconds. One that has passed counts as zero.
+    """
+
+    code = Unavailable.code
+    # When it last left an attempt, by `time.perf_counter()`.
+    _left_an_attempt_at = float("-inf")
+
+    def __init__(self, delay: timedelta | float) -> None:
+        super().__init__(delay)
+        if not isinstance(delay, timedelta):
+            delay = timedelta(seconds=delay)
+        self.delay = min(max(delay, timedelta(0)), _LONGEST_DELAY)
 
 
 class Conflict(Refused):

@@ -178,7 +178,12 @@ class Record(_Columns):
     lease = models.UUIDField(null=True)
     abandon_after = models.DurationField(null=True)
     resume_within = models.DurationField(null=True)
+    # A step's is for its own doubt, and an operation's for that of the code outside its steps.
     resume_until = UtcDateTimeField(null=True, db_column="resume_deadline")
+    # Whether that holds even once a step has begun. NULL before version 3.0, when it always did.
+    keeps_deadline = models.BooleanField(null=True)
+    # It was told to wait, so until then it is not stuck.
+    waits_until = UtcDateTimeField(null=True)
     # How many leases have run out since a step last finished. NULL until it is taken over.
     stalls = models.SmallIntegerField(null=True)
     # The steps begun, in order, even if released since. A long list keeps its start and its end.

@@ -3,12 +3,13 @@
 The table stays the truth, so a message may be lost, late or repeated.
 """
 
+import inspect
 import logging
 import time
 from collections.abc import Collection
 from functools import partial
 
-from .. import _settings, queues, signals
+from .. import _settings, signals
 from .._clock import UtcNow
 from .._engine.transactions import aliases_in_transaction, when_committed
 from .._text import dotted_name
@@ -44,7 +45,7 @@ def hand_over_due(alias: str, queue_names: Collection[str]) -> int:
 def _hand_over(call_id: str, queue_name: str) -> bool:
     hand = _settings.queue()
     assert hand
-    if queue_name and hand in (queues.celery, queues.django_tasks):
+    if queue_name and "queue" in inspect.signature(hand).parameters:
         hand = partial(hand, queue=queue_name)
     try:
         hand(call_id)

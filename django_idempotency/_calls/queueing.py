@@ -37,6 +37,7 @@ def queue(function: Function, delay: timedelta, args: tuple, kwargs: dict[str, A
     arguments = _encoded(args, kwargs)
     operation = calling.operation_of(function, args, kwargs)
     _require_same_transaction(operation)
+    _require_not_running(operation)
     is_handed_over_early = _settings.queue() is not None and not delay
     call_id = _new_id(operation.alias)
     columns = _columns(call_id, function, operation, arguments)
@@ -123,6 +124,18 @@ def _require_valid_delay(function: Function, delay: timedelta) -> None:
             f"The delay must be shorter than the retention of {function.name}, {retention}: by "
             "then an earlier run with this key would be forgotten."
         )
+
+
+def _require_not_running(call: Operation) -> None:
+    """This run would complete the key, and the queued call would then be dropped as a duplicate."""
+    place = (call.digest, call.alias, call.schema_name)
+    for caller in callers():
+        running = caller.operation
+        if (running.digest, running.alias, running.schema_name) == place:
+            raise ImproperlyConfigured(
+                f"{call.view_name} cannot queue the key that it is running, since that call would "
+                "never run. To be tried again later, raise exceptions.RetryAfter(delay)."
+            )
 
 
 def _require_same_transaction(call: Operation) -> None:

@@ -3,6 +3,7 @@
 running --its record is completed-------> deleted
    |------it fails or dies--------------> failing, and due again after a pause
    |------it meets a duplicate----------> waiting, likewise
+   |------it raises RetryAfter----------> waiting for that delay
    |------it is indeterminate-----------> waiting for a person
    '------no retry can help-------------> given up
 """
@@ -33,7 +34,7 @@ from .._engine.transactions import leaving_nothing_open, reconnect_if_lost, with
 from .._engine.watching import Watcher
 from .._phases import Kind, Wait
 from .._text import dotted_name
-from ..exceptions import Conflict, GiveUp, Indeterminate, InProgress, ResultGone
+from ..exceptions import Conflict, GiveUp, Indeterminate, InProgress, ResultGone, RetryAfter
 from ..models import Record
 from . import registry, setbacks
 from .registry import UnknownFunction
@@ -180,6 +181,8 @@ def _setback_of(call: Call, attempt: Attempt, error: BaseException | None) -> Se
     if final_error is not None:
         return Setback(failure=dotted_name(final_error), error=error, is_final=True)
     blocker = _blocker_of(attempt, call.lane.alias)
+    if isinstance(error, RetryAfter) and not blocker:
+        return Setback(waiting_for=Wait.RETRY_AFTER, delay=error.delay)
     has_met_another = find_cause(error, InProgress | Indeterminate) is not None
     if has_met_another and not attempt.ending.stopped_because and not _has_left_a_doubt(attempt):
         return Setback(waiting_for=Wait.PERSON if blocker else Wait.DUPLICATE, blocker=blocker)

@@ -23,6 +23,8 @@ from ..models import QueuedCall, Record
 from . import schedule
 from .taking import Call
 
+# A provider that says "Retry-After: 0" must not be asked as fast as a worker can run.
+_SHORTEST_DELAY = timedelta(seconds=1)
 _MOST_OF_MESSAGE = 2000
 _MOST_OF_TRACEBACK = 16_000
 
@@ -37,6 +39,8 @@ class Setback:
     # The attempt did not live to see how far it had got.
     was_cut_off: bool = False
     waiting_for: Wait | None = None
+    # In place of the usual pause.
+    delay: timedelta | None = None
     # The digest of the indeterminate operation that a person has to settle.
     blocker: UUID | str | None = None
 
@@ -134,6 +138,9 @@ def _next_try(
             "failing_since": found.failing_since or since,
             "failure": setback.failure or found.failure or "it waited for all of its give_up_after",
         }
+    if setback.delay is not None:
+        next_try = schedule.due(UtcNow() + max(setback.delay, _SHORTEST_DELAY))
+        return columns | next_try | {"failing_since": None}
     if setback.failure:
         columns["failing_since"] = found.failing_since or began
     return columns | schedule.due(UtcNow() + schedule.pause_after(call.attempt))

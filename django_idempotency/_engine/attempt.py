@@ -26,7 +26,15 @@ from django.dispatch import Signal
 from .. import _ids, signals
 from .._ids import DownstreamKeys
 from .._text import dotted_name
-from ..exceptions import Conflict, Indeterminate, InProgress, Refused, Retryable, Unavailable
+from ..exceptions import (
+    Conflict,
+    Indeterminate,
+    InProgress,
+    Refused,
+    Retryable,
+    RetryAfter,
+    Unavailable,
+)
 from .operation import Operation
 from .rows import Result, Row
 from .transactions import is_transient
@@ -118,6 +126,8 @@ class Ending:
         self.was_cut_off = False
         # That exception says only that the handler has to wait for another attempt, or a person.
         self.is_waiting = False
+        # It is a `RetryAfter`, with this delay.
+        self.delay: timedelta | None = None
         # Why a resumable operation must not be resumed, but has to wait for a person.
         self.stopped_because = ""
         # The digest of an indeterminate operation that it met: its own, or an inner call's.
@@ -138,6 +148,10 @@ class Ending:
         self.error_name = dotted_name(error)
         self.was_cut_off = not isinstance(error, Exception)
         self.is_waiting = find_cause(error, InProgress | Indeterminate) is not None
+        if isinstance(error, RetryAfter):
+            self.is_waiting = True
+            self.delay = error.delay
+            error._left_an_attempt_at = time.perf_counter()
 
     def stopped(self, why: str) -> None:
         self.stopped_because = why
@@ -213,6 +227,10 @@ class Attempt:
         yield self
         if self.outer:
             yield from self.outer.with_outer()
+
+    def is_first_to_raise(self, wait: RetryAfter) -> bool:
+        """Otherwise it comes from a step or a call inside this one, on any thread."""
+        return wait._left_an_attempt_at < self._began
 
     def refuse(self, kind: type[Refused], row: Row | None = None, why: str = "") -> Refused:
         """The exception to raise. It is kept, since the handler may raise another call's."""

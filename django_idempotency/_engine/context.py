@@ -76,7 +76,10 @@ class IdempotencyContext:
             raise TypeError('Outside a step, downstream_key() needs a name, such as "charge".')
         if attempt.services.keep_longer and not attempt.work.took_downstream_key:
             attempt.services.keep_longer()
+        if attempt.services.steps and attempt.innermost is attempt:
+            attempt.services.steps.before_downstream_key()
         attempt.work.take_downstream_key()
+        attempt.innermost.work.take_downstream_key()
         if not attempt.operation.has_key:
             return DownstreamKeys(attempt.command_id, "").named(name)
         keys = attempt.hold.inherited_keys or attempt.operation.downstream_keys

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _settings
-from ..exceptions import Refused
+from ..exceptions import Refused, RetryAfter
 from .attempt import Attempt
 from .rows import Result
 from .values import decode, encode
@@ -14,6 +14,10 @@ def run(attempt: Attempt, function: Callable[[], Any]) -> Any:
     attempt.work.begin()
     try:
         return function()
+    except RetryAfter as wait:
+        if attempt.is_first_to_raise(wait):
+            attempt.work.mark_no_effect()
+        raise
     except Refused as refusal:
         raise attempt.origin.as_failure(refusal)  # noqa: B904 (it is chained already)
 

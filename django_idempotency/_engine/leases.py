@@ -14,6 +14,7 @@ from ..models import Record
 from . import transactions
 from .attempt import Attempt
 from .backends import store_for
+from .doubts import Doubt
 from .queries import Records
 from .rows import Result, Row
 from .store import UNCOMMITTED, Progress, Store
@@ -27,8 +28,11 @@ _LONGEST_DOUBLED = timedelta(days=1)
 class Lease:
     """An attempt's hold on a resumable operation. Once that is taken over, nothing renews it."""
 
-    def __init__(self, store: Store, step_names: Collection[str] = (), stalls: int = 0) -> None:
+    def __init__(
+        self, store: Store, doubt: Doubt, step_names: Collection[str] = (), stalls: int = 0
+    ) -> None:
         self.store = store
+        self.doubt = doubt
         # The steps that any attempt has begun, in order.
         self.step_names = list(step_names)
         self.is_lost = False
@@ -52,12 +56,12 @@ class Lease:
         self.is_lost = not step.create_step(self.store, result, self._lengthened(length), progress)
         return not self.is_lost
 
-    def list_step(self, name: str) -> list[str]:
-        """The names to store as this step begins. A long list keeps its start and its end."""
+    def begin_step(self, name: str) -> Progress:
+        """What to store as this step begins. A long list of names keeps its start and its end."""
         if name not in self.step_names:
             self.step_names.append(name)
         *earlier, last = self.step_names
-        return [*earlier[: _MAX_LISTED - 1], last]
+        return {"step_names": [*earlier[: _MAX_LISTED - 1], last], **self.doubt.at_step()}
 
     def steps(self) -> Records:
         operation_id = self.store.attempt.command_id
@@ -93,8 +97,7 @@ class StepStore(Store):
             return self._claim_again()
 
     def _claim_again(self) -> Row | None:
-        progress: Progress = {"step_names": self._lease.list_step(self._name)}
-        if not self._lease.renew(self.lease_length, progress):
+        if not self._lease.renew(self.lease_length, self._lease.begin_step(self._name)):
             return UNCOMMITTED
         row = self.find()
         if row is None:  # It was released.
@@ -111,7 +114,7 @@ class StepStore(Store):
         return Q(state=State.RUNNING, resume_until__gt=UtcNow())
 
     def _add(self, result: Result | None, progress: Progress) -> bool:
-        progress["step_names"] = self._lease.list_step(self._name)
+        progress = progress | self._lease.begin_step(self._name)
         return self._lease.add_step(self._backend, self.lease_length, result, progress)
 
     def _complete(self, result: Result, *, hidden: bool) -> bool:

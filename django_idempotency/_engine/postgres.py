@@ -17,6 +17,7 @@ from ..models import Record
 from . import watching
 from .attempt import Attempt
 from .rows import Result, Row
+from .rules import FOR_EVER
 from .store import Progress, Store
 from .transactions import is_lock_timeout
 
@@ -37,7 +38,7 @@ INSERT INTO {_TABLE} (
     parent_id, former_digest, fingerprint, keyed_fingerprint,
     retention, store_response, created_at,
     abandon_after, abandon_at,
-    resume_within, resume_deadline,
+    resume_within, resume_deadline, keeps_deadline,
     failure, notes, response_headers, object_hidden
 )
 SELECT
@@ -47,6 +48,7 @@ SELECT
     %(retention)s, %(store_response)s, statement_timestamp(),
     %(abandon_after)s::interval, statement_timestamp() + %(abandon_after)s::interval,
     %(resume_within)s::interval, statement_timestamp() + %(resume_within)s::interval,
+    %(keeps_deadline)s,
     '', '{{}}', '', false
 WHERE {_GETS_LOCK}
 ON CONFLICT DO NOTHING
@@ -107,12 +109,17 @@ UPDATE {_TABLE}
 SET abandon_at = statement_timestamp() + %(length)s::interval,
     step_names = coalesce(%(step_names)s, step_names),
     stalls = coalesce(%(stalls)s, stalls),
-    object_hidden = coalesce(%(object_hidden)s, object_hidden)
+    object_hidden = coalesce(%(object_hidden)s, object_hidden),
+    keeps_deadline = coalesce(%(keeps_deadline)s, keeps_deadline),
+    resume_deadline = CASE
+        WHEN %(is_out_of_doubt)s THEN statement_timestamp() + interval '{FOR_EVER.days} days'
+        ELSE resume_deadline
+    END
 WHERE {_IS_HELD}
 """
 
 _CREATE_STEP = f"""
-WITH operation AS ({_RENEW} RETURNING command_id, resume_deadline)
+WITH operation AS ({_RENEW} RETURNING command_id)
 INSERT INTO {_TABLE} (
     key_digest, command_id, lease, request_id, kind, mode, state,
     key, actor, caller_id, schema_name, view_name, method, path,
@@ -130,7 +137,7 @@ SELECT
     %(notes)s, %(headers)s, %(body)s, statement_timestamp(),
     %(abandon_after)s::interval, statement_timestamp() + %(abandon_after)s::interval,
     CASE WHEN %(is_completed)s THEN statement_timestamp() END,
-    CASE WHEN %(is_resumable)s THEN operation.resume_deadline END,
+    statement_timestamp() + %(resume_within)s::interval,
     '', false
 FROM operation
 """
@@ -195,7 +202,7 @@ class PostgresStore(Store):
             "body": _bytea(result.body) if result else None,
             "abandon_after": interval(self.operation.rules.abandon_after),
             "is_completed": str(result is not None),
-            "is_resumable": str(mode == "resumable"),
+            "resume_within": self._resume_within(),
         }
         parameters = _renewal(owner, length, progress) | self._description() | columns
         return self._matches_one_row(_CREATE_STEP, parameters)
@@ -209,7 +216,8 @@ class PostgresStore(Store):
             "retention": interval(self.operation.retention(took_downstream_key=True)),
             "store_response": str(rules.store_response),
             "abandon_after": interval(rules.abandon_after),
-            "resume_within": interval(rules.resume_within) if rules.mode == "resumable" else None,
+            "resume_within": self._resume_within(),
+            "keeps_deadline": "false" if rules.mode == "resumable" else None,
             "lock_id": self._lock_id(),
         }
         inserted = self._fetch(_INSERT, parameters)
@@ -241,6 +249,10 @@ class PostgresStore(Store):
         }
         return self._matches_one_row(_COMPLETE, parameters)
 
+    def _resume_within(self) -> str | None:
+        rules = self.operation.rules
+        return interval(rules.doubt_may_last) if rules.mode == "resumable" else None
+
     def _lock_id(self) -> str | None:
         if not self._may_lock:
             return None
@@ -269,6 +281,8 @@ def _renewal(owner: Store, length: timedelta, progress: Progress) -> _Parameters
         "step_names": None,
         "stalls": None,
         "object_hidden": None,
+        "keeps_deadline": None,
+        "is_out_of_doubt": None,
     }
     return parameters | {name: json.dumps(value) for name, value in progress.items()}
 

@@ -62,6 +62,7 @@ def _operation_of(record: Record) -> Operation:
         mode="resumable",
         retention=record.retention,
         abandon_after=record.abandon_after,
+        resume_within=record.resume_within,
         store_response=record.store_response is not False,  # It is NULL in an old record.
     )
     fingerprint = _AnyFingerprintWithSecrets() if record.keyed_fingerprint else _AnyFingerprint()

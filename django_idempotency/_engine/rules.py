@@ -11,6 +11,8 @@ Requirement = tuple[Callable[[Any], bool], str]
 
 # A much longer duration, added to today's date, would overflow a database's timestamp.
 _LONGEST = timedelta(days=36_500)
+# A record without a deadline is a reservation, so one that may always be resumed gets this one.
+FOR_EVER = _LONGEST
 _DURATION_IN_WORDS = "a positive timedelta of at most 100 years"
 
 
@@ -26,9 +28,13 @@ class Rules:
     retention: timedelta | None = None
     wait: timedelta = timedelta(0)
     abandon_after: timedelta = timedelta(minutes=5)
-    resume_within: timedelta = timedelta(hours=5)  # PayPal forgets a key after six hours.
+    resume_within: timedelta | None = timedelta(minutes=50)  # Mollie forgets a key after an hour.
     using: str | Callable[[Any], str] | None = None
     store_response: bool = True
+
+    @property
+    def doubt_may_last(self) -> timedelta:
+        return self.resume_within or FOR_EVER
 
 
 def _is_duration(value: object) -> bool:
@@ -57,7 +63,7 @@ REQUIREMENTS: dict[str, Requirement] = {
         f"zero or {_DURATION_IN_WORDS}",
     ),
     "abandon_after": DURATION,
-    "resume_within": DURATION,
+    "resume_within": optional(DURATION),
     "using": (
         lambda value: value is None or isinstance(value, str) or callable(value),
         "None, a database alias or a callable that gives one",

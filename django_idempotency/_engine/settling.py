@@ -181,7 +181,8 @@ def _interrupt(store: Store, failure: str) -> bool:
     stored_failure = (attempt.ending.is_waiting and attempt.hold.earlier_failure) or failure
     is_interrupted = _persistently(store, partial(store.end_lease, stored_failure, **columns))
     if is_interrupted:
-        attempt.log(f"interrupted by {failure}; a retry will resume it", logging.WARNING)
+        level = logging.WARNING if attempt.ending.delay is None else logging.INFO
+        attempt.log(f"interrupted by {failure}; a retry will resume it", level)
     return is_interrupted
 
 

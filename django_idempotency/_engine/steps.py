@@ -14,21 +14,24 @@ from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error
+from django.db.models import Q
 from django.db.transaction import TransactionManagementError
 
 from .. import _ids, signals
+from .._clock import UtcNow
 from .._encryption import CannotDecrypt
-from .._phases import UNRESOLVED, Kind, Mode, Phase
+from .._phases import Kind, Mode, Phase
 from ..exceptions import Indeterminate, InProgress, Refused, Unavailable
 from . import handlers, queries, values
 from .attempt import Attempt, Completed, OutOfReach, running_step
 from .backends import store_for
 from .context import call_with
+from .doubts import Doubt
 from .fingerprints import Fingerprint, of_step_arguments
 from .leases import Lease, StepStore
 from .operation import Operation
 from .rows import Row
-from .rules import NAME, REQUIREMENTS, ModeName, Rules, validate
+from .rules import FOR_EVER, NAME, REQUIREMENTS, ModeName, Rules, validate
 from .store import UNCOMMITTED, Store
 from .transactions import aliases_in_transaction, reconnect_if_lost
 
@@ -54,7 +57,7 @@ class Steps:
         self._waived = reached
         self._receipt = receipt
         self._reservation = reservation
-        self._lease = Lease(store)
+        self._lease = Lease(store, Doubt(store))
         self._first_request_id = store.attempt.request_id
         # The steps that earlier attempts began, and that this one has yet to call.
         self._still_to_call: list[str] = []
@@ -124,7 +127,9 @@ class Steps:
 
     def _load_progress(self, row: Row) -> None:
         """Read how far the earlier attempts got."""
-        own = self._store.running().values("step_names", "waived_steps", "stalls", "notes").first()
+        has_deadline = Q(resume_until__lt=UtcNow() + FOR_EVER / 2)
+        columns = ("step_names", "waived_steps", "stalls", "notes", "keeps_deadline")
+        own = self._store.running().values(*columns, has_deadline=has_deadline).first()
         if own is None:
             raise self._attempt.refuse(InProgress)
         self._first_request_id = row.request_id
@@ -134,7 +139,9 @@ class Steps:
         # A released step has left only its name in the list, and a long list lacks its middle.
         begun = dict.fromkeys([*(own["step_names"] or ()), *stored])
         stalls = own["stalls"] or 0
-        self._lease = Lease(self._store, begun, stalls)
+        is_for_good = own["keeps_deadline"] is not False
+        doubt = Doubt(self._store, has_deadline=own["has_deadline"], is_for_good=is_for_good)
+        self._lease = Lease(self._store, doubt, begun, stalls)
         if stalls:
             self._lease.renew(self._attempt.operation.rules.abandon_after, {})
         required = set(stored) - {*(own["waived_steps"] or ()), *self._waived}
@@ -142,9 +149,8 @@ class Steps:
         self._attempt.work.inherit_notes(own["notes"])
 
     def _require_no_step_in_the_way(self) -> None:
-        """Only a resumable step may run again without having been settled."""
-        unresolved = self._lease.steps().filter(state__in=UNRESOLVED)
-        rows = queries.as_rows(unresolved.exclude(mode=Mode.RESUMABLE))
+        """Only a resumable step may run again without having been settled, and only in time."""
+        rows = queries.as_rows(self._lease.steps().in_the_way())
         if rows:
             is_alive = rows[0].phase == Phase.RUNNING
             raise self._attempt.refuse(InProgress if is_alive else Indeterminate, rows[0])
@@ -199,6 +205,11 @@ class Steps:
             with suppress(Error):  # Housekeeping must not change what the caller is told.
                 queries.expire_if_orphaned(self._lease.steps(), self._attempt.command_id)
 
+    def before_downstream_key(self) -> None:
+        """For a key that is taken outside the steps."""
+        if self.handler_is_running and not self._lease.doubt.keep():
+            raise self._refuse(InProgress)
+
     # One step
 
     def run(
@@ -232,6 +243,8 @@ class Steps:
             value = self._stored_or_run(name, step, function)
         except BaseException as error:
             self._raised = _Raised(name, error)
+            if step.operation.is_receipt and step.work.has_begun:
+                self._after_rolled_back_step(step)
             if self._lease.is_lost and isinstance(error, Exception):
                 raise self._refuse(InProgress) from error
             refusal = step.ending.refusal
@@ -243,6 +256,15 @@ class Steps:
         self._raised = None
         self._finished.add(name)
         return value
+
+    def _after_rolled_back_step(self, step: Attempt) -> None:
+        """It has left no record, so its operation must note that it began, or took a key."""
+        doubt = self._lease.doubt
+        with suppress(Error):  # The deadline then stays as it is.
+            if step.work.took_downstream_key:
+                doubt.keep()
+            if doubt.has_deadline:
+                self._store.renew(self._attempt.operation.rules.abandon_after, doubt.at_step())
 
     def _stored_or_run(self, name: str, step: Attempt, function: Callable[[], Any]) -> Any:
         row = self._find(step) if name in self._lease.step_names else None
@@ -303,7 +325,11 @@ class Steps:
         owner = self._attempt.operation
         step = Operation(
             kind=Kind.STEP,
-            rules=Rules(mode=mode, abandon_after=abandon_after or owner.rules.abandon_after),
+            rules=Rules(
+                mode=mode,
+                abandon_after=abandon_after or owner.rules.abandon_after,
+                resume_within=owner.rules.resume_within,
+            ),
             alias=owner.alias,
             schema_name=owner.schema_name,
             digest=_ids.step_digests(self._attempt.command_id, [name])[0],

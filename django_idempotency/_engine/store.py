@@ -21,6 +21,7 @@ from . import queries
 from .attempt import Attempt, Hold
 from .queries import Records
 from .rows import Result, Row
+from .rules import FOR_EVER
 from .transactions import Savepoint, savepoint
 from .watching import HeldRecord, is_in_queued_call
 
@@ -34,6 +35,8 @@ class Progress(TypedDict, total=False):
     step_names: list[str]
     stalls: int
     object_hidden: bool
+    keeps_deadline: bool
+    is_out_of_doubt: bool
 
 
 class Store:
@@ -145,7 +148,11 @@ class Store:
 
     def end_lease(self, failure: str = "", **columns: Any) -> bool:
         """Without a failure of its own, the attempt puts back the one that it found."""
-        return self.abandon(failure=failure or self.attempt.hold.earlier_failure, **columns)
+        return self.abandon(
+            failure=failure or self.attempt.hold.earlier_failure,
+            waits_until=queries.from_now(self.attempt.ending.delay),
+            **columns,
+        )
 
     def abandon(self, **columns: Any) -> bool:
         return bool(self.running().update(abandon_at=UtcNow(), failed_at=UtcNow(), **columns))
@@ -155,6 +162,7 @@ class Store:
             state=State.INDETERMINATE,
             failure=failure,
             failed_at=UtcNow(),
+            waits_until=None,
             notes=self.attempt.work.notes,
             retention=self._retention(),
         )
@@ -209,9 +217,7 @@ class Store:
         try:
             with transaction.atomic(self.alias):
                 # The lease keeps a decision about the released record from reaching this one.
-                self._create(
-                    state=State.INDETERMINATE, lease=new_id(), failed_at=UtcNow(), **columns
-                )
+                self._create(state=State.INDETERMINATE, lease=new_id(), **columns)
         except IntegrityError:
             return False
         return True
@@ -289,7 +295,7 @@ class Store:
 
     def _create(self, **columns: Any) -> None:
         rules = self.operation.rules
-        resume_within = rules.resume_within if rules.mode == "resumable" else None
+        resume_within = rules.doubt_may_last if rules.mode == "resumable" else None
         running = self._description() | {
             # Nobody sees a running receipt, unless a statement such as TRUNCATE commits it. It
             # must then be abandoned if its worker dies, so it begins as a reservation.
@@ -303,6 +309,7 @@ class Store:
             "abandon_at": UtcNow() + rules.abandon_after,
             "resume_within": resume_within,
             "resume_until": queries.from_now(resume_within),
+            "keeps_deadline": False if resume_within else None,
         }
         # Unlike save(), this hands nothing to the project's post_save receivers.
         Record.objects.using(self.alias).bulk_create([Record(**running | columns)])
@@ -320,21 +327,22 @@ class Store:
         return self.running().filter(abandon_at__gt=UtcNow() + length).exists()
 
     def renew(self, length: timedelta, progress: Progress) -> bool:
-        return bool(self.running().update(abandon_at=UtcNow() + length, **progress))
+        columns: dict[str, Any] = {**progress, "abandon_at": UtcNow() + length}
+        if columns.pop("is_out_of_doubt", False):
+            columns["resume_until"] = UtcNow() + FOR_EVER
+        return bool(self.running().update(**columns))
 
     def create_step(
         self, owner: Store, result: Result | None, length: timedelta, progress: Progress
     ) -> bool:
         """Only if it can `renew` the lease of its owner. A receipt step comes with its result."""
-        columns: dict[str, Any] = {"operation_id": owner.attempt.command_id}
+        # Only an operation has a `resume_within`, which a release renews.
+        columns: dict[str, Any] = {"operation_id": owner.attempt.command_id, "resume_within": None}
         if result:
             columns |= self._completion(result, hidden=False)
         with transaction.atomic(self.alias, savepoint=False):
             if not owner.renew(length, progress):
                 return False
-            if self.operation.rules.mode == "resumable":
-                deadline = owner.with_key().values_list("resume_until", flat=True).get()
-                columns |= {"resume_within": None, "resume_until": deadline}
             self._create(**columns)
         return True
 

@@ -67,8 +67,8 @@ class Work:
     def mark_no_effect(self) -> None:
         if self.has_queued:
             raise TransactionManagementError(
-                "mark_no_effect() came after a call that later() or after() had committed, which "
-                "is an effect. Queue it only once the operation is sure to go ahead."
+                "mark_no_effect() or RetryAfter came after later(), after() or cancel() had "
+                "committed, which is an effect. Do that once the operation is sure to go ahead."
             )
         self.no_effect = True
 

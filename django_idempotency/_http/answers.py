@@ -54,7 +54,7 @@ def refusal(adapter: Adapter, attempt: Attempt) -> Any:
         refused, attempt.ending.row, dialect, attempt.request_id, adapter.http_request
     )
     response = adapter.refusal_response(worded, refused.__cause__)
-    for name, value in refusals.headers(worded, dialect).items():
+    for name, value in refusals.headers(worded, dialect, refused.__cause__).items():
         response[name] = value
     return response
 

@@ -62,8 +62,8 @@ class Policy(Rules):
         abandon_after: When a running reservation counts as abandoned. Keep it above the server's
             request time-out. A resumable operation is interrupted this long after its last step
             began.
-        resume_within: How long after its first attempt an operation may be resumed. Keep it below
-            the time for which your providers remember a key.
+        resume_within: How long after a provider may have acted it may be asked again. Keep it below
+            the time for which your providers remember a key. None means at any time.
         using: The database that holds the key: an alias, or a `callable(request)` that gives one.
             None means the router's write database.
         dialect: The names of the headers, and the shape of refusals.
@@ -121,7 +121,7 @@ class PolicyFields(TypedDict, total=False):
     client_errors: tuple[type[Exception], ...]
     wait: timedelta
     abandon_after: timedelta
-    resume_within: timedelta
+    resume_within: timedelta | None
     using: str | Callable[[Request], str] | None
     dialect: Dialect
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -26,6 +27,7 @@ from ..exceptions import (
     Refused,
     ResultGone,
     Retryable,
+    RetryAfter,
     Unavailable,
 )
 from .pages import nonce
@@ -274,9 +276,13 @@ def _form_url(request: HttpRequest) -> str:
     return escape_leading_slashes(request.get_full_path())
 
 
-def headers(refusal: Refusal, dialect: Dialect) -> dict[str, str]:
+def headers(
+    refusal: Refusal, dialect: Dialect, cause: BaseException | None = None
+) -> dict[str, str]:
     result = {}
-    if refusal.retryable:
+    if isinstance(cause, RetryAfter):
+        result["Retry-After"] = str(math.ceil(cause.delay.total_seconds()))
+    elif refusal.retryable:
         result["Retry-After"] = RETRY_AFTER
     if dialect.refusal_headers:
         result.update(dialect.refusal_headers(refusal))

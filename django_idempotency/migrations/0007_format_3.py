@@ -5,8 +5,10 @@ from django.db import migrations, models
 from ..models import SparseIndex
 from . import Repeatable, choices
 
-_WAITS = choices("duplicate", "person")
+_WAITS = choices("duplicate", "person", "retry_after")
 _OF_RECORDS: dict[str, models.Field] = {
+    "keeps_deadline": models.BooleanField(null=True),
+    "waits_until": models.DateTimeField(null=True),
     "failed_at": models.DateTimeField(null=True),
 }
 _OF_CALLS: dict[str, models.Field] = {

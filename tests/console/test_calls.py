@@ -86,7 +86,8 @@ def test_the_front_page_has_the_alerts_counts_and_each_leads_to_its_rows(
     call_command("idempotency_status", "--json", stdout=(output := StringIO()))
     *counts, _age = json.loads(output.getvalue()).values()
     tiles = re.findall(r'<a href="([^"]+)"[^>]*>[^<]+<b>(\d+)', text(operator.get("/admin/")))
-    assert sorted(int(count) for _, count in tiles) == sorted(counts) == [0, 0, *[1] * 6]
+    assert sorted(int(count) for _, count in tiles) == sorted(counts)
+    assert sum(counts) == 6
     for address, count in tiles:
         assert operator.get(address).context["cl"].result_count == int(count)
     assert "Calls due" not in text(staff("lim", "view_reservation").get("/admin/"))

@@ -121,7 +121,7 @@ def test_a_released_step_runs_again(operator):
 
 
 def test_an_operation_waits_for_its_step(operator):
-    stopped(checkout(fail, "resumable"))
+    stopped(with_a_key(checkout(fail, "resumable")))
     mail = ticks(operator, q="k/mail")[0]
     assert "its operation will resume" in release(operator, f"id={mail}")
     let_time_pass(hours=13)
@@ -135,7 +135,7 @@ def test_an_operation_waits_for_its_step(operator):
 
 
 def test_completing_a_step_too_late_promises_no_retry(operator):
-    attempt = stopped(checkout(fail))
+    attempt = stopped(with_a_key(checkout(fail)))
     let_time_pass(hours=13)
     page = complete(operator, choose(operator, operation(), "It happened"), "1")
     assert "Retries of k are still refused" in page
@@ -157,8 +157,13 @@ def test_a_released_step_whose_worker_went_on_is_in_its_operations_history(opera
     assert listed(operator, AUDIT, q="k") == ["k/mail", "k/mail"]
 
 
+def with_a_key(body):
+    """Its own code is then in doubt, and not only its step."""
+    return lambda op: op.downstream_key("outside") and body(op)
+
+
 def test_an_interrupted_operation_needs_attention_after_some_minutes(operator):
-    interrupted()
+    stopped(with_a_key(lambda op: fail()))
     assert (listed(operator), listed(operator, state="interrupted")) == ([], ["k"])
     assert "Interrupted <b>1</b>" in text(operator.get("/admin/"))
     assert "still unfinished" not in text(operator.get(url(operation())))

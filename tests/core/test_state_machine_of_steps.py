@@ -114,6 +114,10 @@ class History:
             return self.seen("in progress", InProgress)
         if held.is_too_old:
             return self.seen("past resume_within", Indeterminate)
+        charge = self.unfinished.get("charge")
+        if charge and charge.is_too_old:
+            held.by = None
+            return self.seen("a step past resume_within", Indeterminate)
         if mail := self.unfinished.get("mail"):
             held.by = None
             return self.seen("blocked by a step", InProgress if mail.is_alive else Indeterminate)
@@ -148,12 +152,13 @@ class History:
         if not holds or (where == "in" and not owns_step):
             return self.seen(f"stale {where} a step", self.stop(worker, InProgress))
         self.operation.is_alive = True
+        self.operation.is_too_old = False
         self.begun.add(name)
         if where == "in" or name in ("order", "end"):
             return self.finish(worker, name)
         if name in self.unfinished and self.unfinished[name].is_too_old:
             return self.stop(worker, Indeterminate)
-        self.unfinished[name] = Held(worker, is_too_old=self.operation.is_too_old)
+        self.unfinished[name] = Held(worker)
         return "in", name
 
     def block_again(self, name):
@@ -172,11 +177,13 @@ class History:
         return error
 
     def time_passes(self):
-        hours = self.dice.choice([0.1, 0.1, 0.1, 0.1, 6])
+        hours = self.dice.choice([0.01, 0.01, 0.01, 6])
         let_time_pass(hours=hours)
         Record.objects.update(abandon_at=F("created_at"))  # However often the lease has doubled.
         for held in filter(None, [self.operation, *self.unfinished.values()]):
-            held.is_alive, held.is_too_old = False, held.is_too_old or hours > 5
+            is_in_doubt = held is not self.operation or not self.begun
+            held.is_alive = False
+            held.is_too_old |= is_in_doubt and hours > 5
 
     def reconcile(self):
         self.release_the_operation()
@@ -220,10 +227,11 @@ class History:
 
 def test_any_interleaving_agrees_with_the_model():
     reached = Counter()
-    for seed in range(10):
+    for seed in range(14):
         History(seed, reached).play()
     assert set(+reached) == {
         *("replay", "in progress", "takeover", "past resume_within", "blocked by a step"),
+        "a step past resume_within",
         *("stale before a step", "stale in a step", "stale reservation completes"),
         *("step settled", "operation released", "late success"),
     }

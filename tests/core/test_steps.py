@@ -443,24 +443,21 @@ def test_a_worker_that_wakes_and_fails_after_its_record_was_read_is_not_released
 
 
 @pytest.mark.parametrize("charged", [False, True])
-def test_past_resume_within_the_step_is_settled_and_then_the_operation(charged):
+def test_past_resume_within_the_step_has_to_be_settled(charged):
     attempt = interrupted(lambda op: op.step("charge", fail, mode="resumable"))
-    let_time_pass(hours=4)
+    let_time_pass(minutes=40)
     with pytest.raises(TimeoutError):
         attempt()
-    let_time_pass(hours=2)
+    let_time_pass(minutes=20)
     with pytest.raises(exceptions.Indeterminate):
         attempt()
-    assert set(Reservation.objects.indeterminate()) == {operation(), step("charge")}
+    assert Reservation.objects.indeterminate().get() == step("charge")
     with pytest.raises(reconciliation.StateChanged, match="Settle the step 'charge'"):
         reconciliation.release(operation(), note="Too soon.")
     if charged:
         reconciliation.complete(step("charge"), result="ch_1", note="The provider has it.")
     else:
         reconciliation.release(step("charge"), note="The provider does not have it.")
-    with pytest.raises(exceptions.Indeterminate):
-        attempt()
-    reconciliation.release(operation(), note="Go on.")
     let_time_pass(hours=4)
     assert (attempt(steps("charge", mode="resumable")) == ["ch_1"]) == charged
 
@@ -472,7 +469,7 @@ def test_resume_within_runs_out_between_the_read_and_the_takeover():
             let_time_pass(hours=13)
         return execute(sql, *args)
 
-    attempt, delayed = interrupted(steps("a", then=fail)), []
+    attempt, delayed = interrupted(lambda op: fail()), []
     with connection.execute_wrapper(delay), pytest.raises(exceptions.Indeterminate):
         attempt()
 
@@ -519,7 +516,7 @@ def test_mark_no_effect_does_not_vouch_for_an_earlier_attempt(in_step):
     let_time_pass(hours=13)  # The provider forgets the key of a charge that it may have made.
     with pytest.raises(exceptions.Indeterminate):
         attempt()
-    assert Reservation.objects.indeterminate().count() == 1 + in_step
+    assert Reservation.objects.indeterminate().count() == 1
 
 
 # Rule 8: steps belong to one command id.

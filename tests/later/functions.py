@@ -47,6 +47,8 @@ BY_MODE = {"receipt": receipt, "reservation": reservation, "resumable": resumabl
 brief_receipt = _function("brief receipt", "receipt", retention=timedelta(hours=2))
 brief_reservation = _function("brief reservation", "reservation", retention=timedelta(hours=2))
 impatient = _function("impatient", "receipt", give_up_after=timedelta(minutes=10))
+charge = _function("charge", "resumable")
+webhook = _function("webhook", "resumable", resume_within=None)
 hook = _function("hook", "receipt", queue="hooks")
 patient = _function("patient", "reservation", abandon_after=timedelta(days=1))
 unlimited = _function("unlimited", "reservation", abandon_after=timedelta(days=1), time_limit=None)

@@ -59,7 +59,7 @@ def test_queueing_adds_one_insert_to_a_receipt(serve, alice):
     with CaptureQueriesContext(connection) as queries:
         alice.post(key=OTHER_KEY)
     assert not any("queuedcall" in sql for sql in before)
-    assert [q["sql"][:6] for q in queries if "queuedcall" in q["sql"]] == ["INSERT"]
+    assert [q["sql"].split()[0] for q in queries if "queuedcall" in q["sql"]] == ["INSERT"]
     assert len(queries) == len(before) + 1
 
 

@@ -52,8 +52,8 @@ def state():
 
 
 def in_the_end():
-    for _ in range(2):
-        advance(checkout.TIME_TO_CONFIRM)
+    for pause in [timedelta(minutes=1), checkout.TIME_TO_CONFIRM] * 2:
+        advance(pause)
         run_due()
     assert not QueuedCall.objects.exists()
     return state()
@@ -170,7 +170,8 @@ def test_a_lost_answer_from_the_provider_is_asked_for_again(order, call, card, s
     order(card)
     with timing_out_once(call):
         run_due()
-        assert (state()[0], in_the_end()) == ("pending", ending)
+        assert state()[0] == "pending"
+        assert in_the_end() == ending
 
 
 def test_a_mail_that_may_have_gone_out_is_left_to_a_person(order):

@@ -73,7 +73,7 @@ def test_a_running_request(serve, ask, alice, mode):
             assert ask(alice) is None
             return
         assert (ask(alice)["state"], ask(alice)["status"]) == ("running", None)
-        let_time_pass(hours=1)
+        let_time_pass(minutes=30)
         assert ask(alice)["state"] == ("interrupted" if mode == "resumable" else "indeterminate")
         let_time_pass(days=1)
         assert ask(alice)["state"] == "indeterminate"

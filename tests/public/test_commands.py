@@ -132,6 +132,8 @@ def test_status_counts_what_no_signal_tells(make_stuck, serve, alice):
         "interrupted": 0,
         "late_results": 0,
         "overdue_calls": 0,
+        "slow_calls": 0,
+        "held_calls": 0,
         "failing_calls": 0,
         "given_up_calls": 0,
         "oldest_age_seconds": None,

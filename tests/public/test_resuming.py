@@ -5,10 +5,11 @@ from io import StringIO
 
 import pytest
 from django.core.management import call_command
+from django.db.models import F
 
 from django_idempotency import current, exceptions, once, presets, reconciliation
 from django_idempotency.maintenance import PurgeResult, purge_expired
-from django_idempotency.models import Reconciliation, Reservation
+from django_idempotency.models import Reconciliation, Record, Reservation
 from django_idempotency.reconciliation import StateChanged
 from tests.app.models import Entry
 from tests.support.api import let_time_pass, refusal, replayed
@@ -95,6 +96,7 @@ def test_it_needs_a_finished_step():
 
 
 def test_it_does_not_pass_resume_within(forsaken):
+    Record.objects.filter(pk=forsaken.pk).update(resume_until=F("created_at"))
     let_time_pass(hours=13)
     with pytest.raises(StateChanged):
         resume(forsaken)

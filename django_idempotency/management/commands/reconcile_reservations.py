@@ -8,6 +8,7 @@ from django.db.models import F
 
 from ... import _settings
 from ..._accounting import default_operator
+from ..._backlog import not_told_to_wait
 from ..._clock import UtcNow
 from ..._engine.transactions import reconnect_if_lost
 from ..._phases import REPLAYABLE, Phase
@@ -110,7 +111,8 @@ def _waiting(aliases: Sequence[str]) -> Iterator[_Waiting]:
         for reservation in _one_by_one(records.indeterminate()):
             yield _Waiting(reservation, is_interrupted=False)
         # The client's own retry gets the first chance at an interrupted operation.
-        not_retried = records.interrupted().filter(abandon_at__lte=UtcNow() - F("abandon_after"))
+        interrupted = not_told_to_wait(records).interrupted()
+        not_retried = interrupted.filter(abandon_at__lte=UtcNow() - F("abandon_after"))
         for reservation in _one_by_one(not_retried):
             yield _Waiting(reservation, is_interrupted=True)
 
