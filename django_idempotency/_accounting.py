@@ -1,19 +1,18 @@
 """What follows each decision in `reconciliation`: its audit entry, its signal, and woken calls."""
 
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 from django.db import router
+from django.db.models import Q
 
-from . import _settings, signals
+from . import _settings
 from ._calls import schedule
 from ._engine import trail
 from ._engine.rows import Result
 from ._engine.trail import Subject
-from ._engine.transactions import when_committed
 from ._ids import new_id
-from ._phases import Kind
+from ._phases import Kind, Wait
 from ._text import storable
 from .models import QueuedCall, Reconciliation, Record
 
@@ -39,29 +38,9 @@ def account_for(
     """Call it inside the decision's transaction. `notes` are those of the operation's own code."""
     require_note(note)
     alias = subject._state.db or router.db_for_write(Record)
-    columns = trail.identity_of(subject) | {
-        "mode": subject.mode,
-        "failure": subject.failure,
-        "notes": notes or {},
-        "operator": _operator(by),
-        "note": storable(note),
-    }
-    trail.audit(alias, action, result, columns)
+    trail.account_for(alias, subject, action, storable(note), _operator(by), result, notes or {})
     if isinstance(subject, Record) and action in (_Action.RELEASED, _Action.COMPLETED):
-        _wake_calls(subject)
-    announce = partial(
-        signals._send,
-        signals.reconciled,
-        mode=subject.mode,
-        key=subject.key,
-        command_id=subject.command_id,
-        request_id=subject.request_id,
-        view_name=subject.view_name,
-        database=alias,
-        status=result.status if result else None,
-        reason=str(action),
-    )
-    when_committed(alias, announce)
+        wake_calls(subject)
 
 
 def account_for_erased_user(note: str, by: object) -> None:
@@ -86,14 +65,17 @@ def as_entry(call: QueuedCall) -> Reconciliation:
     return entry
 
 
-def _wake_calls(record: Record) -> None:
+def wake_calls(record: Record) -> None:
     """Those that waited for this decision. An inner call's record may be on another database."""
     operation = record.operation or record
     if operation.kind != Kind.FUNCTION:
         return
+    paused = Q(due_at__isnull=False, report_by=None) & ~Q(waiting_for=Wait.TURN)
     for alias in _settings.databases():
-        waiting = QueuedCall.objects.using(alias).filter(waits_for=operation.digest)
-        waiting.exclude(due_at=None).filter(report_by=None).update(**schedule.afresh())
+        calls = QueuedCall.objects.using(alias).filter(paused)
+        calls.filter(waits_for=operation.digest).update(**schedule.afresh())
+    own = QueuedCall.objects.using(operation._state.db).filter(paused, attempts__gt=0)
+    own.filter(key=operation.key, digest=operation.digest).update(**schedule.afresh())
 
 
 def _operator(by: Any) -> str:

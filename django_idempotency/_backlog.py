@@ -10,7 +10,7 @@ from django.db.models.functions import Coalesce
 
 from ._clock import UtcNow
 from ._engine import tenants
-from ._phases import CallPhase, in_call_phase
+from ._phases import CallPhase, Wait, in_call_phase
 from .models import IS_STEP, QueuedCall, Reconciliation, Record, RecordQuerySet
 
 _Record = TypeVar("_Record", bound=Record)
@@ -24,6 +24,7 @@ _NAMES = (
     "late_results",
     "overdue_calls",
     "slow_calls",
+    "held_calls",
     "failing_calls",
     "given_up_calls",
 )
@@ -79,7 +80,10 @@ def _add_database(backlog: Backlog, alias: str, is_visible: Q) -> None:
     # An operation that fails on every retry must not clear the alert while a retry is under way.
     _add_stuck(backlog, "interrupted", on_a_retry(stuck), since)
     _add_stuck(backlog, "late_results", entries.filter(needs_attention=True))
-    _add_stuck(backlog, "overdue_calls", calls.filter(in_call_phase(CallPhase.DUE)), since="due_at")
+    overdue = calls.filter(in_call_phase(CallPhase.DUE)).exclude(waiting_for=Wait.TURN)
+    _add_stuck(backlog, "overdue_calls", overdue, since="due_at")
+    held = calls.filter(line__isnull=False, waiting_for=Wait.TURN)
+    _add_stuck(backlog, "held_calls", held, count=Count("line", distinct=True))
     running = calls.filter(in_call_phase(CallPhase.RUNNING))
     slow = running.filter(failing_since=None, report_by__lte=UtcNow())
     _add_stuck(backlog, "slow_calls", slow, since="tried_at")
@@ -94,10 +98,11 @@ def _add_stuck(
     name: str,
     rows: QuerySet[Record | Reconciliation | QueuedCall],
     since: str | Coalesce = "created_at",
+    count: Count | None = None,
 ) -> None:
     """Add the rows to the count of this name. Each has been stuck from its time in `since`."""
     # `aggregate()` takes only aggregates, so the database's time is wrapped in one.
-    found = rows.aggregate(count=Count("*"), earliest=Min(since), now=Max(UtcNow()))
+    found = rows.aggregate(count=count or Count("*"), earliest=Min(since), now=Max(UtcNow()))
     backlog.counts[name] += found["count"]
     if found["earliest"]:
         wait = found["now"] - found["earliest"]

@@ -1,6 +1,6 @@
 """Times in UTC, from the database's clock."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.conf import settings
@@ -41,3 +41,8 @@ class UtcNow(Now):
 
     def as_mysql(self, compiler: Any, connection: Any, **context: Any) -> Any:
         return self.as_sql(compiler, connection, template="UTC_TIMESTAMP(6)", **context)
+
+
+def elapsed(since: datetime, until: datetime) -> timedelta:
+    """Without USE_TZ these are local times, whose difference may be an hour out."""
+    return until.astimezone(UTC) - since.astimezone(UTC)

@@ -15,6 +15,8 @@ from typing import NamedTuple
 MAX_KEY_LENGTH = 255
 UUID_PATTERN = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _UUID = re.compile(UUID_PATTERN)
+_TICKS_IN_A_MILLISECOND = 4096
+_last_tick = 0
 
 
 class DigestRules(NamedTuple):
@@ -35,6 +37,10 @@ def digest(scope: str, key: str) -> str:
 
 def function_digest(name: str, parts: Iterable[str]) -> str:
     return _hashed("function", name, *parts)
+
+
+def line_digest(name: str, schema: str, parts: Iterable[str]) -> str:
+    return _hashed("line", name, schema, *parts)
 
 
 def step_digests(command_id: object, names: Iterable[str]) -> list[str]:
@@ -68,6 +74,16 @@ def new_id() -> str:
     """A version 7 UUID: ordered by time, so that an index over such ids grows at one end."""
     milliseconds = time.time_ns() // 1_000_000
     return _uuid(f"{milliseconds:012x}{os.urandom(10).hex()}", version=7)
+
+
+def new_ordered_id() -> str:
+    """Like `new_id`, but it sorts after every other that this process has made."""
+    global _last_tick
+    # The twelve bits after the version hold a fraction of the millisecond, as RFC 9562 allows.
+    tick = max(time.time_ns() * _TICKS_IN_A_MILLISECOND // 1_000_000, _last_tick + 1)
+    _last_tick = tick
+    milliseconds, fraction = divmod(tick, _TICKS_IN_A_MILLISECOND)
+    return _uuid(f"{milliseconds:012x}7{fraction:03x}{os.urandom(8).hex()}", version=7)
 
 
 def _hashed(*parts: str) -> str:

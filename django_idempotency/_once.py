@@ -27,6 +27,7 @@ _REQUIREMENTS = {
     "give_up_after": DURATION,
     "time_limit": optional(DURATION),
     "queue": optional(NAME),
+    "serial_by": (lambda value: value is None or callable(value), "None or a callable"),
     "key": (callable, "a callable that gets the function's arguments"),
     "fingerprint": (lambda value: value is None or callable(value), "None or a callable"),
 }
@@ -42,6 +43,9 @@ class _OnceFunction(Protocol[_P, _R]):
 
     def after(self, delay: timedelta, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
         """Like `later`, but no worker runs the call until `delay` has passed."""
+
+    def cancel(self, *args: _P.args, **kwargs: _P.kwargs) -> bool:
+        """Delete the waiting calls of this key. False if it has none, or one may have begun."""
 
     def record(self, *args: _P.args, **kwargs: _P.kwargs) -> Reservation | None:
         """The record of the key that these arguments give, or None if that key is free."""
@@ -67,6 +71,7 @@ def once(
     give_up_after: timedelta = GIVE_UP_AFTER,
     time_limit: timedelta | None = TIME_LIMIT,
     queue: str | None = None,
+    serial_by: Callable[..., object] | None = None,
     using: str | Callable[..., str] | None = None,
 ) -> Callable[[Callable[_P, _R]], _OnceFunction[_P, _R]]:
     """Run the function once for each key, and give later calls its stored result.
@@ -88,6 +93,8 @@ def once(
         time_limit: How long `idempotency_worker` lets one attempt run before it kills it, or None.
         queue: The name of the queue for its calls: Celery's, that of `django.tasks`, or one that
             `idempotency_worker --queue` serves.
+        serial_by: Gets the arguments, and gives what `key` may. Queued calls with the same value
+            run one at a time, in the order of their queueing.
         using: The alias of the database for its records, or a callable that gets the arguments
             and gives one.
     """
@@ -108,6 +115,7 @@ def once(
         give_up_after=give_up_after,
         time_limit=time_limit,
         queue=queue,
+        serial_by=serial_by,
         **vars(rules),
     )
 
@@ -120,6 +128,7 @@ def once(
             key=key,
             fingerprint=fingerprint,
             rules=rules,
+            serial_by=serial_by,
             limits=Limits(time_limit, give_up_after),
             queue=queue or "",
         )
@@ -143,17 +152,27 @@ def _as_plain_function(function: Function) -> Callable[..., Any]:
         return calling.call(function, args, kwargs)
 
     def later(*args: Any, **kwargs: Any) -> None:
-        after(timedelta(0), *args, **kwargs)
+        from ._calls import queueing
+
+        registry.require_no_decorator_above(function, call_once)
+        queueing.queue(function, timedelta(0), args, kwargs)
 
     def after(delay: timedelta, /, *args: Any, **kwargs: Any) -> None:
         from ._calls import queueing
 
+        registry.require_no_decorator_above(function, call_once)
+        queueing.require_valid_delay(function, delay)
         queueing.queue(function, delay, args, kwargs)
+
+    def cancel(*args: Any, **kwargs: Any) -> bool:
+        from ._calls import cancelling
+
+        return cancelling.cancel(function, args, kwargs)
 
     def record(*args: Any, **kwargs: Any) -> Reservation | None:
         from ._engine import calling
 
         return calling.record_of(function, args, kwargs)
 
-    vars(call_once).update(later=later, after=after, record=record)
+    vars(call_once).update(later=later, after=after, cancel=cancel, record=record)
     return call_once

@@ -34,10 +34,12 @@ class State(models.TextChoices):
     COMPLETED = "completed"
     # A completed receipt, one of whose on_commit hooks then raised.
     HOOK_FAILED = "hook_failed"
+    # It was ended without a result: an operation by a person, or a step with its operation.
+    DISCARDED = "discarded"
 
 
 UNRESOLVED = (State.RUNNING, State.INDETERMINATE)
-FINISHED = (State.COMPLETED, State.HOOK_FAILED)
+FINISHED = (State.COMPLETED, State.HOOK_FAILED, State.DISCARDED)
 
 
 class Phase(StrEnum):
@@ -53,6 +55,7 @@ class Phase(StrEnum):
     INDETERMINATE = "indeterminate"
     COMPLETED = "completed"
     HOOK_FAILED = "hook_failed"
+    DISCARDED = "discarded"
     # It is past its retention, so its key is free.
     EXPIRED = "expired"
 
@@ -64,7 +67,7 @@ STOPPED = (*IN_DOUBT, Phase.INTERRUPTED)
 # A duplicate of these gets their result.
 REPLAYABLE = (Phase.COMPLETED, Phase.HOOK_FAILED)
 UNFINISHED_PHASES = (Phase.RUNNING, *STOPPED)
-FINISHED_PHASES = (*REPLAYABLE, Phase.EXPIRED)
+FINISHED_PHASES = (*REPLAYABLE, Phase.DISCARDED, Phase.EXPIRED)
 
 
 def _conditions(is_open: Q) -> dict[Phase, Q]:
@@ -79,6 +82,7 @@ def _conditions(is_open: Q) -> dict[Phase, Q]:
         Phase.INDETERMINATE: Q(state=State.INDETERMINATE) | is_too_old,
         Phase.COMPLETED: Q(state=State.COMPLETED, completed_at__isnull=False) & is_kept,
         Phase.HOOK_FAILED: Q(state=State.HOOK_FAILED) & is_kept,
+        Phase.DISCARDED: Q(state=State.DISCARDED) & is_kept,
         Phase.EXPIRED: Q(state__in=FINISHED, expires_at__lte=UtcNow()),
     }
 
@@ -122,11 +126,13 @@ def _states_of(phases: tuple[Phase, ...]) -> list[State]:
 
 
 class Wait(models.TextChoices):
-    """What a queued call's last attempt found that it has to wait for."""
+    """What a worker has found that a queued call must wait for."""
 
     DUPLICATE = "duplicate"
     PERSON = "person"
     RETRY_AFTER = "retry_after"
+    # An earlier call with the same value of `serial_by` has not finished.
+    TURN = "turn"
 
 
 class CallPhase(StrEnum):

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 __all__ = [
     "Conflict",
+    "Discarded",
     "GiveUp",
     "InProgress",
     "Indeterminate",
@@ -81,6 +82,12 @@ class ResultGone(Refused):
     """An earlier attempt completed, but its result was erased or was too large to store."""
 
     code = "idempotency_response_gone"
+
+
+class Discarded(Refused):
+    """A person has ended this operation before it finished. It will never run again."""
+
+    code = "idempotency_discarded"
 
 
 class GiveUp(Exception):

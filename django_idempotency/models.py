@@ -38,6 +38,7 @@ IS_ERASED = Q(key="")
 IS_OF_FORMAT_1 = Q(schema_name=None)
 CALLER_IS_UNKNOWN = Q(caller_id=None)
 IS_STEP = Q(operation_id__isnull=False)
+HAS_LOOKUP = Q(settles_within__isnull=False)
 
 
 class SparseIndex(models.Index):
@@ -49,6 +50,17 @@ class SparseIndex(models.Index):
             is_set = Q((f"{self.fields[0]}__isnull", False))
             index = models.Index(fields=self.fields, name=self.name, condition=is_set)
         return index.create_sql(model, schema_editor, *args, **kwargs)
+
+
+class SparseUniqueIndex(models.Index):
+    """Likewise. No two rows have the same value, unless that is NULL."""
+
+    def create_sql(self, model: Any, schema_editor: Any, *args: Any, **kwargs: Any) -> Any:
+        is_set = None
+        if schema_editor.connection.features.supports_partial_indexes:
+            is_set = Q((f"{self.fields[0]}__isnull", False))
+        unique = models.UniqueConstraint(fields=self.fields, name=self.name, condition=is_set)
+        return unique.create_sql(model, schema_editor)
 
 
 class RecordQuerySet(models.QuerySet[_Model]):
@@ -197,6 +209,8 @@ class Record(_Columns):
     # Of a step.
     operation_id = models.UUIDField(null=True)
     step_name = models.TextField(null=True)  # noqa: DJ001 (MySQL cannot add a default at once)
+    # NULL unless it has a lookup.
+    settles_within = models.DurationField(null=True)
 
     objects = RecordManager()
 
@@ -388,6 +402,10 @@ class QueuedCall(models.Model):
     # What the function's retention is measured from: the queueing, or a person's last word.
     waiting_since = UtcDateTimeField(default=timezone.now)
 
+    # Under `serial_by`: the digest of its function and value, and the same once it has the turn.
+    line = models.UUIDField(null=True)
+    turn = models.UUIDField(null=True)
+
     # When IDEMPOTENCY_QUEUE is next to get it, and how often it has since the last attempt.
     hand_over_at = UtcDateTimeField(null=True)
     handovers = models.IntegerField(default=0)
@@ -407,6 +425,9 @@ class QueuedCall(models.Model):
             SparseIndex(fields=["failing_since"], name="idempotency_call_failing"),
             SparseIndex(fields=["waits_for"], name="idempotency_call_waits_for"),
             SparseIndex(fields=["report_by"], name="idempotency_call_running"),
+            SparseIndex(fields=["line", "created_at", "id"], name="idempotency_call_line"),
+            SparseIndex(fields=["line", "due_at"], name="idempotency_call_line_due"),
+            SparseUniqueIndex(fields=["turn"], name="idempotency_call_turn"),
         )
 
     def __str__(self) -> str:

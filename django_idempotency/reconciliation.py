@@ -19,12 +19,13 @@ from django.http import HttpResponse
 
 from . import _accounting, _callers, _settings
 from ._accounting import account_for, require_note
-from ._calls import schedule
+from ._calls import lines, schedule
 from ._clock import UtcNow
 from ._encryption import Seal
 from ._engine import erasing, handlers, modes, queries, values
 from ._engine.attempt import Completed
 from ._engine.context import IdempotencyContext, running
+from ._engine.findings import DidNotHappen, Happened
 from ._engine.queries import Records
 from ._engine.resuming import ResumingStore
 from ._engine.rows import Result
@@ -36,6 +37,7 @@ from ._phases import (
     UNRESOLVED,
     CallPhase,
     Kind,
+    Mode,
     Phase,
     State,
     has_phase,
@@ -46,7 +48,9 @@ from .exceptions import Refused, Unavailable
 from .models import IS_STEP, QueuedCall, QueuedCallQuerySet, Reconciliation, Record, Reservation
 
 __all__ = [
+    "DidNotHappen",
     "ErasureResult",
+    "Happened",
     "StateChanged",
     "WorkerMayBeRunning",
     "acknowledge",
@@ -167,6 +171,8 @@ def complete(
         if not stopped.update(**columns):
             raise _changed(reservation)
         _require_no_new_step(reservation)
+        if reservation.resume_within:
+            queries.close_steps(stopped.db, reservation.command_id)
         if reservation.store_response is False:
             queries.drop_results_of_steps(_stored(reservation))
         if reservation.operation_id:
@@ -246,24 +252,46 @@ def retry(call: QueuedCall, *, note: str, by: object = None) -> None:
 
 
 def discard(call: QueuedCall, *, note: str, by: object = None) -> None:
-    """Delete a call, which will then never run.
+    """Delete a call, which will then never run. An operation that it has begun ends for good.
+
+    That operation's finished steps stand, and later calls with its key get `Discarded`.
 
     Args:
-        call: One that is given up. If it had begun, its record must have been settled.
+        call: One that is given up. An indeterminate reservation must have been settled.
         note: Why, for the audit trail.
         by: Who decided: a user or a name.
 
     Raises:
-        StateChanged: It is not given up, has been tried again, or has an unresolved record.
+        StateChanged: It is not given up, has been tried again, or has a record to be settled.
     """
     given_up = _call_as_read(call).given_up()
-    record = Record.objects.using(given_up.db).filter(digest=call.digest)
     with transaction.atomic(given_up.db):
         if not queries.delete_rows(given_up):
             raise StateChanged(f"The call {call.pk} is not given up, or has been tried again.")
-        if record.filter(state__in=UNRESOLVED).exists():
-            raise StateChanged(f"The call {call.pk} has begun. Settle its record, or retry it.")
-        account_for(_accounting.as_entry(call), _Action.DISCARDED, note, by)
+        if call.line:
+            lines.pass_turn(given_up.db, call.line)
+        unresolved = Record.objects.using(given_up.db).filter(state__in=UNRESOLVED)
+        record = unresolved.filter(digest=call.digest).first()
+        steps_in_doubt = _end_for_good(record) if record else []
+        notes = {"steps_in_doubt": steps_in_doubt} if steps_in_doubt else {}
+        account_for(_accounting.as_entry(call), _Action.DISCARDED, note, by, notes=notes)
+
+
+def _end_for_good(operation: Record) -> list[str | None]:
+    """Gives the names of its steps that may or may not have had their effect."""
+    is_ended = operation.resume_within and _stopped_as_read(operation).update(
+        state=State.DISCARDED,
+        lease=new_id(),
+        completed_at=UtcNow(),
+        expires_at=queries.from_now(operation.retention),
+    )
+    unfinished = operation.steps.filter(state__in=UNRESOLVED)
+    if not is_ended or unfinished.exclude(mode=Mode.RESUMABLE).exists():
+        raise StateChanged(f"{operation.view_name} has begun. Settle its record, or retry it.")
+    names = list(unfinished.values_list("step_name", flat=True))
+    queries.close_steps(operation._state.db, operation.command_id)
+    _accounting.wake_calls(operation)
+    return names
 
 
 # Late results
@@ -384,6 +412,7 @@ def _allow_resuming(operation: Reservation, reached: Collection[str]) -> None:
         state=State.RUNNING,
         lease=new_id(),
         abandon_at=UtcNow(),
+        waits_until=None,
         resume_until=queries.from_now(operation.resume_within),
         waived_steps=sorted({*(operation.waived_steps or ()), *reached}),
     )

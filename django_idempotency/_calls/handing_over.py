@@ -46,7 +46,7 @@ def _hand_over(call_id: str, queue_name: str) -> bool:
     hand = _settings.queue()
     assert hand
     if queue_name and "queue" in inspect.signature(hand).parameters:
-        hand = partial(hand, queue=queue_name)
+        hand = partial(hand, queue=queue_name)  # type: ignore[call-arg]
     try:
         hand(call_id)
     except Exception as error:

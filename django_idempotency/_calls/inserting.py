@@ -12,13 +12,13 @@ from ..models import QueuedCall
 # It is written out, since the ORM takes longer to build it than the server to run it.
 _ON_POSTGRESQL = f"""
 INSERT INTO {QueuedCall._meta.db_table} (
-    id, name, queue, key, digest, parent_id, module, schema_name, arguments,
+    id, name, queue, key, digest, parent_id, module, schema_name, arguments, line,
     attempts, failure, handovers,
     created_at, waiting_since,
     next_try_at, hand_over_at
 ) VALUES (
     %(id)s, %(name)s, %(queue)s, %(key)s, %(digest)s, %(parent_id)s, %(module)s, %(schema_name)s,
-    %(arguments)s,
+    %(arguments)s, %(line)s,
     0, '', %(handovers)s,
     statement_timestamp(), coalesce(%(waiting_since)s, statement_timestamp()),
     statement_timestamp() + %(delay)s::interval, statement_timestamp() + %(hand_over_in)s::interval

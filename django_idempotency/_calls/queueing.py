@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import zlib
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
@@ -19,10 +18,11 @@ from .._engine.context import callers
 from .._engine.functions import Function
 from .._engine.operation import Operation
 from .._engine.rules import DURATION
-from .._engine.transactions import aliases_in_transaction, in_transaction, when_committed
+from .._engine.transactions import when_committed
 from .._text import dotted_name
-from ..models import QueuedCall, Record
+from ..models import Record
 from . import registry
+from .effects import count_as_effect, require_same_transaction
 from .handing_over import hand_over_early
 from .inserting import Times, insert
 from .schedule import pause_after
@@ -32,25 +32,25 @@ _MAX_ARGUMENT_BYTES = 1024 * 1024
 
 def queue(function: Function, delay: timedelta, args: tuple, kwargs: dict[str, Any]) -> None:
     _require_importable(function)
-    _require_valid_delay(function, delay)
     function.require_fit(args, kwargs)
-    arguments = _encoded(args, kwargs)
+    arguments = _encoded(function, args, kwargs)
     operation = calling.operation_of(function, args, kwargs)
-    _require_same_transaction(operation)
+    require_same_transaction(operation.alias, function.name)
     _require_not_running(operation)
     is_handed_over_early = _settings.queue() is not None and not delay
     call_id = _new_id(operation.alias)
     columns = _columns(call_id, function, operation, arguments)
+    columns["line"] = _line_of(function, args, kwargs)
     columns["handovers"] = "1" if is_handed_over_early else "0"
     hand_over_in = pause_after(1) if is_handed_over_early else delay
     insert(operation.alias, columns, Times(delay, hand_over_in, _retention_began(operation)))
-    _count_as_effect(operation.alias, call_id)
+    count_as_effect(operation.alias, call_id, is_insert=True)
     if is_handed_over_early:
         when_committed(operation.alias, partial(hand_over_early, call_id, function.queue))
 
 
-def _encoded(args: tuple, kwargs: dict[str, Any]) -> str:
-    encoded = values.encode([args, kwargs])
+def _encoded(function: Function, args: tuple, kwargs: dict[str, Any]) -> str:
+    encoded = values.encode_arguments(function.body, args, kwargs)
     if len(encoded) > _MAX_ARGUMENT_BYTES:
         raise ValueError(
             f"The arguments of a queued call may take {_MAX_ARGUMENT_BYTES} bytes, and these take "
@@ -61,7 +61,7 @@ def _encoded(args: tuple, kwargs: dict[str, Any]) -> str:
 
 def _new_id(alias: str) -> str:
     mark = place_mark(alias, tenants.current_schema())
-    return _ids.new_id()[: -len(mark)] + mark
+    return _ids.new_ordered_id()[: -len(mark)] + mark
 
 
 def _columns(
@@ -80,6 +80,11 @@ def _columns(
         "schema_name": tenants.current_schema(),
         "arguments": Seal(operation.digest, call_id).arguments(f"[{fingerprint},{arguments}]"),
     }
+
+
+def _line_of(function: Function, args: tuple, kwargs: dict[str, Any]) -> str | None:
+    parts = function.line_parts(args, kwargs)
+    return _ids.line_digest(function.name, tenants.current_schema(), parts) if parts else None
 
 
 def _retention_began(operation: Operation) -> datetime | None:
@@ -104,15 +109,21 @@ def _require_importable(function: Function) -> None:
             f"{dotted_name(function.body)} cannot be queued, since a worker could not import it. "
             "Define it at the top level of a module."
         )
-    namesake = registry.namesake_of(function)
-    if namesake:
+    namesakes = registry.namesakes_of(function)
+    if namesakes:
         raise ImproperlyConfigured(
-            f"{dotted_name(function.body)} cannot be queued, since {namesake} has the same name, "
-            f"{function.name!r}, and a worker would run that. Give each its own."
+            f"{dotted_name(function.body)} cannot be queued, since "
+            f"{dotted_name(namesakes[0].body)} has the same name, {function.name!r}, and so the "
+            "same keys. Give each its own."
         )
 
 
-def _require_valid_delay(function: Function, delay: timedelta) -> None:
+def require_valid_delay(function: Function, delay: timedelta) -> None:
+    if function.serial_by:
+        raise ImproperlyConfigured(
+            f"{function.name} has serial_by, so its calls run in the order of their queueing, and "
+            "none can have a delay. Use later(), or queue another function that calls that."
+        )
     if not isinstance(delay, timedelta):
         raise TypeError(f"after() takes a timedelta first, not a {type(delay).__name__}.")
     is_duration, expected = DURATION
@@ -136,54 +147,3 @@ def _require_not_running(call: Operation) -> None:
                 f"{call.view_name} cannot queue the key that it is running, since that call would "
                 "never run. To be tried again later, raise exceptions.RetryAfter(delay)."
             )
-
-
-def _require_same_transaction(call: Operation) -> None:
-    open_on = aliases_in_transaction()
-    apart = [alias for alias in open_on if alias != call.alias]
-    if call.alias in open_on:
-        # It commits with that one. But a caller's receipt must be able to take it back, too.
-        of_receipts = {each.operation.alias for each in callers() if each.operation.is_receipt}
-        apart = [alias for alias in apart if alias in of_receipts]
-    if apart:
-        raise ImproperlyConfigured(
-            f"A call of {call.view_name} is stored in {call.alias!r}, so it cannot commit with the "
-            f"transaction on {apart[0]!r}. Give the function using={apart[0]!r}."
-        )
-
-
-def _count_as_effect(alias: str, call_id: str) -> None:
-    """A receipt's calls roll back with it. Any other operation must keep its key."""
-    keepers = [
-        caller
-        for caller in callers()
-        if caller.operation.has_key and not caller.operation.is_receipt
-    ]
-    if not keepers:
-        return
-    commit = _Commit(alias, call_id)
-    when_committed(alias, commit.hear)
-    for keeper in keepers:
-        keeper.work.queue_call(commit.has_happened)
-
-
-@dataclass
-class _Commit:
-    """Neither the hook nor the row tells of it alone.
-
-    A hook is skipped if an earlier one raises, and the row may have been run and deleted.
-    """
-
-    alias: str
-    call_id: str
-    is_heard: bool = False
-
-    def hear(self) -> None:
-        self.is_heard = True
-
-    def has_happened(self) -> bool:
-        if self.is_heard:
-            return True
-        if in_transaction(self.alias):
-            return False
-        return QueuedCall.objects.using(self.alias).filter(pk=self.call_id).exists()

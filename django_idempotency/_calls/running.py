@@ -34,8 +34,16 @@ from .._engine.transactions import leaving_nothing_open, reconnect_if_lost, with
 from .._engine.watching import Watcher
 from .._phases import Kind, Wait
 from .._text import dotted_name
-from ..exceptions import Conflict, GiveUp, Indeterminate, InProgress, ResultGone, RetryAfter
-from ..models import Record
+from ..exceptions import (
+    Conflict,
+    Discarded,
+    GiveUp,
+    Indeterminate,
+    InProgress,
+    ResultGone,
+    RetryAfter,
+)
+from ..models import HAS_LOOKUP, Record
 from . import registry, setbacks
 from .registry import UnknownFunction
 from .setbacks import Setback
@@ -135,11 +143,12 @@ def _error_of(body: Callable[[], None], watcher: Watcher) -> BaseException | Non
 def _call(call: Call, function: Function, attempt: Attempt) -> None:
     stored = Seal(call.digest, call.id).open_arguments(call.arguments())
     with tenants.as_tenant(call.schema_name):
-        fingerprint, (args, kwargs) = values.decode(stored.encode())
+        fingerprint, (args, kwargs) = values.decode(stored)
         # A deploy may have changed the function's parameters. That must fail before the claim.
         function.require_fit(args, kwargs)
+        args, kwargs = values.decode_arguments(function.body, args, kwargs)
         attempt.identify(_operation_of(call, function, Fingerprint(*fingerprint)))
-        calling.run(attempt, partial(_run_body, function, args, kwargs))
+        calling.run(attempt, partial(_run_body, function, args, kwargs), function.body)
 
 
 def _run_body(function: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -177,7 +186,7 @@ def _has_completed_record(attempt: Attempt) -> bool:
 
 
 def _setback_of(call: Call, attempt: Attempt, error: BaseException | None) -> Setback:
-    final_error = find_cause(error, Conflict | GiveUp)
+    final_error = find_cause(error, Conflict | Discarded | GiveUp)
     if final_error is not None:
         return Setback(failure=dotted_name(final_error), error=error, is_final=True)
     blocker = _blocker_of(attempt, call.lane.alias)
@@ -212,7 +221,7 @@ def _blocker_of(attempt: Attempt, alias: str) -> UUID | str | None:
     if attempt.ending.blocked_by:
         return attempt.ending.blocked_by
     # This attempt may have left one itself. The next would find that, but there may be no next.
-    in_doubt = Record.objects.using(alias).indeterminate()
+    in_doubt = Record.objects.using(alias).indeterminate().exclude(HAS_LOOKUP)
     command_id = attempt.command_id
     if in_doubt.filter(Q(command_id=command_id) | Q(operation_id=command_id)).exists():
         return attempt.operation.digest

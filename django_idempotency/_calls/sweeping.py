@@ -14,7 +14,8 @@ from .._engine.functions import Function, Limits
 from .._engine.rules import Rules
 from .._engine.transactions import aliases_in_transaction, with_retries
 from .._engine.watching import Watcher
-from . import registry, running, taking
+from ..models import QueuedCallQuerySet
+from . import lines, registry, running, taking
 from .handing_over import hand_over_due
 from .lanes import Lane, calls_in, due_lanes
 from .queueing import place_mark
@@ -53,6 +54,8 @@ class Sweep:
         self._outages: dict[tuple[str, str], Error] = {}
         # The calls that it has served, and that are still in their table.
         self._kept_ids: set[str] = set()
+        # Those that it could not serve, since an earlier call of their line has the turn.
+        self._out_of_turn: set[str] = set()
         # In a long sweep those come due again. Each lane has nothing else before this time.
         self._unserved_from: dict[Lane, datetime] = {}
 
@@ -70,12 +73,12 @@ class Sweep:
 
     def _serve_round(self) -> bool:
         """A batch from each lane, so that no backlog holds up another. False if none was due."""
-        served_before = self._served
+        met_before = self._served + len(self._out_of_turn)
         for alias, schema in self._places():
             if (alias, schema) not in self._outages and not self._is_stopping():
                 with self._surviving(alias, schema), tenants.in_place(alias, schema):
                     self._serve_table(alias, schema)
-        return self._served > served_before
+        return self._served + len(self._out_of_turn) > met_before
 
     def _places(self) -> list[tuple[str, str]]:
         places = []
@@ -95,13 +98,24 @@ class Sweep:
                     self._serve(call)
 
     def _serve(self, call: Call) -> None:
-        outcome = serve(call)
+        in_turn = in_its_turn(call)
+        if in_turn is None:
+            self._out_of_turn.add(call.id)
+            return
+        outcome = serve(in_turn)
         self._served += 1
         if outcome.is_done:
+            if call.line:  # The next in its line is due now, but from the time of its queueing.
+                self._unserved_from.pop(call.lane, None)
             return
         self._kept_ids.add(call.id)
         if outcome.error is not None and self._raise_errors:
             raise _CallError(outcome.error)
+
+    def _is_unserved(self, call: Call) -> bool:
+        if call.is_out_of_turn:
+            return call.id not in self._out_of_turn
+        return call.id not in self._kept_ids
 
     def _unserved(self, lane: Lane) -> list[Call]:
         while True:
@@ -109,7 +123,7 @@ class Sweep:
             if lane in self._unserved_from:
                 due = due.filter(due_at__gte=self._unserved_from[lane])
             batch = taking.read(due, lane.schema, _BATCH_SIZE)
-            unserved = [call for call in batch if call.id not in self._kept_ids]
+            unserved = [call for call in batch if self._is_unserved(call)]
             if unserved or len(batch) < _BATCH_SIZE:
                 return unserved
             self._unserved_from[lane] = batch[-1].due_at + timedelta(microseconds=1)
@@ -120,6 +134,24 @@ class Sweep:
             yield
         except Error as error:
             self._outages[alias, schema] = error
+
+
+def in_its_turn(call: Call) -> Call | None:
+    """The call as it may be served, or None if it has to wait for another of its line."""
+    if not (call.line and call.is_out_of_turn):
+        return call
+    lines.put_in_order(call.lane.alias, call.line)
+    in_turn = taking.read(call.row().due().exclude(turn=None), call.lane.schema, most=1)
+    return in_turn[0] if in_turn else None
+
+
+def serve_now(due: QueuedCallQuerySet, schema: str) -> Outcome | None:
+    """Serve the one call that the queryset finds. None if it finds none."""
+    found = taking.read(due, schema, most=1)
+    if not found:
+        return None
+    call = in_its_turn(found[0])
+    return serve(call) if call else Outcome(is_done=False)
 
 
 def serve(call: Call) -> Outcome:
@@ -139,7 +171,7 @@ def serve(call: Call) -> Outcome:
         return Outcome(is_done=False)
     outcome = running.run(call, function, Watcher())
     if outcome.is_done:
-        with_retries(call.lane.alias, partial(taking.delete, [call]))
+        with_retries(call.lane.alias, partial(taking.finish, call))
     signals._raise_if_time_limit(outcome.error)
     return outcome
 
@@ -149,11 +181,11 @@ def serve_by_id(call_id: str) -> None:
     registry.import_functions()
     for alias, schema in _likely_places(call_id):
         with tenants.in_place(alias, schema):
-            for call in taking.read(calls_in(alias).due().filter(pk=call_id), schema, most=1):
-                outcome = serve(call)
-                if isinstance(outcome.error, SystemExit):
-                    raise outcome.error  # The queue's worker may be shutting down.
-                return
+            outcome = serve_now(calls_in(alias).due().filter(pk=call_id), schema)
+        if outcome and isinstance(outcome.error, SystemExit):
+            raise outcome.error  # The queue's worker may be shutting down.
+        if outcome:
+            return
 
 
 def _likely_places(call_id: str) -> list[tuple[str, str]]:

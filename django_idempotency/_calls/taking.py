@@ -4,18 +4,19 @@ Taking a call moves its `due_at` ahead, so that other workers leave it alone. Th
 the hold lapses and two workers run one call, `once` decides between them.
 """
 
+from contextlib import nullcontext
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from django.db import connections, transaction
-from django.db.models import F
+from django.db.models import F, Q
 from django.db.models.functions import Coalesce, Left
 
 from .._clock import UtcNow
 from .._engine.functions import Limits
 from .._engine.queries import delete_rows
 from ..models import QueuedCallQuerySet
-from . import schedule
+from . import lines, schedule
 from .lanes import Lane, calls_in
 
 LOST = "its worker never reported back"
@@ -25,6 +26,7 @@ _SUPERVISORS_HOLD = timedelta(seconds=30)
 _TOO_SLOW = timedelta(hours=1)
 # A batch stays small in memory and in a pipe, since longer arguments are read when the call runs.
 _MOST_CHARACTERS = 4096
+_MOST_LOOKS = 5
 
 
 class Call(NamedTuple):
@@ -45,6 +47,9 @@ class Call(NamedTuple):
     tried_at: datetime | None
     follows_lost_attempt: bool
     waits_for: str | None
+    line: str | None
+    # It is in a line, and has not been given the turn.
+    is_out_of_turn: bool
 
     def row(self) -> QueuedCallQuerySet:
         return calls_in(self.lane.alias).filter(pk=self.id)
@@ -62,7 +67,7 @@ class Call(NamedTuple):
 def read(calls: QueuedCallQuerySet, schema: str, most: int) -> list[Call]:
     rows = calls.annotate(start=Left("arguments", _MOST_CHARACTERS)).values_list(
         *("id", "name", "queue", "key", "digest", "parent_id", "module", "schema_name", "start"),
-        *("attempts", "due_at", "tried_at", "report_by", "waits_for"),
+        *("attempts", "due_at", "tried_at", "report_by", "waits_for", "line", "turn"),
         named=True,
     )
     alias = calls.db
@@ -81,6 +86,8 @@ def read(calls: QueuedCallQuerySet, schema: str, most: int) -> list[Call]:
             tried_at=row.tried_at,
             follows_lost_attempt=row.report_by is not None,
             waits_for=str(row.waits_for) if row.waits_for else None,
+            line=str(row.line) if row.line else None,
+            is_out_of_turn=row.line != row.turn,
         )
         for row in rows[:most]
     ]
@@ -96,17 +103,33 @@ def take(call: Call, hold: timedelta, limits: Limits) -> bool:
 
 def take_batch(lane: Lane, most: int) -> list[Call]:
     """For a supervisor. It learns of a function's own limits once the call has started."""
-    if not connections[lane.alias].features.has_select_for_update_skip_locked:
-        due = read(lane.due_calls(), lane.schema, most)
-        return [call for call in due if take(call, _SUPERVISORS_HOLD, Limits())]
-    with transaction.atomic(lane.alias):
-        calls = read(lane.due_calls().select_for_update(skip_locked=True), lane.schema, most)
+    due = lane.due_calls()
+    for _ in range(_MOST_LOOKS):
+        taken, lines_out_of_order = _take_if_in_turn(due, lane, most)
+        if not lines_out_of_order:
+            return taken
+        for line in lines_out_of_order:
+            lines.put_in_order(lane.alias, line)
+        # A long line takes several rounds to hold, and must not keep the others waiting.
+        due = due.exclude(line__in=lines_out_of_order, turn=None)
+    return _take_if_in_turn(due.filter(Q(line=None) | Q(turn__isnull=False)), lane, most)[0]
+
+
+def _take_if_in_turn(due: QueuedCallQuerySet, lane: Lane, most: int) -> tuple[list[Call], set[str]]:
+    """Takes the first calls, or gives the lines of those among them that are out of turn."""
+    can_lock = connections[lane.alias].features.has_select_for_update_skip_locked
+    with transaction.atomic(lane.alias) if can_lock else nullcontext():
+        calls = read(due.select_for_update(skip_locked=True), lane.schema, most)
+        out_of_order = {call.line for call in calls if call.line and call.is_out_of_turn}
+        if out_of_order or not calls:
+            return [], out_of_order
+        if not can_lock:
+            return [call for call in calls if take(call, _SUPERVISORS_HOLD, Limits())], set()
         lost = [call for call in calls if call.follows_lost_attempt]
         if lost:
             _count_as_lost(_rows_of(lost))
-        if calls:
-            _begin_attempt(_rows_of(calls), _SUPERVISORS_HOLD, Limits())
-    return calls
+        _begin_attempt(_rows_of(calls), _SUPERVISORS_HOLD, Limits())
+    return calls, set()
 
 
 def keep_holding(call: Call, limits: Limits) -> None:
@@ -127,8 +150,18 @@ def give_back(call: Call) -> None:
 
 
 def delete(calls: list[Call]) -> None:
-    """Their records are completed. They must be in one table."""
+    """Their records are completed. They must be in one table, and in no line."""
     delete_rows(_rows_of(calls))
+
+
+def finish(call: Call) -> None:
+    """Delete one whose record is completed. In a line, that may wait for a `cancel()` to commit."""
+    if call.line is None:
+        delete_rows(call.row())
+        return
+    with transaction.atomic(call.lane.alias):
+        if delete_rows(call.row()):
+            lines.pass_turn(call.lane.alias, call.line)
 
 
 def _rows_of(calls: list[Call]) -> QueuedCallQuerySet:

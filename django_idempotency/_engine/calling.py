@@ -24,7 +24,7 @@ from .transactions import aliases_in_transaction
 def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operation = operation_of(function, args, kwargs)
     attempt = Attempt.at(operation, _ids.new_id(), outer=calling_attempt())
-    return run(attempt, partial(function.body, *args, **kwargs))
+    return run(attempt, partial(function.body, *args, **kwargs), function.body)
 
 
 def operation_of(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Operation:
@@ -38,10 +38,14 @@ def operation_of(function: Function, args: Sequence[Any], kwargs: dict[str, Any]
         schema_name=tenants.schema_of(alias),
         digest=_ids.function_digest(function.name, parts),
         fingerprint=fingerprint,
-        key=storable(", ".join(parts))[: _ids.MAX_KEY_LENGTH],
+        key=shown_key(parts),
         view_name=function.name,
         parent_id=_id_of_parent(),
     )
+
+
+def shown_key(parts: list[str]) -> str:
+    return storable(", ".join(parts))[: _ids.MAX_KEY_LENGTH]
 
 
 def record_of(
@@ -61,30 +65,33 @@ def _id_of_parent() -> str | None:
     return None
 
 
-def run(attempt: Attempt, body: Callable[[], Any]) -> Any:
-    """The body's result, or the one that was stored for this key."""
-    return call_with(running, IdempotencyContext(attempt), partial(_run, attempt, body))
+def run(attempt: Attempt, body: Callable[[], Any], annotated: Callable[..., Any]) -> Any:
+    """The body's result, or the one that was stored for this key.
+
+    `annotated` is the function whose annotation gives that result its type.
+    """
+    return call_with(running, IdempotencyContext(attempt), partial(_run, attempt, body, annotated))
 
 
-def _run(attempt: Attempt, body: Callable[[], Any]) -> Any:
+def _run(attempt: Attempt, body: Callable[[], Any], annotated: Callable[..., Any]) -> Any:
     _require_callers_database(attempt.operation)
     try:
-        return _run_or_replay(attempt, body)
+        return _run_or_replay(attempt, body, annotated)
     except Refused as refusal:
         if refusal is attempt.ending.refusal:
             _report(attempt, refusal)
         raise
 
 
-def _run_or_replay(attempt: Attempt, body: Callable[[], Any]) -> Any:
+def _run_or_replay(attempt: Attempt, body: Callable[[], Any], annotated: Callable[..., Any]) -> Any:
     with attempt.unavailable_if_transient():
         attempt.identify(format_1.as_stored(attempt.operation))
     try:
         with modes.claim(store_for(attempt)):
-            return handlers.call(attempt, body)
+            return handlers.call(attempt, body, annotated)
     except Completed:
         row = duplicates.replay(attempt)
-        return values.decode(row.response_body or b"")
+        return values.decode_result(row.result, annotated)
 
 
 def _report(attempt: Attempt, refusal: Refused) -> None:

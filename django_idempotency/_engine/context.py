@@ -14,7 +14,9 @@ from django.core.exceptions import ImproperlyConfigured
 
 from .._ids import DownstreamKeys
 from .attempt import Attempt
+from .findings import DidNotHappen, Happened
 from .rules import ModeName
+from .step_calls import StepCall
 
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
@@ -126,6 +128,8 @@ class IdempotencyContext:
         *args: *_Arguments,
         mode: ModeName,
         abandon_after: timedelta | None = None,
+        lookup: Callable[[*_Arguments], Happened[_Result] | DidNotHappen | None] | None = None,
+        settles_within: timedelta | None = None,
     ) -> _Result:
         """Run a step of this resumable operation, or give the result that it had earlier.
 
@@ -138,6 +142,10 @@ class IdempotencyContext:
                 sends a provider `downstream_key()`, and "reservation" if it must never repeat.
             abandon_after: How long the step may take before another attempt can take over. It is
                 the operation's by default.
+            lookup: Asks the provider, if the step's outcome is unknown. It gets `args`, and gives
+                `reconciliation.Happened(result)` or `reconciliation.DidNotHappen()`.
+            settles_within: How long the provider may still act on a request after the step has
+                failed. `DidNotHappen` counts only after that. A reservation's lookup needs it.
 
         Returns:
             What `fn` returned, as it comes back from storage.
@@ -149,7 +157,7 @@ class IdempotencyContext:
                 'presets.RESUMABLE, or the function mode="resumable".'
             )
             raise self._attempt.work.misused(misuse)
-        return steps.run(name, fn, args, mode, abandon_after)
+        return steps.run(StepCall(name, fn, args, mode, abandon_after, lookup, settles_within))
 
 
 def calling_attempt() -> Attempt | None:

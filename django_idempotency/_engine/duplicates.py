@@ -10,7 +10,15 @@ from django.db import connections
 from .. import signals
 from .._encryption import CannotDecrypt
 from .._phases import Mode, Phase
-from ..exceptions import Conflict, Indeterminate, InProgress, Refused, ResultGone, Unavailable
+from ..exceptions import (
+    Conflict,
+    Discarded,
+    Indeterminate,
+    InProgress,
+    Refused,
+    ResultGone,
+    Unavailable,
+)
 from .attempt import Attempt, OtherTenant, OutOfReach
 from .rows import Row
 from .transactions import in_transaction, is_contention
@@ -53,6 +61,8 @@ def _refusal_for(row: Row, attempt: Attempt) -> type[Refused] | None:
             return _refusal_of_other_request(row)
     if row.phase == Phase.RUNNING:
         return InProgress
+    if row.phase == Phase.DISCARDED:
+        return Discarded
     if row.is_unresolved:
         return Indeterminate
     return None

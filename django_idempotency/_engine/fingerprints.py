@@ -8,17 +8,23 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
+from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
+from uuid import UUID
 
 from django.conf import settings
 from django.db.models import Model
 from django.utils.crypto import salted_hmac
 
+from . import annotated
 from .canonical import MAX_DEPTH, TooDeep, canonical, sha256
 
+TOO_DEEP = "They are nested too deeply"
+# An enum of these types has always been compared as one of them.
+_HAS_OWN_SPELLING = (float, bytes, Decimal, UUID, date, time, timedelta)
 _SECRET_WORDS = ("pass", "senha", "pin", "cvv", "cvc", "otp", "secret")
 _SECRET_WORD = re.compile(
     r".*(pass(word|wd|phrase|code)|senha|cvv|cvc).*|.*secret(s|key)?"
@@ -143,7 +149,7 @@ def of_arguments(arguments: object) -> Fingerprint:
         as_written = canonical(_comparable(arguments, 0, normalise=False))
         normalised = canonical(_comparable(arguments, 0, normalise=True))
     except (TypeError, TooDeep) as error:
-        cause = str(error).partition(".")[0] or "They are nested too deeply"
+        cause = str(error).partition(".")[0] or TOO_DEEP
         raise TypeError(
             f"This call's arguments cannot be compared. {cause}. "
             "Give once() a fingerprint=, a callable that gives plain data in their place."
@@ -170,6 +176,8 @@ def _comparable(value: object, depth: int, normalise: bool) -> object:
     if depth > MAX_DEPTH:
         raise TooDeep
     match value:
+        case None | str() | int():
+            return value
         case Model():
             if value.pk is None:
                 raise TypeError(f"An unsaved {type(value).__name__} has no primary key.")
@@ -182,4 +190,10 @@ def _comparable(value: object, depth: int, normalise: bool) -> object:
             return value.normalize(_EXACT)
         case datetime() if normalise and value.utcoffset():
             return value.astimezone(UTC)
+        case _ if annotated.has_fields(type(value)):
+            fields = annotated.fields_not_at_default(value)
+            as_data = {name: annotated.as_comparable(field) for name, field in fields.items()}
+            return _comparable(as_data, depth, normalise)
+        case Enum() if not isinstance(value, _HAS_OWN_SPELLING):
+            return _comparable(value.value, depth + 1, normalise)
     return value

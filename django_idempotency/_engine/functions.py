@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from .. import _ids
+from .annotated import is_default
 from .rules import Rules
 
 GIVE_UP_AFTER = timedelta(days=3)
@@ -32,6 +33,7 @@ class Function:
     key: Callable[..., object]
     fingerprint: Callable[..., object] | None
     rules: Rules
+    serial_by: Callable[..., object] | None
     limits: Limits
     # Empty if it names none.
     queue: str
@@ -41,9 +43,12 @@ class Function:
         self.signature.bind(*args, **kwargs)
 
     def key_parts(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[str]:
-        key = self.key(*args, **kwargs)
-        parts = key if isinstance(key, tuple) and key else [key]
-        return [_as_text(part) for part in parts]
+        return _parts_of(self.key(*args, **kwargs), "key")
+
+    def line_parts(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[str] | None:
+        if self.serial_by is None:
+            return None
+        return _parts_of(self.serial_by(*args, **kwargs), "serial_by")
 
     def compared(self, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         """What a later call with the same key must agree in."""
@@ -55,11 +60,16 @@ class Function:
         return {
             name: value
             for name, value in given.items()
-            if not _is_default(value, parameters[name].default)
+            if not is_default(value, parameters[name].default)
         }
 
 
-def _as_text(part: object) -> str:
+def _parts_of(key: object, option: str) -> list[str]:
+    parts = key if isinstance(key, tuple) and key else [key]
+    return [_as_text(part, option) for part in parts]
+
+
+def _as_text(part: object, option: str) -> str:
     if isinstance(part, str) and part:
         return _ids.normalised(str.__str__(part))  # This gives an enum's value, and not its name.
     if isinstance(part, int) and not isinstance(part, bool):
@@ -68,13 +78,6 @@ def _as_text(part: object) -> str:
         return str(part)
     article = "an empty" if part in ("", ()) else "a"
     raise ValueError(
-        "key= must give a string that is not empty, an integer, a UUID or a date, or a tuple of "
-        f"them. It gave {article} {type(part).__name__}."
+        f"{option}= must give a string that is not empty, an integer, a UUID or a date, or a tuple "
+        f"of them. It gave {article} {type(part).__name__}."
     )
-
-
-def _is_default(value: object, default: object) -> bool:
-    if value is default:
-        return True
-    # An array's `==` gives an array, and not a boolean.
-    return type(value) is type(default) and (value == default) is True

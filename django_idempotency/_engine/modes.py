@@ -10,7 +10,7 @@ A receipt is running only inside its own transaction, so it is never indetermina
 commits that transaction halfway, the record goes on as a reservation.
 
 A resumable record that fails or is abandoned stays running, as "interrupted", and the next attempt
-takes it over. It is indeterminate once `resume_within` has passed.
+takes it over. It is indeterminate once a doubt has lasted for `resume_within`.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -21,8 +21,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
 
 from .._phases import Kind
-from ..exceptions import InProgress, Refused, Unavailable
-from . import duplicates, settling, tenants, transactions, watching
+from ..exceptions import Indeterminate, InProgress, Refused, Unavailable
+from . import duplicates, mode_changes, settling, tenants, transactions, watching
 from .attempt import Attempt, Completed
 from .duplicates import Claim
 from .steps import Steps
@@ -56,6 +56,8 @@ def _enter(stack: ExitStack, store: Store, shared: SharedTransaction | None) -> 
                 stack.enter_context(_mode_of(store, shared))
                 return
             except Refused as refusal:
+                if isinstance(refusal, Indeterminate) and mode_changes.free_if_released(store):
+                    continue
                 if not duplicates.may_clear(refusal, store.attempt):
                     raise
                 has_waited = next(pauses, False)
@@ -183,6 +185,8 @@ def resumable(store: Store, reached: Collection[str] = ()) -> Iterator[None]:
             steps.expire_orphans()
     if ending.is_late:
         raise attempt.refuse(InProgress)
+    if ending.is_stored:
+        steps.close_waived()
     if not (ending.is_stored or ending.had_no_effect or attempt.failure):
         # Our result was not stored. A retry may store another, so the caller must not get ours.
         raise attempt.refuse(Unavailable)

@@ -37,6 +37,8 @@ class Operation:
     path: str = ""
     # The command id of the operation that called or queued this function.
     parent_id: str | None = None
+    # Of a step that has a lookup.
+    settles_within: timedelta | None = None
 
     @property
     def has_key(self) -> bool:

@@ -127,7 +127,7 @@ INSERT INTO {_TABLE} (
     notes, response_headers, response_body, created_at,
     abandon_after, abandon_at,
     completed_at,
-    resume_deadline,
+    resume_deadline, settles_within,
     failure, object_hidden
 )
 SELECT
@@ -137,7 +137,7 @@ SELECT
     %(notes)s, %(headers)s, %(body)s, statement_timestamp(),
     %(abandon_after)s::interval, statement_timestamp() + %(abandon_after)s::interval,
     CASE WHEN %(is_completed)s THEN statement_timestamp() END,
-    statement_timestamp() + %(resume_within)s::interval,
+    statement_timestamp() + %(resume_within)s::interval, %(settles_within)s,
     '', false
 FROM operation
 """
@@ -201,6 +201,7 @@ class PostgresStore(Store):
             "headers": result.headers if result else "",
             "body": _bytea(result.body) if result else None,
             "abandon_after": interval(self.operation.rules.abandon_after),
+            "settles_within": interval(self.operation.settles_within),
             "is_completed": str(result is not None),
             "resume_within": self._resume_within(),
         }

@@ -8,7 +8,7 @@ from django.db.models import Case, Q, QuerySet, When
 
 from .._clock import UtcNow
 from .._encryption import CannotDecrypt, Seal
-from .._phases import FINISHED, OWN_PHASE, Phase, State, in_phase
+from .._phases import FINISHED, OWN_PHASE, UNRESOLVED, Mode, Phase, State, in_phase
 from ..models import Record, RecordQuerySet
 from .rows import Result, Row
 
@@ -86,6 +86,14 @@ def finished_steps(operations: QuerySet[Any]) -> Records:
 
 def drop_results_of_steps(operations: Records) -> None:
     finished_steps(operations).update(response_headers="", response_body=None)
+
+
+def close_steps(alias: str | None, operation_id: UUID | str) -> None:
+    """Their operation has ended, so no attempt will finish its resumable steps."""
+    steps = Record.objects.using(alias).filter(operation_id=operation_id, mode=Mode.RESUMABLE)
+    for digest in steps.filter(state__in=UNRESOLVED).values_list("digest", flat=True):
+        unfinished = by_key(alias, digest, Q(state__in=UNRESOLVED))
+        unfinished.update(state=State.DISCARDED, completed_at=UtcNow())
 
 
 def expire_if_orphaned(steps: Records, operation_id: UUID | str) -> None:

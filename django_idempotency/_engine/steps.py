@@ -20,8 +20,9 @@ from django.db.transaction import TransactionManagementError
 from .. import _ids, signals
 from .._clock import UtcNow
 from .._encryption import CannotDecrypt
-from .._phases import Kind, Mode, Phase
+from .._phases import IN_DOUBT, Kind, Mode, Phase, has_phase
 from ..exceptions import Indeterminate, InProgress, Refused, Unavailable
+from ..models import HAS_LOOKUP
 from . import handlers, queries, values
 from .attempt import Attempt, Completed, OutOfReach, running_step
 from .backends import store_for
@@ -29,14 +30,15 @@ from .context import call_with
 from .doubts import Doubt
 from .fingerprints import Fingerprint, of_step_arguments
 from .leases import Lease, StepStore
+from .lookups import Lookup
 from .operation import Operation
 from .rows import Row
-from .rules import FOR_EVER, NAME, REQUIREMENTS, ModeName, Rules, validate
+from .rules import FOR_EVER, Rules
+from .step_calls import StepCall
 from .store import UNCOMMITTED, Store
-from .transactions import aliases_in_transaction, reconnect_if_lost
+from .transactions import aliases_in_transaction, leaving_nothing_open, reconnect_if_lost
 
 MAX_STEPS = 1000
-_REQUIREMENTS = {**REQUIREMENTS, "name": NAME, "fn": (callable, "a callable, such as a function")}
 _Mode = Callable[[Store], AbstractContextManager[None]]
 
 
@@ -89,9 +91,9 @@ class Steps:
     def earlier_results(self) -> dict[str, Any]:
         results = {}
         for name in self._lease.step_names:
-            row = self._find(self._new_step(name, "receipt", None, Fingerprint()))
+            row = self._find(self._new_step(StepCall(name, bool, (), "receipt"), Fingerprint()))
             if row and row.response_body is not None:
-                results[name] = values.decode(row.response_body)
+                results[name] = values.decode_result(row.result, None)
         return results
 
     # The attempt's beginning
@@ -150,7 +152,8 @@ class Steps:
 
     def _require_no_step_in_the_way(self) -> None:
         """Only a resumable step may run again without having been settled, and only in time."""
-        rows = queries.as_rows(self._lease.steps().in_the_way())
+        can_ask = HAS_LOOKUP & has_phase(*IN_DOUBT)
+        rows = queries.as_rows(self._lease.steps().in_the_way().exclude(can_ask))
         if rows:
             is_alive = rows[0].phase == Phase.RUNNING
             raise self._attempt.refuse(InProgress if is_alive else Indeterminate, rows[0])
@@ -199,6 +202,12 @@ class Steps:
                 "have had an effect. Move the check into the first step."
             )
 
+    def close_waived(self) -> None:
+        """Once the operation is completed. A step that it did not call may be unfinished."""
+        if set(self._lease.step_names) - self._finished:
+            with suppress(Error):  # Housekeeping must not change what the caller is told.
+                queries.close_steps(self._store.alias, self._attempt.command_id)
+
     def expire_orphans(self) -> None:
         """Once the lease is lost: a step may have finished after its operation had gone."""
         if self.have_begun:
@@ -212,35 +221,29 @@ class Steps:
 
     # One step
 
-    def run(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        mode: ModeName,
-        abandon_after: timedelta | None,
-    ) -> Any:
+    def run(self, call: StepCall) -> Any:
         is_alone = self._one_at_a_time.acquire(blocking=False)
         try:
             earlier_failure = self.refusal or self._attempt.work.misuse
             if earlier_failure:
                 raise earlier_failure
             try:
-                self._require_valid_arguments(name, function, mode, abandon_after)
-                self._require_turn(name, is_alone=is_alone)
-                step = self._new_step(name, mode, abandon_after, self._fingerprint(function, args))
+                call.require_valid()
+                self._require_turn(call.name, is_alone=is_alone)
+                step = self._new_step(call, self._fingerprint(call))
             except Exception as misuse:
                 self._attempt.work.misused(misuse)
                 raise
-            return self._run_and_track(name, step, partial(function, *args))
+            return self._run_and_track(call, step)
         finally:
             if is_alone:
                 self._one_at_a_time.release()
 
-    def _run_and_track(self, name: str, step: Attempt, function: Callable[[], Any]) -> Any:
+    def _run_and_track(self, call: StepCall, step: Attempt) -> Any:
         """A refusal of the step is a refusal of its operation."""
+        name = call.name
         try:
-            value = self._stored_or_run(name, step, function)
+            value = self._stored_or_run(call, step)
         except BaseException as error:
             self._raised = _Raised(name, error)
             if step.operation.is_receipt and step.work.has_begun:
@@ -266,25 +269,48 @@ class Steps:
             if doubt.has_deadline:
                 self._store.renew(self._attempt.operation.rules.abandon_after, doubt.at_step())
 
-    def _stored_or_run(self, name: str, step: Attempt, function: Callable[[], Any]) -> Any:
+    def _stored_or_run(self, call: StepCall, step: Attempt) -> Any:
+        name = call.name
         row = self._find(step) if name in self._lease.step_names else None
         if name in self._still_to_call:
             self._still_to_call.remove(name)
+        if row is not None:
+            self._require_unchanged(name, step.operation, row)
+        if row is not None and row.phase in IN_DOUBT and call.lookup:
+            found = Lookup(step, row, self._lease).settle(
+                partial(self._ask, call, step), call.function
+            )
+            if found:
+                return values.decode_result(found, call.function)
+            row = None
         if row is None:
             self._require_earlier_steps_called()
-        else:
-            self._require_unchanged(name, step.operation, row)
         if row is None or row.is_unresolved:
             try:
-                return self._run_step(name, step, function)
+                return self._run_step(call, step)
             except Completed:  # A stale attempt has just finished it.
                 row = step.ending.row
         if row is None or row.response_body is None:
             raise self._stop(f"the result of the step {name!r} is not stored")
         step.announce(signals.replayed, command_id=row.command_id)
-        return values.decode(row.response_body)
+        return values.decode_result(row.result, call.function)
 
-    def _run_step(self, name: str, step: Attempt, function: Callable[[], Any]) -> Any:
+    def _ask(self, call: StepCall, step: Attempt) -> object:
+        """The lookup gets the step's downstream key, but nothing that it does is the step's."""
+        assert call.lookup
+        stand_in = Attempt.at(step.operation, step.request_id, outer=self._attempt)
+        with leaving_nothing_open():
+            return self._as_step(stand_in, partial(call.lookup, *call.args))
+
+    def _as_step(self, step: Attempt, function: Callable[[], Any]) -> Any:
+        self.running = step
+        try:
+            return call_with(running_step, step, function)
+        finally:
+            self.running = None
+
+    def _run_step(self, call: StepCall, step: Attempt) -> Any:
+        name = call.name
         store = StepStore(step, name, self._lease)
         if step.operation.is_receipt:
             mode = self._receipt
@@ -294,13 +320,9 @@ class Steps:
 
         def call_in_mode() -> Any:
             with mode(store):
-                return handlers.call(step, function)
+                return handlers.call(step, partial(call.function, *call.args), call.function)
 
-        self.running = step
-        try:
-            value = call_with(running_step, step, call_in_mode)
-        finally:
-            self.running = None
+        value = self._as_step(step, call_in_mode)
         if step.ending.is_stored:
             return value
         if step.ending.is_late:
@@ -319,15 +341,14 @@ class Steps:
             if not self._lease.confirm(store.lease_length):
                 raise store.attempt.refuse(InProgress)
 
-    def _new_step(
-        self, name: str, mode: ModeName, abandon_after: timedelta | None, fingerprint: Fingerprint
-    ) -> Attempt:
+    def _new_step(self, call: StepCall, fingerprint: Fingerprint) -> Attempt:
+        name = call.name
         owner = self._attempt.operation
         step = Operation(
             kind=Kind.STEP,
             rules=Rules(
-                mode=mode,
-                abandon_after=abandon_after or owner.rules.abandon_after,
+                mode=call.mode,
+                abandon_after=call.abandon_after or owner.rules.abandon_after,
                 resume_within=owner.rules.resume_within,
             ),
             alias=owner.alias,
@@ -339,15 +360,17 @@ class Steps:
             step_name=name,
             actor=owner.actor,
             caller_id=owner.caller_id,
+            settles_within=(call.settles_within or timedelta(0)) if call.lookup else None,
         )
         return Attempt.at(step, self._attempt.request_id, outer=self._attempt)
 
-    def _fingerprint(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Fingerprint:
-        if not args:
+    def _fingerprint(self, call: StepCall) -> Fingerprint:
+        if not call.args:
             return Fingerprint()
-        values.encode(args)  # It raises for a type that would not compare alike in every attempt.
         has_secrets = self._attempt.operation.fingerprint.has_secrets
-        return of_step_arguments(function, args, may_hold_secrets=has_secrets)
+        with suppress(RecursionError):  # The fingerprint then says that they are too deep.
+            values.require_comparable(call.args)
+        return of_step_arguments(call.function, call.args, may_hold_secrets=has_secrets)
 
     def _find(self, step: Attempt) -> Row | None:
         """Each is read when it is reached, so that a resume holds one stored result at a time."""
@@ -359,14 +382,6 @@ class Steps:
             raise self._refuse(Unavailable) from error
 
     # The rules
-
-    def _require_valid_arguments(
-        self, name: str, function: Callable[..., Any], mode: str, abandon_after: timedelta | None
-    ) -> None:
-        validate("step(): ", _REQUIREMENTS, name=name, fn=function, mode=mode)
-        if abandon_after is not None:
-            validate("step(): ", _REQUIREMENTS, abandon_after=abandon_after)
-        values.require_plain(function)
 
     def _require_turn(self, name: str, *, is_alone: bool) -> None:
         if not is_alone:

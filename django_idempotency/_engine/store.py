@@ -89,6 +89,7 @@ class Store:
             stalls=stalls,  # It must come before `failure`, since MySQL assigns in order.
             failure="",
             failed_at=None,
+            settles_within=self.operation.settles_within,
             abandon_after=length,
             abandon_at=UtcNow() + length,
         )
@@ -309,6 +310,7 @@ class Store:
             "abandon_at": UtcNow() + rules.abandon_after,
             "resume_within": resume_within,
             "resume_until": queries.from_now(resume_within),
+            "settles_within": self.operation.settles_within,
             "keeps_deadline": False if resume_within else None,
         }
         # Unlike save(), this hands nothing to the project's post_save receivers.

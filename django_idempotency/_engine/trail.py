@@ -1,10 +1,12 @@
 """The audit trail: what people decided about records, and what workers reported too late."""
 
+from functools import partial
 from typing import Any, TypeAlias
 
 from django.db import transaction
 from django.db.models import F, QuerySet
 
+from .. import signals
 from .._clock import UtcNow
 from .._encryption import Seal
 from .._ids import new_id
@@ -13,6 +15,7 @@ from ..models import Reconciliation, Record
 from . import queries
 from .rows import Result
 from .store import Store
+from .transactions import when_committed
 
 Subject: TypeAlias = Record | Reconciliation
 
@@ -53,6 +56,39 @@ def audit(alias: str, action: str, result: Result | None, columns: dict[str, Any
         entry.response_body = sealed.body
     # Unlike save(), this hands no response body to the project's post_save receivers.
     Reconciliation.objects.using(alias).bulk_create([entry])
+
+
+def account_for(
+    alias: str,
+    subject: Subject,
+    action: str,
+    note: str,
+    operator: str,
+    result: Result | None,
+    notes: dict[str, Any],
+) -> None:
+    """Call it inside a decision's transaction. `notes` are those of the operation's own code."""
+    columns = identity_of(subject) | {
+        "mode": subject.mode,
+        "failure": subject.failure,
+        "notes": notes,
+        "operator": operator,
+        "note": note,
+    }
+    audit(alias, action, result, columns)
+    announce = partial(
+        signals._send,
+        signals.reconciled,
+        mode=subject.mode,
+        key=subject.key,
+        command_id=subject.command_id,
+        request_id=subject.request_id,
+        view_name=subject.view_name,
+        database=alias,
+        status=result.status if result else None,
+        reason=str(action),
+    )
+    when_committed(alias, announce)
 
 
 def audit_late_result(store: Store) -> bool:

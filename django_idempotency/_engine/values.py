@@ -3,28 +3,57 @@
 import inspect
 import json
 import math
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Any
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
-from django.db.models import Model
+from django.db.models import Choices, Model
+from django.utils.datastructures import MultiValueDict
 
 from .. import _settings
 from .._text import dotted_name
+from . import annotated
+from .annotated import NO_ANNOTATION
+from .fingerprints import TOO_DEEP
 from .rows import Result
 
 # The tag is part of the stored format, as in {"$type": "decimal", "value": "1.10"}.
 _TAG = "$type"
+# In place of its headers, a result that a person or a reconciler gave has this.
+_GIVEN = "given"
+_PLAIN_TYPES = frozenset(
+    {type(None), bool, int, float, str, Decimal, UUID, datetime, date, list, tuple, dict}
+)
+# Their subclasses of those types, such as `SafeString` and `ReturnDict`, stand for the plain ones.
+_STAND_IN_PACKAGES = ("django.", "rest_framework.", "freezegun.")
+_LAZY_TYPES = (Awaitable, Future, GeneratorType, AsyncGeneratorType, map, filter)
+
+
+class NotDone(TypeError):
+    """The value stands for work that has yet to be done."""
+
+
+class _Annotated(NamedTuple):
+    """JSON data that is to be read by an annotation. It names no class."""
+
+    data: Any
+
+
 _READERS: dict[str, Callable[[Any], object]] = {
     "decimal": Decimal,
     "uuid": UUID,
     "datetime": datetime.fromisoformat,
     "date": date.fromisoformat,
     "dict": dict,
+    "annotated": _Annotated,
 }
 
 
@@ -45,24 +74,155 @@ def _is_lazy(function: Callable[..., Any]) -> bool:
     )
 
 
-def encode(value: object) -> bytes:
+# Results
+
+
+def encode_result(value: object, function: Callable[..., Any]) -> bytes:
     """Raises `TypeError` for what would not come back as it was."""
-    return json.dumps(_plain(value), separators=(",", ":")).encode()
+    return _as_json(_storable(value, lambda: annotated.of_result(function)))
+
+
+def decode_result(result: Result, function: Callable[..., Any] | None) -> Any:
+    """Without its function, a value that needs an annotation comes back as JSON data."""
+    value = _from_json(result.body or b"")
+    if function is None:
+        return value.data if isinstance(value, _Annotated) else value
+    if isinstance(value, _Annotated):
+        return annotated.load(value.data, annotated.of_result(function))
+    if result.headers == _GIVEN:
+        return annotated.load_if_it_fits(value, annotated.of_result(function))
+    return value
 
 
 def given_result(value: object) -> Result:
     """A result that an operator or a reconciler wrote, as it is to be stored."""
-    encoded = encode(value)
+    encoded = _as_json(_storable(value, lambda: annotated.by_its_class(value)))
     if len(encoded) > _settings.max_response_bytes():
         raise ValueError("The result is larger than a stored one may be.")
-    return Result(status=None, headers="", body=encoded)
+    return Result(status=None, headers=_GIVEN, body=encoded)
 
 
-def decode(stored: bytes) -> Any:
+# Arguments
+
+
+def encode_arguments(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> bytes:
+    """Raises `TypeError` for what would not come back as it was."""
+
+    def storable(place: int | str, value: object) -> object:
+        return _storable(value, lambda: annotated.of_argument(function, place))
+
+    named = {name: storable(name, value) for name, value in kwargs.items()}
+    return _as_json([[storable(*each) for each in enumerate(args)], _as_object(named)])
+
+
+def decode_arguments(
+    function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """They have been through `decode`."""
+
+    def typed(place: int | str, value: object) -> object:
+        if isinstance(value, _Annotated):
+            return annotated.load(value.data, annotated.of_argument(function, place))
+        return value
+
+    named = {name: typed(name, value) for name, value in kwargs.items()}
+    return [typed(*each) for each in enumerate(args)], named
+
+
+def encode_plain(value: object) -> bytes:
+    return _as_json(_storable(value, lambda: NO_ANNOTATION))
+
+
+def decode(stored: str) -> Any:
+    return _from_json(stored.encode())
+
+
+def require_comparable(value: object) -> None:
+    """Of a step's arguments, which are not stored, but must compare alike in every attempt."""
+    if annotated.needs_annotation(type(value)):
+        return
+    if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            require_comparable(item)
+    else:
+        _plain_scalar(value)
+
+
+# One value
+
+
+def _as_json(storable: object) -> bytes:
+    return json.dumps(storable, separators=(",", ":")).encode()
+
+
+def _from_json(stored: bytes) -> Any:
     return json.loads(bytes(stored), object_hook=_typed)
 
 
-def _plain(value: object) -> object:
+def _storable(value: object, find_annotation: Callable[[], object]) -> object:
+    try:
+        return _plain_or_annotated(value, find_annotation)
+    except RecursionError:
+        raise TypeError(f"These values cannot be compared or stored. {TOO_DEEP}.") from None
+
+
+def _plain_or_annotated(value: object, find_annotation: Callable[[], object]) -> object:
+    """The plain types pass through no adapter, whatever the annotation says."""
+    try:
+        return _plain(value, choices_as_values=False)
+    except NotDone:
+        raise
+    except TypeError:
+        annotation = find_annotation()
+    if annotation is NO_ANNOTATION or isinstance(value, Model):
+        return _plain(value, choices_as_values=True)
+    if not annotated.mentions_a_class(annotation):
+        with suppress(TypeError):
+            return _plain(value, choices_as_values=True)
+    return _tagged("annotated", _plain(annotated.dump(value, annotation), choices_as_values=False))
+
+
+def _plain(value: object, *, choices_as_values: bool) -> object:
+    if type(value) not in _PLAIN_TYPES:
+        if choices_as_values and isinstance(value, Choices):
+            value = value.value
+        else:
+            _require_stand_in(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item, choices_as_values=choices_as_values) for item in value]
+    if not isinstance(value, dict):
+        return _plain_scalar(value)
+    members = {}
+    for name, item in value.items():
+        if not isinstance(name, str):
+            raise TypeError("A dict can be stored only if all its keys are strings.")
+        plain_name = _plain(name, choices_as_values=choices_as_values)
+        members[plain_name] = _plain(item, choices_as_values=choices_as_values)
+    return _as_object(members)
+
+
+def _as_object(members: dict[Any, object]) -> object:
+    if _TAG in members:  # As a JSON object, it would be taken for a tagged value.
+        return _tagged("dict", list(members.items()))
+    return members
+
+
+def _require_stand_in(value: object) -> None:
+    if isinstance(value, _LAZY_TYPES):
+        raise NotDone(
+            f"This {type(value).__name__} cannot be stored, since its work has not been done. "
+            "Wait for it, and use what it gives."
+        )
+    is_stand_in = type(value) is OrderedDict or type(value).__module__.startswith(
+        _STAND_IN_PACKAGES
+    )
+    if not is_stand_in or isinstance(value, MultiValueDict | Choices):
+        raise TypeError(_why_not(value))
+
+
+def _plain_scalar(value: object) -> object:
     match value:
         case None | str() | int():
             return value
@@ -76,24 +236,22 @@ def _plain(value: object) -> object:
             return _tagged("datetime", value.isoformat())
         case date():
             return _tagged("date", value.isoformat())
-        case list() | tuple():
-            return [_plain(item) for item in value]
-        case dict() if all(isinstance(name, str) for name in value):
-            members = {name: _plain(item) for name, item in value.items()}
-            if _TAG in members:  # As a JSON object, it would be taken for a tagged value.
-                return _tagged("dict", list(members.items()))
-            return members
     raise TypeError(_why_not(value))
 
 
 def _why_not(value: object) -> str:
+    name = type(value).__name__
     if isinstance(value, Model):
-        return f"A {type(value).__name__} cannot be stored. Use its primary key."
-    if isinstance(value, dict):
+        return f"A {name} cannot be stored. Use its primary key."
+    if isinstance(value, MultiValueDict):
+        return f"A {name} cannot be stored. Use its dict(), or dict(it.lists())."
+    if type(value) is dict:
         return "A dict can be stored only if all its keys are strings."
+    if annotated.needs_annotation(type(value)):
+        return f"This {name} cannot be stored without an annotation that names its type."
     return (
-        f"This {type(value).__name__} cannot be stored. Results and arguments may be JSON data, a "
-        "Decimal, UUID, date or datetime, or lists and dicts of these."
+        f"This {name} cannot be stored. Results and arguments may be JSON data, a Decimal, UUID, "
+        "date or datetime, or lists and dicts of these. Other types need an annotation."
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import _settings
-from .._calls import sweeping, taking
+from .._calls import sweeping
 from .._calls.lanes import calls_in
 from .._clock import UtcNow
 from .._phases import CallPhase, in_call_phase
@@ -49,8 +49,7 @@ class NewCalls:
 def _run_now(call: QueuedCall) -> None:
     row = _row_of(call).exclude(in_call_phase(CallPhase.GIVEN_UP))
     row.update(due_at=UtcNow())
-    for due in taking.read(row, schema="", most=1):
-        sweeping.serve(due)
+    sweeping.serve_now(row, schema="")
 
 
 def _row_of(call: QueuedCall) -> QueuedCallQuerySet:
@@ -60,7 +59,7 @@ def _row_of(call: QueuedCall) -> QueuedCallQuerySet:
 def _all_calls() -> list[QueuedCall]:
     calls: list[QueuedCall] = []
     for alias in _settings.databases():
-        calls += QueuedCall.objects.using(alias).order_by("due_at")
+        calls += QueuedCall.objects.using(alias).order_by("created_at", "id")
     return calls
 
 

@@ -12,6 +12,7 @@ from django.dispatch import Signal
 
 from .. import exceptions, signals
 from .._clock import UtcNow
+from .._engine.handlers import result_not_storable
 from .._phases import STOPPED, Mode, Phase, in_phase
 from ..models import Reservation
 from .calls import NewCalls
@@ -45,7 +46,8 @@ class Trial:
 
     def run(self) -> None:
         __tracebackhide__ = True  # pytest then shows the test's own line, and not this frame.
-        self._check_replay()
+        with _failing_for_unstorable_results():
+            self._check_replay()
         failures: list[_Failure] = []
         for moment in count():
             crash = Crash(at=moment)
@@ -89,6 +91,14 @@ class Trial:
             outcome = self._answer(key).outcome
             calls.run()
 
+        stopped = left_by_crash.indeterminate().exclude(mode=Mode.RESERVATION).first()
+        if stopped:
+            message = (
+                f"After a crash {crash.point}, {stopped.view_name} needs a person, since "
+                f"{stopped.failure}. A retry must reach the same steps, so make a check that "
+                "may end it early its first step."
+            )
+            return _Failure(message, retry_ran_a_step=False)
         happened = self._effects() - effects_before
         excess = happened - self._expect
         if excess == 0 and outcome == self._usual_outcome:
@@ -209,6 +219,22 @@ class Trial:
             "A success was reported for an effect that was lost, as on_commit hooks are in a "
             "crash. Move it to a once function, and queue that with later()."
         )
+
+
+@contextmanager
+def _failing_for_unstorable_results() -> Iterator[None]:
+    problems: list[str] = []
+
+    def receive(name: str, why: str, **kwargs: Any) -> None:
+        problems.append(f"The result of {name} is lost to every retry. {why}")
+
+    result_not_storable.connect(receive)
+    try:
+        yield
+    finally:
+        result_not_storable.disconnect(receive)
+        if problems:
+            raise AssertionError(problems[0]) from None
 
 
 @contextmanager

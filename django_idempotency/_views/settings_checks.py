@@ -1,6 +1,7 @@
-"""The system check of the IDEMPOTENCY_* settings."""
+"""The system check of the IDEMPOTENCY_* settings, and of the `once` functions."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from django.conf import settings
@@ -13,6 +14,7 @@ from .._calls import registry
 from .._encryption import keyring
 from .._http.policy import Fault, Policy
 from .._http.refusals import is_header_name
+from .._text import dotted_name
 
 
 def as_error(fault: Fault, obj: str | None = None) -> checks.CheckMessage:
@@ -124,9 +126,23 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
         if problem:
             fault = Fault(setting.check_id, problem, f"Set it to {setting.expected}.")
             errors.append(as_error(fault))
+    with suppress(Exception):  # A module that is broken says so when a worker needs it.
+        registry.import_functions()
+    errors += map(as_error, _faults_of_namesakes())
     if not errors and _settings.queue() is queues.django_tasks:
         errors += map(as_error, _faults_of_task_backend())
     return errors
+
+
+def _faults_of_namesakes() -> list[Fault]:
+    faults = {}
+    for function in registry.all_functions():
+        namesakes = registry.namesakes_of(function)
+        if namesakes:
+            paths = sorted(dotted_name(each.body) for each in [function, *namesakes])
+            problem = f"{' and '.join(paths)} are each once({function.name!r}), so they share keys."
+            faults[function.name] = Fault("E043", problem, "Give each a name of its own.")
+    return list(faults.values())
 
 
 def _faults_of_task_backend() -> list[Fault]:
@@ -139,7 +155,6 @@ def _faults_of_task_backend() -> list[Fault]:
     admitted = backend.get("QUEUES", ["default"])
     if not admitted:
         return []  # An empty list admits any name.
-    registry.import_functions()
     used = {"default", *(function.queue for function in registry.all_functions() if function.queue)}
     return [
         Fault(

@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from django.db import Error, close_old_connections, reset_queries
 
-from .._calls import registry, running, setbacks
+from .._calls import registry, running, setbacks, taking
 from .._calls.setbacks import Setback
 from .._calls.taking import Call
 from .._engine import tenants
@@ -66,11 +67,18 @@ class Runner(Watcher):
             close_old_connections()
 
     def _run(self, call: Call) -> bool:
+        """Whether the clerk is to delete it."""
         function = running.find_function(call)
         if isinstance(function, Function) and function.limits != Limits():
             self._announce(function.limits)
         with tenants.in_place(call.lane.alias, call.lane.schema):
-            return running.run(call, function, self).is_done
+            is_done = running.run(call, function, self).is_done
+            if not (is_done and call.line):
+                return is_done
+            # Passing the turn on may have to wait for a lock, which the clerk must never do.
+            until = setbacks.keep_trying_until()
+            with_retries(call.lane.alias, partial(taking.finish, call), until=until)
+            return False
 
     def _announce(self, limits: Limits) -> None:
         die_after(limits.time_limit.total_seconds() if limits.time_limit else None)

@@ -36,6 +36,10 @@ class Shares:
         known = {lane: None for lane in self._due if lane.alias != alias or lane in found}
         self._due = known | found
 
+    def expect_due(self, lane: Lane) -> None:
+        """The next call of a line need not wait for a poll."""
+        self._due.setdefault(lane)
+
     def to_take(self, alias: str) -> dict[Lane, int]:
         lanes = [lane for lane in self._due if lane.alias == alias]
         if not lanes or self._running.total() >= 2 * self._processes:

@@ -107,6 +107,8 @@ class Supervisor:
         call = runner.call
         if call:
             self._shares.ended(call.lane, time.monotonic() - runner.since)
+            if call.line:
+                self._shares.expect_due(call.lane)
             if is_done:
                 self._orders[call.lane.alias].done.append(call)
         runner.end()

@@ -36,6 +36,7 @@ LABELS: dict[str, Text] = {
     Phase.BLOCKED: _("Blocked by a step"),
     Phase.RUNNING: _("Running"),
     Phase.COMPLETED: _("Completed"),
+    Phase.DISCARDED: _("Discarded"),
     Phase.EXPIRED: _("Expired"),
 }
 # Receipts have their own labels, because in some languages an adjective agrees with its noun.

@@ -137,8 +137,8 @@ class ResultForm(CompletionForm):
 
     def clean_result(self) -> object:
         try:
-            result = values.decode(self.cleaned_data["result"].encode())
-            body = values.encode(result)
+            result = values.decode(self.cleaned_data["result"])
+            body = values.encode_plain(result)
         except json.JSONDecodeError as error:
             message = _("The result is not valid JSON: look at line %(line)s, column %(column)s.")
             place = {"line": error.lineno, "column": error.colno}

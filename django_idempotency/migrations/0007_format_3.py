@@ -2,12 +2,13 @@
 
 from django.db import migrations, models
 
-from ..models import SparseIndex
+from ..models import SparseIndex, SparseUniqueIndex
 from . import Repeatable, choices
 
-_WAITS = choices("duplicate", "person", "retry_after")
+_WAITS = choices("duplicate", "person", "retry_after", "turn")
 _OF_RECORDS: dict[str, models.Field] = {
     "keeps_deadline": models.BooleanField(null=True),
+    "settles_within": models.DurationField(null=True),
     "waits_until": models.DateTimeField(null=True),
     "failed_at": models.DateTimeField(null=True),
 }
@@ -20,11 +21,16 @@ _OF_CALLS: dict[str, models.Field] = {
     "failure_details": models.TextField(null=True),
     "retrying_since": models.DateTimeField(null=True),
     "give_up_at": models.DateTimeField(null=True),
+    "line": models.UUIDField(null=True),
+    "turn": models.UUIDField(null=True),
     "waiting_for": models.CharField(choices=_WAITS, db_default="", max_length=11),
 }
 _INDEXES_OF_CALLS = [
     models.Index(fields=["name", "queue", "due_at"], name="idempotency_call_lane"),
     SparseIndex(fields=["report_by"], name="idempotency_call_running"),
+    SparseIndex(fields=["line", "created_at", "id"], name="idempotency_call_line"),
+    SparseIndex(fields=["line", "due_at"], name="idempotency_call_line_due"),
+    SparseUniqueIndex(fields=["turn"], name="idempotency_call_turn"),
 ]
 _OPERATIONS = [
     migrations.AlterField(
@@ -40,8 +46,14 @@ _OPERATIONS = [
     *(migrations.AddIndex("queuedcall", index) for index in _INDEXES_OF_CALLS),
 ]
 
+_STATES = choices("running", "indeterminate", "completed", "hook_failed", "discarded")
+# The database knows nothing of these, yet SQLite would copy a table for each.
+_IN_PYTHON = [
+    migrations.AlterField("record", "state", models.CharField(choices=_STATES, max_length=13)),
+]
+
 
 class Migration(migrations.Migration):
     dependencies = [("django_idempotency", "0006_one_spelling")]
 
-    operations = [Repeatable(_OPERATIONS)]
+    operations = [Repeatable(_OPERATIONS), migrations.SeparateDatabaseAndState([], _IN_PYTHON)]

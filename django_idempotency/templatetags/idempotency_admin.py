@@ -41,6 +41,7 @@ _LINKS = {
     "late_results": _Link(Reconciliation, "attention", pgettext_lazy("count", "Late results")),
     "overdue_calls": _Link(QueuedCall, "due", pgettext_lazy("count", "Calls due")),
     "slow_calls": _Link(QueuedCall, "running", pgettext_lazy("count", "Calls running too long")),
+    "held_calls": _Link(QueuedCall, "waiting", pgettext_lazy("count", "Lines of held calls")),
     "failing_calls": _Link(QueuedCall, "failing", pgettext_lazy("count", "Calls failing")),
     "given_up_calls": _Link(QueuedCall, "given_up", pgettext_lazy("count", "Calls given up")),
 }

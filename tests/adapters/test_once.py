@@ -136,11 +136,10 @@ def test_a_result_comes_back_with_its_types():
     ("result", "why"),
     [(Entry(pk=1), "primary key"), (b"", "bytes"), ({1: 2}, "strings"), (float("nan"), "float")],
 )
-def test_any_other_result_is_a_failure(mode, result, why):
+def test_any_other_result_fails_a_receipt(result, why):
     with pytest.raises(TypeError, match=why):
-        function(lambda: [result], mode)()
-    assert Reservation.objects.indeterminate().count() == (mode == "reservation")
-    assert not Record.objects.filter(completed_at__isnull=False).exists()
+        function(lambda: [result], "receipt")()
+    assert not Record.objects.exists()
 
 
 def test_a_result_that_is_too_large_is_delivered_once(mode, settings):

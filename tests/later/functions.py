@@ -52,6 +52,8 @@ webhook = _function("webhook", "resumable", resume_within=None)
 hook = _function("hook", "receipt", queue="hooks")
 patient = _function("patient", "reservation", abandon_after=timedelta(days=1))
 unlimited = _function("unlimited", "reservation", abandon_after=timedelta(days=1), time_limit=None)
+ordered = _function("ordered", "receipt", serial_by=lambda key, line="m": line)
+ordered_mail = _function("ordered mail", "reservation", serial_by=lambda key, line="m": line)
 sharded = _function("sharded", "receipt", using=lambda key, *args: args[0])
 
 

@@ -1,8 +1,10 @@
 """Ways in which a call could run the wrong code, be given up wrongly, or hold up others."""
 
 from datetime import timedelta
+from functools import wraps
 
 import pytest
+from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
 from django_idempotency import current, once, reconciliation
@@ -25,19 +27,35 @@ from .functions import (
 from .test_running import assert_finished
 
 
-@once("copied", key=str, mode="receipt")
-def refund(order_id):
-    return "refunded"
+@pytest.mark.parametrize("modules", [("shop", "shop"), ("shop", "mail")])
+def test_two_functions_of_one_name_fail_a_check_and_cannot_be_queued(monkeypatch, modules):
+    monkeypatch.setitem(registry, "copied", {})
+    functions = []
+    for module, name in zip(modules, ("refund", "charge"), strict=True):
+        exec(f"def {name}(key): pass", names := {"__name__": module})
+        functions.append(once("copied", key=str, mode="receipt")(names[name]))
+    for function in functions:
+        with pytest.raises(ImproperlyConfigured, match="has the same name"):
+            function.later(1)
+    [error] = checks.run_checks(tags=["django_idempotency"])
+    assert error.id == "django_idempotency.E043"
 
 
-@once("copied", key=str, mode="receipt")
-def charge(order_id):
-    return "charged"
+def unless_unsubscribed(function):
+    return wraps(function)(lambda key: None)
 
 
-def test_a_function_whose_name_another_has_taken_is_refused():
-    with pytest.raises(ImproperlyConfigured, match="charge has the same name"):
-        refund.later(1)
+@unless_unsubscribed
+@once("guarded", key=str, mode="receipt")
+def guarded(key):
+    pass
+
+
+def test_a_function_with_a_guard_above_it_cannot_be_queued():
+    with pytest.raises(ImproperlyConfigured, match="Move that decorator below"):
+        guarded.later(1)
+    with pytest.raises(ImproperlyConfigured, match="Move that decorator below"):
+        guarded.after(timedelta(hours=1), 1)
 
 
 def test_a_project_in_one_file_is_its_own_worker(monkeypatch):

@@ -1,5 +1,6 @@
 """A project's code, for mypy to read. Strict mode fails on an `ignore` that hides no error."""
 
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import assert_type
 from uuid import UUID
@@ -17,12 +18,14 @@ from django_idempotency import (
     IdempotentMixin,
     Policy,
     current,
+    exceptions,
     idempotent,
     once,
     presets,
     protect,
     scopes,
 )
+from django_idempotency.reconciliation import DidNotHappen, Happened
 from django_idempotency.testing import with_keys
 
 
@@ -89,6 +92,39 @@ def charge(order: int) -> str:
     assert_type(current().step("round", round_up, order, "BRL", mode="receipt"), int)
     current().step("round", round_up, "BRL", order, mode="receipt")  # type: ignore[arg-type]
     return current().downstream_key("charge")
+
+
+@dataclass
+class Event:
+    id: int
+    merchant_id: int
+
+
+def send_pix(amount: int) -> str:
+    raise exceptions.RetryAfter(timedelta(minutes=1))
+
+
+def find_pix(amount: int) -> Happened[str] | DidNotHappen:
+    return Happened("e2e") if amount else DidNotHappen()
+
+
+@once(
+    "notify",
+    key=lambda event: event.id,
+    serial_by=lambda event: event.merchant_id,
+    mode="resumable",
+    resume_within=None,
+    time_limit=None,
+    queue="webhooks",
+)
+def notify(event: Event) -> None:
+    step = current().step
+    soon = timedelta(minutes=10)
+    sent = step("pix", send_pix, 5, mode="reservation", lookup=find_pix, settles_within=soon)
+    assert_type(sent, str)
+    step("pix", round_up, 5, "BRL", mode="reservation", lookup=find_pix)  # type: ignore[arg-type]
+    assert_type(charge.cancel(1), bool)
+    charge.cancel("1")  # type: ignore[arg-type]
 
 
 class Billing:

@@ -31,6 +31,16 @@ def hook(invoice_id):
     Payment.objects.create(invoice_id=invoice_id)
 
 
+@once(
+    "ordered",
+    key=lambda invoice_id: invoice_id,
+    serial_by=lambda invoice_id: invoice_id % 2,
+    mode="receipt",
+)
+def ordered(invoice_id):
+    Payment.objects.create(invoice_id=invoice_id)
+
+
 @once("mail", key=lambda invoice_id: invoice_id, mode="reservation")
 def mail(invoice_id):
     meet_mishap("while_sending")

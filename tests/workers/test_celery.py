@@ -60,6 +60,21 @@ def test_a_slow_task_is_left_alone_for_its_abandon_after(project):
     assert project.paid() == [1]
 
 
+def test_calls_keep_their_order_and_a_waiting_one_can_be_cancelled(project):
+    met = project.plan("hang", "before_write")
+    project.web("queue", "ordered", [0])
+    with project.celery("--concurrency=3"), project.manage("idempotency_worker"):
+        with hanging(met):
+            project.web("queue", "ordered", *([invoice] for invoice in range(1, 20)))
+            wait_until(lambda: len(project.paid()) == 10, "the other line")
+            assert project.paid() == list(range(1, 20, 2))
+            assert project.web("cancel", "ordered", 0) is False
+            assert project.web("cancel", "ordered", 2) is True
+        project.wait_until_done()
+    in_order = project.query("SELECT invoice_id FROM workers_payment ORDER BY id")
+    assert [invoice for (invoice,) in in_order] == [*range(1, 20, 2), 0, *range(4, 20, 2)]
+
+
 def test_the_worker_hands_over_again_what_a_flush_lost(project, broker):
     project.web("order", 1)
     assert broker.delete("celery") == 1

@@ -82,6 +82,10 @@ def queue_for_tomorrow(function, *each_arguments):
         getattr(shop, function).after(timedelta(days=1), *arguments)
 
 
+def cancel(function, *arguments):
+    return getattr(shop, function).cancel(*arguments)
+
+
 def result_of(function, schema, *arguments):
     with in_schema(schema):
         assert getattr(shop, function).record(*arguments).state == "completed"
