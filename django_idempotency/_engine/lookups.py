@@ -42,20 +42,27 @@ class Lookup:
     def settle(self, ask: Callable[[], object], function: Callable[..., Any]) -> Result | None:
         """The step's result, or None if it may run again. `function` is the step's own."""
         # The time is read first, since the provider may act while it is being asked.
-        record = self._in_doubt().annotate(now=UtcNow()).first()
+        with self._step.unavailable_if_transient():
+            record = self._in_doubt().annotate(now=UtcNow()).first()
         if record is None:
             raise self._step.refuse(InProgress)
         try:
             answer = ask()
         except Refused as refusal:  # It says nothing about the step.
             raise RuntimeError(f"The lookup of {record.step_name!r} was refused.") from refusal
+        with self._step.unavailable_if_transient():
+            return self._act_on(answer, record, function, asked_at=record.now)
+
+    def _act_on(
+        self, answer: object, record: Record, function: Callable[..., Any], asked_at: datetime
+    ) -> Result | None:
         match answer:
             case Happened(value):
                 result = Result(None, "", values.encode_result(value, function))
                 self._complete(record, result)
                 return result
             case DidNotHappen():
-                self._require_settled(record, asked_at=record.now)
+                self._require_settled(record, asked_at)
                 self._release(record)
                 return None
         raise TypeError(

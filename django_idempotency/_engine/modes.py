@@ -56,8 +56,9 @@ def _enter(stack: ExitStack, store: Store, shared: SharedTransaction | None) -> 
                 stack.enter_context(_mode_of(store, shared))
                 return
             except Refused as refusal:
-                if isinstance(refusal, Indeterminate) and mode_changes.free_if_released(store):
-                    continue
+                with store.attempt.unavailable_if_transient():
+                    if isinstance(refusal, Indeterminate) and mode_changes.free_if_released(store):
+                        continue
                 if not duplicates.may_clear(refusal, store.attempt):
                     raise
                 has_waited = next(pauses, False)

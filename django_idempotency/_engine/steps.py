@@ -216,8 +216,9 @@ class Steps:
 
     def before_downstream_key(self) -> None:
         """For a key that is taken outside the steps."""
-        if self.handler_is_running and not self._lease.doubt.keep():
-            raise self._refuse(InProgress)
+        with self._attempt.unavailable_if_transient():
+            if self.handler_is_running and not self._lease.doubt.keep():
+                raise self._refuse(InProgress)
 
     # One step
 

@@ -57,7 +57,7 @@ class Runner(Watcher):
         close_old_connections()
         try:
             if isinstance(job, Death):
-                _account_for(job)
+                account_for(job)
                 return Finished(is_done=False)
             return Finished(self._run(job))
         except Error as error:
@@ -98,7 +98,7 @@ class Runner(Watcher):
                 tell(self._pipe, Holding(self._held))
 
 
-def _account_for(death: Death) -> None:
+def account_for(death: Death) -> None:
     until = setbacks.keep_trying_until()
     for record in reversed(death.held):
         with_retries(record.alias, record.abandon, until=until)
