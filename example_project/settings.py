@@ -27,6 +27,7 @@ INSTALLED_APPS = [
     "drf_spectacular",
     "django_idempotency",
     "example_project.ledger",
+    "example_project.billing",
     "example_project.demo",
 ]
 

@@ -1,4 +1,4 @@
-"""Eight things that go wrong between a client and a ledger, each shown and checked."""
+"""Nine things that go wrong between a client and a ledger, each shown and checked."""
 
 import subprocess
 import sys
@@ -15,8 +15,10 @@ from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
 from rest_framework.authtoken.models import Token
 
-from django_idempotency.models import Reservation
+from django_idempotency.models import Reconciliation, Reservation
 from django_idempotency.testing import advance
+from example_project.billing import payouts, providers
+from example_project.billing.models import Merchant, MerchantPayout
 from example_project.ledger import provider, tasks
 from example_project.ledger.models import Account, Company, Membership, Order, Product
 
@@ -50,6 +52,7 @@ class Story:
         self._forsaken_checkout()
         self._killed_worker()
         self._redelivered_task()
+        self._lost_pix_answer()
         self.write("\nEvery operation happened exactly once.")
 
     def payout_body(self, amount: int) -> dict[str, object]:
@@ -144,6 +147,24 @@ class Story:
             )
         self._balances(625, 353)
 
+    def _lost_pix_answer(self) -> None:
+        self.write("\n9. A bank that takes no key loses its answer to a PIX, and commits it late")
+        merchant = Merchant.objects.create(name="Demo Ltd", pix_key=str(uuid4()))
+        payout = MerchantPayout.objects.create(merchant=merchant, amount=500)
+        providers.trouble_next_pix("late commit")
+        payouts.pay_out.later(payout.pk)
+        call_command("idempotency_worker", once=True)
+        advance(timedelta(seconds=6))
+        call_command("idempotency_worker", once=True)
+        self._show("the bank says no, too soon", _pix_effects(payout), "0 payment, payout open")
+        providers.commit_late_pix()
+        self.write("   the clock is put forward, past the ten minutes that the bank may take")
+        advance(payouts.SETTLES_WITHIN)
+        call_command("idempotency_worker", once=True)
+        self._show("the worker asks again", _pix_effects(payout), "1 payment, payout closed")
+        decisions = Reconciliation.objects.filter(key=f"{payout.pk}/pix")
+        self._show("settled by", decisions.get().operator, "lookup")
+
     def _balances(self, checking: int, savings: int, label: str = "balances") -> None:
         answer = self.client.send("GET", "/accounts/")
         accounts = answer.data if answer and answer.status == 200 else []
@@ -155,6 +176,12 @@ class Story:
         self.write(f"   {label:<28}{text}")
         if text != expected:
             raise CommandError(f"That is wrong: expected {expected}.")
+
+
+def _pix_effects(payout: MerchantPayout) -> str:
+    payout.refresh_from_db()
+    payments = providers.pix_payments(payout.merchant.pix_key)
+    return f"{len(payments)} payment, payout {'closed' if payout.end_to_end_id else 'open'}"
 
 
 def _effects(card: str) -> str:

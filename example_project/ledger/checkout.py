@@ -82,12 +82,12 @@ class ChargeWebhook(APIView):
         return Response(status=204)
 
 
-# It is safe to repeat at any time, so it needs no steps, and may go on trying for days.
+# It is safe to repeat at any time, so it needs no steps.
 @once(
     "order.expire",
     key=lambda order_id, charge_id: order_id,
     mode="resumable",
-    resume_within=timedelta(days=3),
+    resume_within=None,
 )
 def expire(order_id: int, charge_id: str) -> None:
     # Cancel before freeing the stock: the customer may be paying now, or the webhook be lost.

@@ -198,6 +198,7 @@ def test_the_demo_runs_twice_and_serves(tmp_path, program):
     command = [sys.executable, "manage.py", "demo"]
     story = subprocess.check_output(command, **demo)
     assert story.count("1 order (paid), 1 charge, 1 mail") == 2
+    assert "1 payment, payout closed" in story
     assert story.endswith("happened exactly once.\n")
     with subprocess.Popen([*command, "--serve"], stdout=subprocess.PIPE, **demo) as serving:
         try:

@@ -1,4 +1,5 @@
 import json
+import logging
 import secrets
 from contextlib import suppress
 from typing import Any
@@ -21,6 +22,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         call_command("migrate", verbosity=0)
+        logging.disable()  # The demo tells of its failures itself.
         with Server() as server:
             story = Story(server, self.stdout.write)
             story.tell()
