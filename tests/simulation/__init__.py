@@ -3,6 +3,8 @@
 rounds       what the clients, the purge and the clock do
 application  the protected functions, and the provider that they call
 queue        the worker that runs queued calls
+supervisor   holds, time limits and deaths
+events       calls that keep an order, or are cancelled
 reconciler   an honest operator
 model        what may come of it all
 world        the dice, the clock, and whose turn it is

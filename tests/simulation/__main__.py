@@ -42,7 +42,7 @@ def _set_up_process(postgres, bug):
 
     options = {"options": "-c lock_timeout=1ms -c synchronous_commit=off"}
     impatient = {**connections.settings["default"], "OPTIONS": options}
-    _connections.extend(Connection(impatient) for _ in range(_WORKERS))
+    _connections.extend(Connection(impatient) for _ in range(_WORKERS + 1))
     connections["default"] = _connections[0]
     mock.patch("time.sleep", lambda seconds: None).start()  # Only simulated time counts.
     gc.freeze()

@@ -18,6 +18,8 @@ def _held_by_anyone(owner, length, progress):
         "step_names": json.dumps(progress["step_names"]) if "step_names" in progress else None,
         "stalls": None,
         "object_hidden": None,
+        "keeps_deadline": json.dumps(progress.get("keeps_deadline", False)),
+        "is_out_of_doubt": json.dumps(progress.get("is_out_of_doubt", False)),
     }
 
 
@@ -38,12 +40,28 @@ def _free_any(store):
     return bool(store.running().filter(step_names__isnull=True).delete()[0])
 
 
-def _take_off_the_queue(call, function):
-    return bool(type(call).objects.filter(pk=call.pk).delete()[0])
+def _take_off_the_queue(rows, hold, limits):
+    return rows.delete()[0]
 
 
-def _queue_after_commit(call, alias):
-    transaction.on_commit(lambda: type(call).objects.bulk_create([call]), robust=True)
+def _queue_after_commit(*arguments):
+    from django_idempotency._calls.inserting import insert
+
+    transaction.on_commit(lambda: insert(*arguments), robust=True)
+
+
+def _newest_first(alias, line):
+    from django_idempotency.models import QueuedCall
+
+    return QueuedCall.objects.filter(line=line).order_by("-created_at")
+
+
+def _nothing(*arguments, **options):
+    pass
+
+
+def _yes(*arguments):
+    return True
 
 
 class _QuietCommits(ExitStack):
@@ -65,6 +83,16 @@ BUGS = {
     "lost-commit-as-success": ("_engine.modes.ExitStack", _QuietCommits),
     "abandoned-not-listed": ("models.RecordQuerySet.indeterminate", lambda found: found.failed()),
     "steps-not-purged": ("maintenance.finished_steps", lambda operations: operations.none()),
-    "call-dropped-when-taken": ("_calls.running._take", _take_off_the_queue),
-    "call-queued-after-commit": ("_calls.queueing._insert", _queue_after_commit),
+    "call-dropped-when-taken": ("_calls.taking._begin_attempt", _take_off_the_queue),
+    "call-queued-after-commit": ("_calls.queueing.insert", _queue_after_commit),
+    "call-not-held": ("_calls.taking.keep_holding", _nothing),
+    "record-not-held": ("_engine.watching.HeldRecord.keep_running", _nothing),
+    # After a death or a time limit, its records go on running.
+    "records-outlive-their-process": ("_engine.watching.HeldRecord.abandon", _nothing),
+    "inner-retry-after-vouches": ("_engine.attempt.Attempt.is_first_to_raise", _yes),
+    "no-believed-too-soon": ("_engine.lookups.Lookup._require_settled", _nothing),
+    "key-outside-steps-is-no-doubt": ("_engine.doubts.Doubt.keep", _yes),
+    "doubt-never-ends": ("_engine.doubts.Doubt.at_step", lambda doubt: {}),
+    "line-out-of-order": ("_calls.lines._in_order", _newest_first),
+    "running-call-cancelled": ("_calls.cancelling._may_be_running", _nothing),
 }

@@ -88,7 +88,8 @@ class Connection(DatabaseWrapper):
             self._fail()
 
     def _disturb(self):
-        if call := self.world.worker.call:
+        call = self.world.worker.call
+        if call and self is not self.world.supervisors_connection:
             call.is_disturbed = True
 
     def _fail(self):

@@ -29,13 +29,19 @@ class Key:
     calls: list = field(default_factory=list)
     # The key that this one's first write queues a call of.
     sequel: "Key | None" = None
-    # The makers of the queued calls that ran for this key, and when one was first tried.
+    # The makers of the queued calls that ran for this key, and when one was first queued.
     ran_for: set = field(default_factory=set)
-    first_tried: datetime | None = None
+    first_queued: datetime | None = None
     result: dict | None = None
     is_stored: bool = False
     has_run: bool = False
     has_order: bool = False
+    has_lookups: bool = False
+    # It charges outside its steps.
+    charges_outside: bool = False
+    was_released: bool = False
+    # The provider shows its mail only from then on.
+    mail_appears_at: datetime | None = None
     was_troubled: bool = False
     # A call that was cut off may seem to be running until then.
     haunted_until: datetime | None = None
@@ -55,6 +61,10 @@ class Call:
     is_superseded: bool = False
     # The provider has been told to turn it down.
     is_revoked: bool = False
+    # A supervisor has renewed its holds whenever time has passed.
+    is_held: bool = False
+    # A supervisor has ended its records, after its death.
+    is_known_dead: bool = False
 
     def __post_init__(self):
         self.id, self.began = len(self.world.trace), self.world.now
@@ -80,7 +90,7 @@ class Call:
         finally:
             key.calls.remove(self)
             worker.call = None
-            if self.is_disturbed or worker.is_killed:
+            if self.is_disturbed or (worker.is_killed and not self.is_known_dead):
                 doublings = key.silences + len(key.calls) if key.mode == "resumable" else 0
                 lease = min(ABANDON_AFTER * 2 ** min(doublings, 12), timedelta(days=1))
                 key.was_troubled, key.haunted_until = True, self.world.now + lease
@@ -123,7 +133,8 @@ class Call:
         if self.key.has_run:
             self.world.record("takeovers")
         for earlier in self.predecessors:
-            has_lease = earlier.is_running and self.world.now < earlier.began + ABANDON_AFTER
+            is_in_time = earlier.is_held or self.world.now < earlier.began + ABANDON_AFTER
+            has_lease = earlier.is_running and is_in_time
             self.require(not has_lease, "it took over from a live attempt")
             if earlier.is_running and not earlier.is_superseded:
                 self.world.record("takeovers from a worker that then woke")
@@ -142,7 +153,8 @@ class Call:
         if isinstance(error, exceptions.Indeterminate):
             return key.mode != "receipt" and key.was_troubled
         # One that was taken over is refused instead, unless it cannot reach the database.
-        return isinstance(error, Failure) and (self.is_disturbed or not self.is_superseded)
+        is_its_own = isinstance(error, Failure | exceptions.RetryAfter)
+        return is_its_own and (self.is_disturbed or not self.is_superseded)
 
 
 def audit(world, key):

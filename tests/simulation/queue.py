@@ -14,15 +14,23 @@ def watching_the_worker(keys):
     return mock.patch.object(running, "run", partial(_attempt, running.run, keys))
 
 
-def _attempt(run, keys, queued, **options):
-    world, key = connection.world, keys[queued.key]
-    call = Call(world, key)
-    key.first_tried = key.first_tried or world.now
-    world.record("operations: queued calls", f"{key.name}, call {call.id}")
+def _attempt(run, keys, queued, function, watcher):
+    world = connection.world
+    world.record("operations: queued calls", queued.key)
+    supervised = world.worker.supervised
+    if supervised:
+        run = partial(supervised.run, run)
+    for other in world.stalled():
+        if other.supervised:
+            other.supervised.require_not_taken(queued)
+    if queued.key not in keys:
+        return run(queued, function, watcher)
+    key = keys[queued.key]
+    call = Call(world, key, is_held=bool(supervised))
     with call.in_flight():
-        is_done = run(queued, **options)
-    world.record("queued calls done" if is_done else "queued calls kept", key.name)
-    key.was_troubled |= not is_done
-    if is_done and call.has_run:
+        outcome = run(queued, function, watcher)
+    world.record("queued calls done" if outcome.is_done else "queued calls kept", key.name)
+    key.was_troubled |= not outcome.is_done
+    if outcome.is_done and call.has_run:
         call.succeeded(call.result)
-    return is_done
+    return outcome

@@ -32,8 +32,8 @@ def resume_interrupted(world, keys):
 
 def retry_given_up(world, keys):
     for queued in QueuedCall.objects.given_up().order_by("created_at"):
-        first_tried = keys[queued.key].first_tried
-        is_due = first_tried and world.now >= first_tried + GIVE_UP_AFTER
+        first_queued = keys[queued.key].first_queued if queued.key in keys else queued.created_at
+        is_due = world.now >= first_queued + GIVE_UP_AFTER
         world.require(is_due, f"{queued.key} was given up before its time")
         with suppress(reconciliation.StateChanged):
             reconciliation.retry(queued, note=_NOTE)
@@ -54,6 +54,10 @@ def _each(world, keys, records, reconcile):
 def _settle(call, record):
     call.require(call.key.mode != "receipt", "a receipt needs a person")
     if record.resume_within:
+        may_be_in_doubt = call.key.charges_outside or call.key.was_released or not record.step_names
+        is_too_old = record.state == "running"
+        call.require(may_be_in_doubt or not is_too_old, "it needs a person, with nothing in doubt")
+        call.key.was_released = True
         reconciliation.release(record, note=_NOTE)
         return "operations released"
     effect = record.step_name or "payout"

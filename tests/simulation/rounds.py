@@ -9,7 +9,7 @@ from django.db import OperationalError, connection
 from django_idempotency import maintenance
 from django_idempotency.models import QueuedCall, Reconciliation, Record
 
-from . import model, reconciler
+from . import events, model, reconciler, supervisor
 from .application import FUNCTIONS
 from .model import Call, Key
 from .queue import watching_the_worker
@@ -53,7 +53,11 @@ class _Year:
             if key.mode != "reservation" and world.dice.random() < _SHARE_THAT_QUEUE:
                 [mode] = world.dice.choices(list(mix), list(mix.values()))
                 key.sequel = self._keys[f"{key.name}+"] = Key(f"{key.name}+", mode)
+        for key in self._keys.values():
+            key.has_lookups = world.dice.random() < 0.5
+            key.charges_outside = world.dice.random() < 0.25
         world.charges.clear()
+        world.events.clear()
 
     def play(self):
         with watching_the_worker(self._keys):
@@ -68,7 +72,10 @@ class _Year:
         chances = {
             self._send: 90,
             world.let_time_pass: 5,
-            maintenance.run_due: 5,
+            maintenance.run_due: 3,
+            partial(supervisor.serve_a_call, world): 10,
+            partial(events.queue_some, world): 1.5,
+            partial(events.cancel_one, world): 1,
             partial(reconciler.retry_given_up, world, keys): 1,
             partial(reconciler.settle_indeterminate, world, keys): 3,
             partial(reconciler.resume_interrupted, world, keys): 1,
@@ -115,7 +122,7 @@ class _Year:
 
     def _drain_queue(self):
         world = self._world
-        for _ in range(4):
+        for _ in range(6):
             if QueuedCall.objects.exists():
                 world.now += _LONGEST_PAUSE
                 reconciler.settle_indeterminate(world, self._keys)
@@ -132,12 +139,21 @@ class _Year:
 
     def _audit(self):
         world = self._world
+        delivered = {}
         for name, effect, call in sorted(_execute("DELETE FROM ledger RETURNING *")):
-            self._keys[name].effects[effect].append(call)
+            if effect == "event":
+                world.require(name not in delivered, f"{name} happened twice")
+                delivered[name] = call
+            else:
+                self._keys[name].effects[effect].append(call)
+        events.audit(world, delivered)
         for key in self._keys.values():
             world.record("keys audited", key.name)
             model.audit(world, key)
-        kept, due = Record.objects.filter(expires_at__gt=world.now).count(), len(self._keys)
+        kept, due = (
+            Record.objects.filter(expires_at__gt=world.now).count(),
+            len(self._keys) + len(delivered),
+        )
         world.require(kept == due, f"{due} keys have {kept} records to replay.")
         world.require(not Record.objects.filter(completed_at=None), "A record is unresolved.")
 

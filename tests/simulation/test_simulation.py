@@ -39,6 +39,11 @@ def test_a_short_simulation_meets_every_fault_and_the_model_holds(simulate):
         "records purged",
         "queued calls done",
         "queued calls kept",
+        *(f"supervisor: {event}" for event in ("holds renewed", "a death", "a time limit")),
+        *(f"lookups: {answer}" for answer in ("happened", "did not happen")),
+        *(f"events {event}" for event in ("run", "cancelled", "not cancelled")),
+        "the provider says not now",
+        "the provider commits after our time-out",
     ]:
         assert re.search(rf"[1-9][\d,]*  (fault: )?{event}\n", output), event
 

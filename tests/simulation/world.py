@@ -11,6 +11,7 @@ from django.db import connections
 ABANDON_AFTER = timedelta(minutes=5)
 RESUME_WITHIN = timedelta(hours=2)
 GIVE_UP_AFTER = timedelta(hours=3)
+SETTLES_WITHIN = timedelta(minutes=10)
 RETENTION = timedelta(days=365)
 
 _WAITS = [ABANDON_AFTER / 2] * 2 + [ABANDON_AFTER] * 7 + [RESUME_WITHIN]
@@ -28,6 +29,8 @@ class Worker:
         self.turn = threading.Semaphore(0)
         self.call = None
         self.is_killed = self.is_stalled = False
+        # The supervisor's view of it, while it runs a call for one.
+        self.supervised = None
 
     def restart(self):
         if self.is_killed or self.connection.is_lost:
@@ -40,11 +43,13 @@ class World:
         self.dice = random.Random(seed)
         self.now = datetime(2100, 1, 1, tzinfo=UTC)
         self.counts, self.trace, self.violation = Counter(), [], None
-        self.workers = [Worker(*each) for each in enumerate(worker_connections)]
+        *own, self.supervisors_connection = worker_connections
+        self.workers = [Worker(*each) for each in enumerate(own)]
         self.worker = self.workers[0]
         self.is_calm = True
         # What the provider remembers: for each downstream key, the charge and its time.
         self.charges = {}
+        self.events = {}
         # Each round has its own weather, since some bugs hide behind too many faults.
         self._crashes, self._losses, self._stalls = (
             self.dice.choice([0.004, 0.01, 0.02]),
@@ -72,13 +77,16 @@ class World:
         wait = wait or self.dice.choice(_WAITS)
         self.now += wait
         self.record("clock: jumps", wait)
+        for worker in self.workers:
+            if worker.supervised:
+                worker.supervised.after_time_has_passed()
 
     def moment(self, when, detail=""):
         """The worker may die or stall here. True if it is to lose its connection instead."""
-        if self.worker.is_killed:
-            raise Killed
         if self.is_calm:
             return False
+        if self.worker.is_killed:
+            raise Killed
         roll = self.dice.random()
         if (roll := roll - self._crashes) < 0:
             self.record(f"fault: crash {when}", detail)
@@ -95,6 +103,8 @@ class World:
             self._hand_over(self.dice.choice(others))
             self.worker.is_stalled = False
             self.record("workers woken")
+            if self.worker.is_killed:
+                raise Killed
         return False
 
     def stalled(self):
