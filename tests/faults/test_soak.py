@@ -31,12 +31,21 @@ def test_a_short_soak_leaves_the_ledger_sound(program):
         assert happened.get(event), (event, happened)
 
 
-def test_a_dropped_call_fails_the_soak(program):
+@pytest.mark.parametrize(
+    ("bug", "finding"),
+    [
+        ("dropped-calls", "orders and payouts left pending"),
+        ("no-holds", "slow calls not held, beyond half"),
+        ("no-time-limit", "calls that outlived their time limit"),
+        ("unreported-deaths", "deaths not reported, beyond half"),
+    ],
+)
+def test_a_bug_in_the_worker_fails_the_soak(program, bug, finding):
     program("initdb")
-    command = [sys.executable, "-m", "tests.soak", "--operations=400", "--dropped-calls"]
+    command = [sys.executable, "-m", "tests.soak", "--operations=600", f"--{bug}"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (1, "")
-    assert int(re.search(r"(\d+)  orders and payouts left pending", result.stdout)[1]) >= 1
+    assert int(re.findall(rf"(\d+)  {finding}", result.stdout)[-1]) >= 1
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import re
 import secrets
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
+
+import psutil
 
 from tests.faults.ledger import Ledger
 from tests.support.servers import wait_until
@@ -64,8 +65,9 @@ class Deployment(Ledger):
 
     def workers(self):
         masters = [self.supervisor.pid, *(server.process.pid for server in self.servers)]
-        lists = [Path(f"/proc/{pid}/task/{pid}/children").read_text() for pid in masters]
-        return [int(pid) for children in lists for pid in children.split()]
+        return [
+            child.pid for pid in masters for child in psutil.Process(pid).children(recursive=True)
+        ]
 
     def expire(self, keys):
         self.postgres.query("INSERT INTO forgotten SELECT unnest(%s::text[])", [keys])

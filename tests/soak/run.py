@@ -10,6 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
 
+import psutil
+
+from tests.faults import mishaps
 from tests.faults.audit import has_succeeded, violations
 from tests.faults.client import send_webhook
 from tests.faults.load import ALL_ROUTES, Load
@@ -45,12 +48,14 @@ def soak(operations, *, seed=0, seconds, planted="", say=print):
             **{f"answered {answer}": count for answer, count in load.attempts.items()},
             **Counter(f"operations on /{operation.route}/" for operation in load.answers),
             **deployment.upkeep(),
+            **mishaps.tally(deployment.folder),
         }
         for number, (operation, told) in enumerate(load.answers.items()):
             if not has_succeeded(told):
                 say(f"Operation {number}, on /{operation.route}/, ended with {[*map(str, told)]}")
         broken = {"operations not begun in time": operations - len(load.answers)}
         broken |= violations(deployment, load.answers)
+        broken |= mishaps.violations(mishaps.tally(deployment.folder))
         return happened | dict(sorted(details.items())), broken
 
 
@@ -83,7 +88,9 @@ class _Run:
     def _harm_workers(self):
         dice, turns = random.Random(self.seed), count()
         while not self.over.wait(dice.uniform(0.1, 1.9)):
-            with suppress(IndexError, FileNotFoundError, ProcessLookupError):  # It has just gone.
+            with suppress(
+                IndexError, psutil.NoSuchProcess, ProcessLookupError
+            ):  # It has just gone.
                 worker = dice.choice(self.deployment.workers())
                 if next(turns) % _KILLS_PER_FREEZE:
                     os.kill(worker, signal.SIGKILL)
