@@ -56,8 +56,8 @@ class RetryAfter(Retryable):
     """
 
     code = Unavailable.code
-    # When it last left an attempt, by `time.perf_counter()`.
-    _left_an_attempt_at = float("-inf")
+    # When it last left the code that it vouches for.
+    _spent_at = float("-inf")
 
     def __init__(self, delay: timedelta | float) -> None:
         super().__init__(delay)

@@ -20,6 +20,7 @@ from django.http import HttpResponse
 from . import _accounting, _callers, _settings
 from ._accounting import account_for, require_note
 from ._calls import lines, schedule
+from ._calls.ownership import is_record_of
 from ._clock import UtcNow
 from ._encryption import Seal
 from ._engine import erasing, handlers, modes, queries, values
@@ -265,6 +266,7 @@ def discard(call: QueuedCall, *, note: str, by: object = None) -> None:
         StateChanged: It is not given up, has been tried again, or has a record to be settled.
     """
     given_up = _call_as_read(call).given_up()
+    call = given_up.first() or call  # Its arguments may have been deferred.
     with transaction.atomic(given_up.db):
         if not queries.delete_rows(given_up):
             raise StateChanged(f"The call {call.pk} is not given up, or has been tried again.")
@@ -272,7 +274,7 @@ def discard(call: QueuedCall, *, note: str, by: object = None) -> None:
             lines.pass_turn(given_up.db, call.line)
         unresolved = Record.objects.using(given_up.db).filter(state__in=UNRESOLVED)
         record = unresolved.filter(digest=call.digest).first()
-        steps_in_doubt = _end_for_good(record) if record else []
+        steps_in_doubt = _end_for_good(record) if record and is_record_of(call, record) else []
         notes = {"steps_in_doubt": steps_in_doubt} if steps_in_doubt else {}
         account_for(_accounting.as_entry(call), _Action.DISCARDED, note, by, notes=notes)
 

@@ -10,6 +10,7 @@ running --its record is completed-------> deleted
 
 from asyncio import CancelledError
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from datetime import timedelta
@@ -20,6 +21,7 @@ from uuid import UUID
 from django.core.cache import caches
 from django.db import connections
 from django.db.models import Exists, Q
+from django.db.transaction import TransactionManagementError
 from django.utils import timezone, translation
 
 from .. import _ids
@@ -30,7 +32,12 @@ from .._engine.attempt import Attempt, find_cause
 from .._engine.fingerprints import Fingerprint
 from .._engine.functions import Function, Limits
 from .._engine.operation import Operation
-from .._engine.transactions import leaving_nothing_open, reconnect_if_lost, with_retries
+from .._engine.transactions import (
+    leaving_no_block_open,
+    leaving_nothing_open,
+    reconnect_if_lost,
+    with_retries,
+)
 from .._engine.watching import Watcher
 from .._phases import Kind, Wait
 from .._text import dotted_name
@@ -83,6 +90,8 @@ def run(call: Call, function: Function | UnknownFunction, watcher: Watcher) -> O
     for connection in connections.all(initialized_only=True):
         reconnect_if_lost(connection.alias)
     if _has_completed_record(attempt):
+        if isinstance(error, TransactionManagementError):
+            attempt.log(f"after it had completed: {error}")
         return Outcome(is_done=True, error=error)
     until = setbacks.keep_trying_until()
     setback = with_retries(call.lane.alias, partial(_setback_of, call, attempt, error), until=until)
@@ -90,7 +99,9 @@ def run(call: Call, function: Function | UnknownFunction, watcher: Watcher) -> O
 
 
 def _set_back(call: Call, setback: Setback, limits: Limits) -> Outcome:
-    setbacks.record(call, setback, limits.give_up_after)
+    # A receiver's open transaction must not take in the next call.
+    with suppress(TransactionManagementError), leaving_nothing_open():
+        setbacks.record(call, setback, limits.give_up_after)
     return Outcome(is_done=False, error=setback.error)
 
 
@@ -123,7 +134,7 @@ def _is_too_old(call: Call, retention: timedelta) -> bool:
 
 
 def _new_attempt() -> Attempt:
-    return Attempt(_ids.new_id())
+    return Attempt(_ids.new_id(), is_of_queued_call=True)
 
 
 def _error_of(body: Callable[[], None], watcher: Watcher) -> BaseException | None:
@@ -134,7 +145,9 @@ def _error_of(body: Callable[[], None], watcher: Watcher) -> BaseException | Non
     context.run(timezone.deactivate)
     context.run(watching.watcher.set, watcher)
     try:
-        context.run(body)
+        # Commit hooks run after the function, and may leave a transaction open too.
+        with leaving_nothing_open(), leaving_no_block_open():
+            context.run(body)
     except (Exception, SystemExit, CancelledError) as error:
         return error
     return None

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error
+from django.db import Error, connections
 
 from .. import _settings, signals
 from .._engine import tenants
@@ -45,10 +45,12 @@ class Sweep:
         queues: Collection[str] = (),
         is_stopping: Callable[[], bool] = _never,
         raise_errors: bool = False,
+        closes_connections: bool = False,
     ) -> None:
         self._queues = queues
         self._is_stopping = is_stopping
         self._raise_errors = raise_errors
+        self._closes_connections = closes_connections
         self._served = 0
         # By database and schema.
         self._outages: dict[tuple[str, str], Error] = {}
@@ -104,6 +106,8 @@ class Sweep:
             return
         outcome = serve(in_turn)
         self._served += 1
+        if self._closes_connections:
+            _close_old_connections()
         if outcome.is_done:
             if call.line:  # The next in its line is due now, but from the time of its queueing.
                 self._unserved_from.pop(call.lane, None)
@@ -134,6 +138,13 @@ class Sweep:
             yield
         except Error as error:
             self._outages[alias, schema] = error
+
+
+def _close_old_connections() -> None:
+    """As after a request. One inside a transaction is a test's."""
+    for connection in connections.all(initialized_only=True):
+        if not connection.in_atomic_block:
+            connection.close_if_unusable_or_obsolete()
 
 
 def in_its_turn(call: Call) -> Call | None:

@@ -4,6 +4,7 @@ Taking a call moves its `due_at` ahead, so that other workers leave it alone. Th
 the hold lapses and two workers run one call, `once` decides between them.
 """
 
+from collections.abc import Collection
 from contextlib import nullcontext
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -101,9 +102,11 @@ def take(call: Call, hold: timedelta, limits: Limits) -> bool:
     return bool(_begin_attempt(as_read, hold, limits))
 
 
-def take_batch(lane: Lane, most: int) -> list[Call]:
+def take_batch(lane: Lane, most: int, in_hand: Collection[str] = ()) -> list[Call]:
     """For a supervisor. It learns of a function's own limits once the call has started."""
     due = lane.due_calls()
+    if in_hand:
+        due = due.exclude(pk__in=in_hand)
     for _ in range(_MOST_LOOKS):
         taken, lines_out_of_order = _take_if_in_turn(due, lane, most)
         if not lines_out_of_order:
@@ -145,7 +148,7 @@ def give_back(call: Call) -> None:
         **schedule.due(call.due_at),
         attempts=call.attempt - 1,
         tried_at=call.tried_at,
-        report_by=None,
+        report_by=UtcNow() if call.follows_lost_attempt else None,
     )
 
 

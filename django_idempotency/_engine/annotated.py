@@ -3,12 +3,13 @@
 import dataclasses
 import inspect
 import json
+import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
-from types import SimpleNamespace
+from types import SimpleNamespace, UnionType
 from typing import Any
 
 from django.core.serializers.json import DjangoJSONEncoder
@@ -62,18 +63,16 @@ def of_argument(function: Callable[..., Any], place: int | str) -> object:
     return NO_ANNOTATION
 
 
-def by_its_class(value: object) -> object:
-    """For a result that is given without its function."""
-    return type(value) if needs_annotation(type(value)) else NO_ANNOTATION
-
-
 def _resolved(annotation: object, function: Callable[..., Any]) -> object:
     """Each is resolved alone, since another may name what is imported only for type checkers."""
     if annotation is NO_ANNOTATION:
         return annotation
     while isinstance(function, partial):
         function = function.func
-    names = getattr(inspect.unwrap(function), "__globals__", {})
+    return _evaluated(annotation, getattr(inspect.unwrap(function), "__globals__", {}))
+
+
+def _evaluated(annotation: object, names: dict[str, Any]) -> object:
     holder = SimpleNamespace(__annotations__={"value": annotation})
     try:
         return typing.get_type_hints(holder, names, include_extras=True)["value"]
@@ -102,9 +101,18 @@ def dump(value: object, annotation: object) -> Any:
     return data
 
 
-def load(data: Any, annotation: object) -> Any:
+def load(data: Any, annotation: object, unset: Mapping[str, list[str]] | None = None) -> Any:
     if annotation is NO_ANNOTATION:
         raise TypeError("A stored value needs the annotation that its function no longer has.")
+    value = _validated(data, annotation)
+    if unset:
+        for place, member in walk(value):
+            if place in unset and hasattr(member, "model_fields_set"):
+                member.model_fields_set.difference_update(unset[place])
+    return value
+
+
+def _validated(data: Any, annotation: object) -> Any:
     adapter = _adapter(annotation)
     try:
         text = json.dumps(data, cls=DjangoJSONEncoder)
@@ -116,11 +124,37 @@ def load(data: Any, annotation: object) -> Any:
 
 
 def load_if_it_fits(data: Any, annotation: object) -> Any:
-    """For a result that a person wrote as JSON. It cannot be corrected, so it never fails."""
-    if mentions_a_class(annotation):
+    """For a result that a person wrote. It stays as it is unless it fits exactly one class."""
+    is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
+    choices = typing.get_args(annotation) if is_union else [annotation]
+    fitting = []
+    for choice in filter(mentions_a_class, choices):
         with suppress(TypeError):
-            return load(data, annotation)
-    return data
+            fitting.append(load(data, choice))
+    return fitting[0] if len(fitting) == 1 else data
+
+
+def unset_fields(value: object) -> dict[str, list[str]]:
+    """All fields are stored, yet `model_dump(exclude_unset=True)` must still leave these out."""
+    unset = {}
+    for place, member in walk(value):
+        if hasattr(type(member), "model_fields_set"):
+            unset[place] = sorted(type(member).model_fields.keys() - member.model_fields_set)
+    return {place: names for place, names in unset.items() if names}
+
+
+def walk(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
+    """The value and all that it holds, each with its place."""
+    yield place, value
+    members: Iterable[tuple[object, Any]] = ()
+    if has_fields(type(value)):
+        members = [(name, member) for name, member, _default in _fields(value)]
+    elif isinstance(value, Mapping):
+        members = enumerate(value.values())
+    elif isinstance(value, list | tuple):
+        members = enumerate(value)
+    for name, member in members:
+        yield from walk(member, f"{place}/{name}")
 
 
 def _adapter(annotation: object) -> Any:
@@ -191,12 +225,27 @@ def _parts(given: Any, read: Any) -> Iterator[tuple[str, Any, Any]]:
 # Comparing calls
 
 
-def fields_not_at_default(value: object) -> dict[str, Any]:
+def fields_not_at_default(value: Any) -> dict[str, Any]:
     """The others are left out of a fingerprint, so that a deploy may add a field."""
     return {
         name: field_value
         for name, field_value, default in _fields(value)
-        if not is_default(field_value, default)
+        if not is_default(field_value, default) or name in _tags_of(type(value))
+    }
+
+
+@lru_cache(maxsize=256)
+def _tags_of(kind: Any) -> set[str]:
+    """The fields that can have only one value. They tell a charge from a refund."""
+    if dataclasses.is_dataclass(kind):
+        names = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
+        annotations = {each.name: _evaluated(each.type, names) for each in dataclasses.fields(kind)}
+    else:
+        annotations = {name: field.annotation for name, field in kind.model_fields.items()}
+    return {
+        name
+        for name, annotation in annotations.items()
+        if typing.get_origin(annotation) is typing.Literal and len(typing.get_args(annotation)) == 1
     }
 
 

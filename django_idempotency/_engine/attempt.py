@@ -35,6 +35,7 @@ from ..exceptions import (
     RetryAfter,
     Unavailable,
 )
+from . import vouching
 from .operation import Operation
 from .rows import Result, Row
 from .transactions import is_transient
@@ -151,7 +152,7 @@ class Ending:
         if isinstance(error, RetryAfter):
             self.is_waiting = True
             self.delay = error.delay
-            error._left_an_attempt_at = time.perf_counter()
+            vouching.mark_as_spent(error)
 
     def stopped(self, why: str) -> None:
         self.stopped_because = why
@@ -176,10 +177,13 @@ _OF_FUNCTION = Origin()
 class Attempt:
     """One run of a request, a function or a step. A request's may never get a key."""
 
-    def __init__(self, request_id: str, outer: Attempt | None = None) -> None:
+    def __init__(
+        self, request_id: str, outer: Attempt | None = None, *, is_of_queued_call: bool = False
+    ) -> None:
         self.request_id = request_id
         # The attempt whose code began this one.
         self.outer = outer
+        self.is_of_queued_call = is_of_queued_call
         self.operation = _NO_KEY
         self.origin = _OF_FUNCTION
         self.hold = Hold(_ids.new_id())
@@ -228,9 +232,8 @@ class Attempt:
         if self.outer:
             yield from self.outer.with_outer()
 
-    def is_first_to_raise(self, wait: RetryAfter) -> bool:
-        """Otherwise it comes from a step or a call inside this one, on any thread."""
-        return wait._left_an_attempt_at < self._began
+    def is_vouched_for_by(self, wait: RetryAfter) -> bool:
+        return vouching.vouches_for(wait, self._began)
 
     def refuse(self, kind: type[Refused], row: Row | None = None, why: str = "") -> Refused:
         """The exception to raise. It is kept, since the handler may raise another call's."""

@@ -11,6 +11,7 @@ from ..exceptions import Refused, RetryAfter
 from . import values
 from .attempt import Attempt
 from .rows import Result
+from .transactions import leaving_no_block_open
 
 # For `assert_idempotent`.
 result_not_storable = Signal()
@@ -19,9 +20,10 @@ result_not_storable = Signal()
 def run(attempt: Attempt, function: Callable[[], Any]) -> Any:
     attempt.work.begin()
     try:
-        return function()
+        with leaving_no_block_open():
+            return function()
     except RetryAfter as wait:
-        if attempt.is_first_to_raise(wait):
+        if attempt.is_vouched_for_by(wait):
             attempt.work.mark_no_effect()
         raise
     except Refused as refusal:

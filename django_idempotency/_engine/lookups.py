@@ -74,8 +74,9 @@ class Lookup:
         # A provider that has forgotten a resumable step's key would deny what it has done.
         if record.failed_at is None or record.mode == Mode.RESUMABLE:
             raise self._step.refuse(Indeterminate, self._row)
-        settles_within = self._step.operation.settles_within
-        assert settles_within is not None
+        # A deploy may have shortened it since that try.
+        lengths = (record.settles_within, self._step.operation.settles_within)
+        settles_within = max(length for length in lengths if length is not None)
         time_left = settles_within - elapsed(record.failed_at, asked_at)
         if time_left.total_seconds() > 0:
             self._in_doubt().update(waits_until=UtcNow() + time_left)

@@ -111,6 +111,8 @@ def save_notes(store: Store) -> None:
 def settle(store: Store) -> None:
     """Whatever the database does here, the caller gets what the handler gave."""
     attempt = store.attempt
+    if attempt.is_of_queued_call:
+        watching.storing(store.operation.rules.abandon_after)
     try:
         if not _write_outcome(store):
             attempt.ending.came_late()
@@ -175,6 +177,8 @@ def _mark_failed(store: Store, failure: str) -> bool:
 def _interrupt(store: Store, failure: str) -> bool:
     attempt = store.attempt
     columns: dict[str, object] = {"notes": attempt.work.notes}
+    if attempt.services.steps and attempt.services.steps.doubt.is_for_good:
+        columns["keeps_deadline"] = True
     if attempt.origin.is_object_hidden():
         columns["object_hidden"] = True
     # Waiting must not overwrite the reason why the operation has not finished.

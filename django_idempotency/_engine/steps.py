@@ -88,6 +88,10 @@ class Steps:
         # to its first step without taking a downstream key.
         return self._raised is None or self._attempt.work.took_downstream_key
 
+    @property
+    def doubt(self) -> Doubt:
+        return self._lease.doubt
+
     def earlier_results(self) -> dict[str, Any]:
         results = {}
         for name in self._lease.step_names:

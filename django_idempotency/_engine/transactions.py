@@ -160,6 +160,26 @@ def _keeps_a_savepoint(connection: BaseDatabaseWrapper) -> bool:
 
 
 @contextmanager
+def leaving_no_block_open() -> Iterator[None]:
+    """Around a function. An `atomic()` that it has entered and not left is rolled back."""
+    in_use = connections.all(initialized_only=True)
+    depths = {connection.alias: len(connection.atomic_blocks) for connection in in_use}
+    error = None
+    try:
+        yield
+    finally:
+        for connection in connections.all(initialized_only=True):
+            for block in reversed(connection.atomic_blocks[depths.get(connection.alias, 0) :]):
+                error = TransactionManagementError(
+                    f"The function left an atomic() open on {connection.alias!r}, as a suspended "
+                    "generator may. It was rolled back."
+                )
+                block.__exit__(type(error), error, None)
+    if error:
+        raise error
+
+
+@contextmanager
 def leaving_nothing_open() -> Iterator[None]:
     """Around a handler. A transaction that it leaves open is rolled back, and the handler fails."""
     try:

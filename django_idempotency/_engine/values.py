@@ -4,12 +4,13 @@ import inspect
 import json
 import math
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
-from types import AsyncGeneratorType, GeneratorType
+from enum import Enum
+from types import AsyncGeneratorType
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -34,17 +35,30 @@ _PLAIN_TYPES = frozenset(
 )
 # Their subclasses of those types, such as `SafeString` and `ReturnDict`, stand for the plain ones.
 _STAND_IN_PACKAGES = ("django.", "rest_framework.", "freezegun.")
-_LAZY_TYPES = (Awaitable, Future, GeneratorType, AsyncGeneratorType, map, filter)
+_LAZY_TYPES = (Awaitable, Future, AsyncGeneratorType)
+# Their iterators, such as generators and `map`, work only when they are read.
+_LAZY_MODULES = ("builtins", "itertools")
 
 
 class NotDone(TypeError):
     """The value stands for work that has yet to be done."""
 
 
+class _Leniency(Enum):
+    """The classes that give their plain values, if no annotation names a class."""
+
+    NONE = ()
+    OF_ARGUMENTS = (Choices,)
+    # A result is given back as it is stored, even to the first call.
+    OF_RESULTS = (Choices, dict, list)
+
+
 class _Annotated(NamedTuple):
     """JSON data that is to be read by an annotation. It names no class."""
 
     data: Any
+    # By the place of each of Pydantic's models, the fields that were not given.
+    unset: dict[str, list[str]]
 
 
 _READERS: dict[str, Callable[[Any], object]] = {
@@ -53,7 +67,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "datetime": datetime.fromisoformat,
     "date": date.fromisoformat,
     "dict": dict,
-    "annotated": _Annotated,
+    "annotated": lambda parts: _Annotated(*parts),
 }
 
 
@@ -79,7 +93,7 @@ def _is_lazy(function: Callable[..., Any]) -> bool:
 
 def encode_result(value: object, function: Callable[..., Any]) -> bytes:
     """Raises `TypeError` for what would not come back as it was."""
-    return _as_json(_storable(value, lambda: annotated.of_result(function)))
+    return _as_json(_storable(value, lambda: annotated.of_result(function), _Leniency.OF_RESULTS))
 
 
 def decode_result(result: Result, function: Callable[..., Any] | None) -> Any:
@@ -88,7 +102,7 @@ def decode_result(result: Result, function: Callable[..., Any] | None) -> Any:
     if function is None:
         return value.data if isinstance(value, _Annotated) else value
     if isinstance(value, _Annotated):
-        return annotated.load(value.data, annotated.of_result(function))
+        return annotated.load(value.data, annotated.of_result(function), value.unset)
     if result.headers == _GIVEN:
         return annotated.load_if_it_fits(value, annotated.of_result(function))
     return value
@@ -96,7 +110,9 @@ def decode_result(result: Result, function: Callable[..., Any] | None) -> Any:
 
 def given_result(value: object) -> Result:
     """A result that an operator or a reconciler wrote, as it is to be stored."""
-    encoded = _as_json(_storable(value, lambda: annotated.by_its_class(value)))
+    if annotated.needs_annotation(type(value)):
+        value = annotated.dump(value, type(value))
+    encoded = encode_plain(value)
     if len(encoded) > _settings.max_response_bytes():
         raise ValueError("The result is larger than a stored one may be.")
     return Result(status=None, headers=_GIVEN, body=encoded)
@@ -109,7 +125,9 @@ def encode_arguments(function: Callable[..., Any], args: tuple, kwargs: dict[str
     """Raises `TypeError` for what would not come back as it was."""
 
     def storable(place: int | str, value: object) -> object:
-        return _storable(value, lambda: annotated.of_argument(function, place))
+        return _storable(
+            value, lambda: annotated.of_argument(function, place), _Leniency.OF_ARGUMENTS
+        )
 
     named = {name: storable(name, value) for name, value in kwargs.items()}
     return _as_json([[storable(*each) for each in enumerate(args)], _as_object(named)])
@@ -122,7 +140,7 @@ def decode_arguments(
 
     def typed(place: int | str, value: object) -> object:
         if isinstance(value, _Annotated):
-            return annotated.load(value.data, annotated.of_argument(function, place))
+            return annotated.load(value.data, annotated.of_argument(function, place), value.unset)
         return value
 
     named = {name: typed(name, value) for name, value in kwargs.items()}
@@ -130,7 +148,7 @@ def decode_arguments(
 
 
 def encode_plain(value: object) -> bytes:
-    return _as_json(_storable(value, lambda: NO_ANNOTATION))
+    return _as_json(_storable(value, lambda: NO_ANNOTATION, _Leniency.OF_RESULTS))
 
 
 def decode(stored: str) -> Any:
@@ -161,46 +179,57 @@ def _from_json(stored: bytes) -> Any:
     return json.loads(bytes(stored), object_hook=_typed)
 
 
-def _storable(value: object, find_annotation: Callable[[], object]) -> object:
+def _storable(value: object, find_annotation: Callable[[], object], leniency: _Leniency) -> object:
     try:
-        return _plain_or_annotated(value, find_annotation)
+        with suppress(TypeError):
+            # The plain types pass through no adapter, whatever the annotation says.
+            return _plain(value, _Leniency.NONE)
+        _require_no_iterator(value)
+        return _lenient_or_annotated(value, find_annotation(), leniency)
     except RecursionError:
         raise TypeError(f"These values cannot be compared or stored. {TOO_DEEP}.") from None
 
 
-def _plain_or_annotated(value: object, find_annotation: Callable[[], object]) -> object:
-    """The plain types pass through no adapter, whatever the annotation says."""
-    try:
-        return _plain(value, choices_as_values=False)
-    except NotDone:
-        raise
-    except TypeError:
-        annotation = find_annotation()
+def _lenient_or_annotated(value: object, annotation: object, leniency: _Leniency) -> object:
     if annotation is NO_ANNOTATION or isinstance(value, Model):
-        return _plain(value, choices_as_values=True)
+        return _plain(value, leniency)
     if not annotated.mentions_a_class(annotation):
         with suppress(TypeError):
-            return _plain(value, choices_as_values=True)
-    return _tagged("annotated", _plain(annotated.dump(value, annotation), choices_as_values=False))
+            return _plain(value, leniency)
+    data = _plain(annotated.dump(value, annotation), _Leniency.NONE)
+    return _tagged("annotated", [data, annotated.unset_fields(value)])
 
 
-def _plain(value: object, *, choices_as_values: bool) -> object:
+def _require_no_iterator(value: object) -> None:
+    """An adapter would use one up."""
+    members = [member for _place, member in annotated.walk(value)]
+    iterators = [member for member in members if isinstance(member, Iterator)]
+    for member in members:
+        is_lazy = isinstance(member, Iterator) and type(member).__module__ in _LAZY_MODULES
+        if is_lazy or isinstance(member, _LAZY_TYPES):
+            raise NotDone(
+                f"This {type(member).__name__} cannot be stored, since its work has not been done. "
+                "Wait for it, and use what it gives."
+            )
+    if iterators:
+        raise TypeError(f"This {type(iterators[0]).__name__} cannot be stored. Read it first.")
+
+
+def _plain(value: object, leniency: _Leniency) -> object:
     if type(value) not in _PLAIN_TYPES:
-        if choices_as_values and isinstance(value, Choices):
+        if not (isinstance(value, leniency.value) or _is_stand_in(type(value))):
+            raise TypeError(_why_not(value))
+        if isinstance(value, Choices):
             value = value.value
-        else:
-            _require_stand_in(value)
     if isinstance(value, list | tuple):
-        return [_plain(item, choices_as_values=choices_as_values) for item in value]
+        return [_plain(item, leniency) for item in value]
     if not isinstance(value, dict):
         return _plain_scalar(value)
-    members = {}
-    for name, item in value.items():
-        if not isinstance(name, str):
-            raise TypeError("A dict can be stored only if all its keys are strings.")
-        plain_name = _plain(name, choices_as_values=choices_as_values)
-        members[plain_name] = _plain(item, choices_as_values=choices_as_values)
-    return _as_object(members)
+    if not all(isinstance(name, str) for name in value):
+        raise TypeError("A dict can be stored only if all its keys are strings.")
+    return _as_object(
+        {_plain(name, leniency): _plain(item, leniency) for name, item in value.items()}
+    )
 
 
 def _as_object(members: dict[Any, object]) -> object:
@@ -209,17 +238,10 @@ def _as_object(members: dict[Any, object]) -> object:
     return members
 
 
-def _require_stand_in(value: object) -> None:
-    if isinstance(value, _LAZY_TYPES):
-        raise NotDone(
-            f"This {type(value).__name__} cannot be stored, since its work has not been done. "
-            "Wait for it, and use what it gives."
-        )
-    is_stand_in = type(value) is OrderedDict or type(value).__module__.startswith(
-        _STAND_IN_PACKAGES
-    )
-    if not is_stand_in or isinstance(value, MultiValueDict | Choices):
-        raise TypeError(_why_not(value))
+def _is_stand_in(kind: type) -> bool:
+    if issubclass(kind, MultiValueDict) or annotated.needs_annotation(kind):
+        return False
+    return kind is OrderedDict or kind.__module__.startswith(_STAND_IN_PACKAGES)
 
 
 def _plain_scalar(value: object) -> object:

@@ -49,6 +49,9 @@ class Watcher:
     def holding(self, record: HeldRecord) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def storing(self, for_at_most: timedelta) -> None:
+        """The call's function has ended, and only its outcome is left to store."""
+
 
 # It is set only inside a queued call.
 watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
@@ -66,3 +69,9 @@ def is_supervised() -> bool:
 def holding(record: HeldRecord) -> AbstractContextManager[None]:
     current = watcher.get()
     return current.holding(record) if current else nullcontext()
+
+
+def storing(for_at_most: timedelta) -> None:
+    current = watcher.get()
+    if current:
+        current.storing(for_at_most)

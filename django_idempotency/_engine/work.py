@@ -9,7 +9,9 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.db.transaction import TransactionManagementError
 
 from .._text import storable
+from ..exceptions import RetryAfter
 from .rows import Result
+from .vouching import mark_as_spent
 
 MAX_NOTES_BYTES = 16 * 1024
 
@@ -78,6 +80,9 @@ class Work:
         no_effect = self.no_effect
         try:
             yield
+        except RetryAfter as wait:
+            mark_as_spent(wait)
+            raise
         finally:
             self.no_effect = no_effect
 

@@ -44,7 +44,8 @@ class Surroundings(Enum):
 class Adapter:
     # Under ninja, an operation's `auth` alone says who is calling.
     auth_names_caller = False
-    # The view is async. Its hooks run on the event loop, where no transaction can be ended.
+    is_async = False
+    # The view's hooks are async too. They run on the event loop, where no transaction can be ended.
     is_on_loop = False
     # The request's scope is one that any anonymous visitor has.
     is_guest = False

@@ -90,6 +90,7 @@ class Exchange:
         if not self._needs_thread():
             with self._as_current():
                 return self._with_id_headers(await call())
+        self.adapter.is_async = True
         self.adapter.is_on_loop = True
         serve = partial(self.serve, partial(threads.run_handler, call))
         return await threads.in_own_thread(self.adapter.http_request, serve)
@@ -113,6 +114,7 @@ class Exchange:
             threads.load_user(self.adapter.request)
             return self.run(partial(threads.run_handler, handler))
 
+        self.adapter.is_async = True
         return await threads.in_own_thread(self.adapter.http_request, run)
 
     def _call_view(self, call: Callable[[], Any]) -> Any:

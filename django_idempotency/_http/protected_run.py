@@ -85,6 +85,9 @@ class ProtectedRun:
             raise
         self._open(mode)
         self._steps = attempt.services.steps
+        if self._steps and self._adapter.is_async:
+            # On the event loop, `downstream_key()` could not commit a doubt.
+            self._steps.doubt.keep_present_deadline()
         if not self.is_receipt:
             # The handler's writes commit before the outcome is stored.
             self._mode.push(self._request_transactions.end)

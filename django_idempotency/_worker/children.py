@@ -12,7 +12,7 @@ from .._engine.watching import HeldRecord
 from .._text import dotted_name
 from .clerk import SECONDS_TO_ANSWER, Answer, Clerk, Order
 from .processes import Child
-from .runner import Death, Runner
+from .runner import Death, Reconnect, Runner
 
 
 class RunnerProcess(Child):
@@ -23,9 +23,10 @@ class RunnerProcess(Child):
         self.since = time.monotonic()
         self.limits = Limits()
         self.held: list[HeldRecord] = []
-        # It has had a job, so it may have connections.
+        self.is_storing = False
         self.is_used = False
-        self.is_to_be_replaced = False
+        # The databases that have had an outage since its last job.
+        self.outages: set[str] = set()
 
     @property
     def is_idle(self) -> bool:
@@ -40,13 +41,20 @@ class RunnerProcess(Child):
         self.since = time.monotonic()
         self.held = []
         self.is_used = True
+        self.is_storing = False
         self.set_limits(Limits())
+        while self.outages:
+            self.send(Reconnect(self.outages.pop()))
         self.send(job)
 
     def set_limits(self, limits: Limits) -> None:
         self.limits = limits
         seconds = limits.time_limit.total_seconds() if limits.time_limit else math.inf
         self.kill_at(self.since + seconds, f"it was killed at its time_limit of {seconds:g} s")
+
+    def let_store(self, seconds: float) -> None:
+        self.is_storing = True
+        self.kill_at(time.monotonic() + seconds, "its database did not take its outcome")
 
     def end(self) -> None:
         self.job = None
@@ -64,6 +72,8 @@ class ClerkProcess(Child):
         self.order: Order | None = None
         self.next_poll = 0.0
         self.last_renewal = 0.0
+        # After an outage, the holds must be renewed before anything more is taken.
+        self.owes_renewal = False
         self.last_heard = time.monotonic()
 
     @property
@@ -83,6 +93,9 @@ class ClerkProcess(Child):
         self.kill_at(math.inf, "")
         if order.is_poll:
             self.next_poll = time.monotonic() + answer.seconds_to_next_poll
-        if not answer.is_outage:
+        if answer.is_outage:
+            self.owes_renewal = True
+        else:
+            self.owes_renewal = self.owes_renewal and not (order.running or order.held)
             self.last_heard = time.monotonic()
         return order

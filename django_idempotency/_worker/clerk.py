@@ -37,6 +37,8 @@ class Order:
     held: list[HeldRecord] = field(default_factory=list)
     # How many calls to take from each lane.
     take: dict[Lane, int] = field(default_factory=dict)
+    # The ids of calls that it must not take, even if they are due.
+    in_hand: list[str] = field(default_factory=list)
     is_poll: bool = False
 
 
@@ -66,14 +68,13 @@ class Clerk:
             die_after(SECONDS_TO_ANSWER)
         reset_queries()
         self._answer = Answer()
-        # Holds come first, or after an outage it would take its own supervisor's calls again.
         for record in order.held:
             self._in(record.schema, record.keep_running)
         for call, limits in order.running:
             self._in(call.lane.schema, partial(taking.keep_holding, call, limits))
         self._write_back(order)
         for lane, most in order.take.items():
-            self._in(lane.schema, partial(self._take, lane, most))
+            self._in(lane.schema, partial(self._take, lane, most, order.in_hand))
         if order.is_poll:
             self._in("", self._poll)
         self._answer.is_outage = self._outage_until > time.monotonic()
@@ -89,8 +90,8 @@ class Clerk:
             while writes and self._in(schema, writes[0]):
                 del writes[0]
 
-    def _take(self, lane: Lane, most: int) -> None:
-        self._answer.taken += taking.take_batch(lane, most)
+    def _take(self, lane: Lane, most: int, in_hand: list[str]) -> None:
+        self._answer.taken += taking.take_batch(lane, most, in_hand)
 
     def _poll(self) -> None:
         places = tenants.places([self._alias])

@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,6 +29,8 @@ _READY = "ready"
 _HAS_PROCESS_GROUPS = hasattr(os, "setsid")
 # A forked child must close these, or its siblings would not notice that the supervisor has gone.
 _supervisors_ends: WeakSet[Connection] = WeakSet()
+# In a child: when it ends itself.
+_own_deadline = math.inf
 
 
 class Child:
@@ -124,6 +127,7 @@ def _main(pipe: Connection, server: str, arguments: tuple[object, ...]) -> None:
         inherited.close()
     if _HAS_PROCESS_GROUPS:
         os.setsid()
+    threading.Thread(target=_watch_own_deadline, daemon=True).start()
     # A service manager may signal every process, and it is for the supervisor to stop this one.
     with on_stop_signal(lambda: None):
         if not apps.ready:
@@ -150,5 +154,21 @@ def tell(pipe: Connection, message: object) -> None:
 
 def die_after(seconds: float | None) -> None:
     """The supervisor acts first, so this matters only if that has been killed."""
-    if hasattr(signal, "alarm"):
-        signal.alarm(0 if seconds is None else min(math.ceil(seconds) + GRACE_SECONDS, 2**30))
+    global _own_deadline
+    _own_deadline = math.inf if seconds is None else time.monotonic() + seconds + GRACE_SECONDS
+
+
+def _watch_own_deadline() -> None:
+    while time.monotonic() < _own_deadline:
+        time.sleep(1)
+    if _HAS_PROCESS_GROUPS:
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def close_connections(alias: str) -> None:
+    """With those in its pool."""
+    connection = connections[alias]
+    connection.close()
+    if getattr(connection, "pool", None):
+        connection.close_pool()  # type: ignore[attr-defined]

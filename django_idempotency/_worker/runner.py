@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from django.db import Error, close_old_connections, reset_queries
+from django.db.transaction import TransactionManagementError
 
 from .._calls import registry, running, setbacks, taking
 from .._calls.setbacks import Setback
@@ -16,7 +18,7 @@ from .._engine import tenants
 from .._engine.functions import TIME_LIMIT, Function, Limits
 from .._engine.transactions import with_retries
 from .._engine.watching import HeldRecord, Watcher
-from .processes import die_after, tell
+from .processes import GRACE_SECONDS, close_connections, die_after, tell
 
 
 class Death(NamedTuple):
@@ -35,9 +37,23 @@ class Holding(NamedTuple):
     records: list[HeldRecord]
 
 
+class Storing(NamedTuple):
+    """The function has ended, so its time limit no longer applies."""
+
+    seconds: float
+
+
+class Reconnect(NamedTuple):
+    """This database has had an outage, and each old connection to it would fail one call."""
+
+    alias: str
+
+
 class Finished(NamedTuple):
     # The call is to be deleted.
-    is_done: bool
+    is_done: bool = False
+    # A block that the call left open may yet end, inside another call's transaction.
+    is_spoilt: bool = False
 
 
 class Runner(Watcher):
@@ -50,35 +66,44 @@ class Runner(Watcher):
         # A call may claim keys on several threads.
         self._lock = threading.Lock()
 
-    def __call__(self, job: Call | Death) -> Finished:
+    def __call__(self, job: Call | Death | Reconnect) -> Finished | None:
         die_after(TIME_LIMIT.total_seconds())
+        if isinstance(job, Reconnect):
+            close_connections(job.alias)
+            return None
         # Connections are treated as for a request.
         reset_queries()
         close_old_connections()
         try:
-            if isinstance(job, Death):
-                account_for(job)
-                return Finished(is_done=False)
-            return Finished(self._run(job))
+            if isinstance(job, Call):
+                return self._run(job)
+            account_for(job)
         except Error as error:
-            setbacks.report_unstored(job.call if isinstance(job, Death) else job, error)
-            return Finished(is_done=False)
+            setbacks.report_unstored(job if isinstance(job, Call) else job.call, error)
         finally:
             close_old_connections()
+        return Finished()
 
-    def _run(self, call: Call) -> bool:
-        """Whether the clerk is to delete it."""
+    def _run(self, call: Call) -> Finished:
         function = running.find_function(call)
         if isinstance(function, Function) and function.limits != Limits():
             self._announce(function.limits)
         with tenants.in_place(call.lane.alias, call.lane.schema):
-            is_done = running.run(call, function, self).is_done
-            if not (is_done and call.line):
-                return is_done
-            # Passing the turn on may have to wait for a lock, which the clerk must never do.
-            until = setbacks.keep_trying_until()
-            with_retries(call.lane.alias, partial(taking.finish, call), until=until)
-            return False
+            outcome = running.run(call, function, self)
+            if outcome.is_done and call.line:
+                # Passing the turn on may have to wait for a lock, which the clerk must never do.
+                until = setbacks.keep_trying_until()
+                with_retries(call.lane.alias, partial(taking.finish, call), until=until)
+        return Finished(
+            is_done=outcome.is_done and not call.line,
+            is_spoilt=isinstance(outcome.error, TransactionManagementError),
+        )
+
+    def storing(self, for_at_most: timedelta) -> None:
+        seconds = for_at_most.total_seconds() + GRACE_SECONDS
+        die_after(seconds)
+        with self._lock:
+            tell(self._pipe, Storing(seconds))
 
     def _announce(self, limits: Limits) -> None:
         die_after(limits.time_limit.total_seconds() if limits.time_limit else None)

@@ -41,29 +41,53 @@ class Shares:
         self._due.setdefault(lane)
 
     def to_take(self, alias: str) -> dict[Lane, int]:
+        running = self._running.total()
         lanes = [lane for lane in self._due if lane.alias == alias]
-        if not lanes or self._running.total() >= 2 * self._processes:
+        if running >= 2 * self._processes:
+            lanes = [lane for lane in lanes if running < self._limit_in_a_jam(lane)]
+        if not lanes:
             return {}
         wanted: Counter[Lane] = Counter()
-        room = self._processes - len(self._waiting)
+        # Of many lanes with slow calls, only a few can have a process soon.
+        room = self._processes - sum(not self._batch_size(lane) for lane in self._waiting)
+        names_in_hand = {lane.name for lane in (*self._running, *self._waiting)}
         for lane in lanes:
-            if lane in self._waiting or room > 0:
-                wanted[lane] = self._to_keep_waiting(lane)
-                room -= bool(wanted[lane]) and lane not in self._waiting
+            if self._batch_size(lane):
+                wanted[lane] = self._to_fill_batch(lane)
+            elif self._needs_a_call(lane) and (room > 0 or lane.name not in names_in_hand):
+                wanted[lane] = 1
+                names_in_hand.add(lane.name)
+                room -= 1
         waiting = sum(map(len, self._waiting.values()))
-        for _free in range(self._processes - self._running.total() - waiting - wanted.total()):
+        for _free in range(self._processes - running - waiting - wanted.total()):
             wanted[min(lanes, key=lambda lane: self._in_hand(lane) + wanted[lane])] += 1
         return +wanted
 
-    def _to_keep_waiting(self, lane: Lane) -> int:
-        """How many more of its calls should be ready for the next process that is free."""
+    def _batch_size(self, lane: Lane) -> int:
+        return min(self._ahead[lane], _MOST_AHEAD // max(len(self._due), 1))
+
+    def _to_fill_batch(self, lane: Lane) -> int:
         waiting = len(self._waiting.get(lane, ()))
-        if self._ahead[lane]:
-            is_running_low = waiting <= self._ahead[lane] // 2
-            return self._ahead[lane] - waiting if is_running_low else 0
-        # Beside quick calls a process is soon free, so a slow function can have its share.
+        is_running_low = waiting <= self._batch_size(lane) // 2
+        return self._batch_size(lane) - waiting if is_running_low else 0
+
+    def _needs_a_call(self, lane: Lane) -> bool:
+        """For the next process that is free."""
+        # Beside quick calls that is soon, so a slow function can have its share.
         share = self._processes // len(self._due) if self._ahead else 1
-        return int(not waiting and self._running[lane] < max(share, 1))
+        return lane not in self._waiting and self._running[lane] < max(share, 1)
+
+    def _is_running(self, name: str) -> bool:
+        return any(lane.name == name for lane in self._running)
+
+    def _limit_in_a_jam(self, lane: Lane) -> int:
+        """If every process is stuck, a lane that has none gets one more.
+
+        Each tenant and shard has its own lanes, so the last are kept for other functions.
+        """
+        if self._running[lane]:
+            return self._processes
+        return self._processes * (2 if self._is_running(lane.name) else 3)
 
     def _in_hand(self, lane: Lane) -> int:
         return self._running[lane] + len(self._waiting.get(lane, ()))
@@ -85,10 +109,8 @@ class Shares:
         lanes = [lane for lane in self._waiting if may_start(lane)]
         if not lanes:
             return None
-        lane = min(lanes, key=self._running.__getitem__)
-        # If every process is stuck, a function that has none gets one more.
-        has_extra = is_jammed and not self._running[lane]
-        limit = 2 * self._processes if has_extra else self._processes
+        lane = min(lanes, key=lambda lane: (self._running[lane], self._is_running(lane.name)))
+        limit = self._limit_in_a_jam(lane) if is_jammed else self._processes
         return self._waiting[lane][0].call if self._running.total() < limit else None
 
     def started(self, lane: Lane) -> None:
@@ -99,7 +121,7 @@ class Shares:
             self._waiting[lane] = rest
 
     def ended(self, lane: Lane, seconds: float) -> None:
-        self._running[lane] -= 1
+        self._running -= Counter([lane])  # Unlike `-= 1`, this drops a lane that has none left.
         if seconds < _QUICK_SECONDS:
             self._ahead[lane] = min(self._ahead[lane] + 1, _MOST_AHEAD)
         else:
@@ -109,7 +131,7 @@ class Shares:
         """With one to spare, since starting a process may take seconds."""
         waiting = sum(map(len, self._waiting.values()))
         running = self._running.total()
-        return min(max(running, min(running + waiting, self._processes)) + 1, 2 * self._processes)
+        return min(max(running, min(running + waiting, self._processes)) + 1, 3 * self._processes)
 
     def has_waiting(self) -> bool:
         return bool(self._waiting)

@@ -4,7 +4,8 @@ import gc
 import multiprocessing
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -16,8 +17,8 @@ from .._calls.lanes import Lane
 from .._engine.functions import Limits
 from .children import ClerkProcess, RunnerProcess
 from .clerk import Answer, Order
-from .processes import GRACE_SECONDS, Child
-from .runner import Death, Finished, Holding
+from .processes import GRACE_SECONDS, Child, close_connections
+from .runner import Death, Finished, Holding, Storing
 from .sharing import Shares
 
 _SECONDS_BETWEEN_ROUNDS = 0.05
@@ -61,14 +62,20 @@ class Supervisor:
                 for clerk in self._clerks.values():
                     self._instruct(clerk)
                 self._listen()
-        finally:
-            _end(self._children())
+        except BaseException:
+            for child in self._children():
+                child.dismiss()  # Each finishes the call in hand.
+            raise
+        _end(self._children())
 
     def _children(self) -> list[Child]:
         return [*self._runners, *self._clerks.values()]
 
     def _with_calls(self) -> list[RunnerProcess]:
         return [runner for runner in self._runners if runner.call]
+
+    def _on(self, alias: str) -> list[RunnerProcess]:
+        return [each for each in self._runners if each.call and each.call.lane.alias == alias]
 
     # Messages
 
@@ -90,8 +97,12 @@ class Supervisor:
                 child.set_limits(message)
             case Holding(records):
                 child.held = records
-            case Finished(is_done):
+            case Storing(seconds):
+                child.let_store(seconds)
+            case Finished(is_done, is_spoilt):
                 self._end_job(child, is_done=is_done)
+                if is_spoilt:
+                    child.dismiss()
 
     def _hear_answer(self, clerk: ClerkProcess, answer: Answer) -> None:
         order = clerk.end(answer)
@@ -101,7 +112,7 @@ class Supervisor:
         for error in answer.errors:
             self._say(f"{error} Trying again.")
         if answer.is_outage and answer.errors:
-            self._replace_runners()
+            self._note_outage(clerk.alias)
 
     def _end_job(self, runner: RunnerProcess, *, is_done: bool) -> None:
         call = runner.call
@@ -112,8 +123,6 @@ class Supervisor:
             if is_done:
                 self._orders[call.lane.alias].done.append(call)
         runner.end()
-        if runner.is_to_be_replaced:
-            runner.dismiss()
 
     # Giving out work
 
@@ -143,33 +152,38 @@ class Supervisor:
         if not clerk.is_sqlite:
             return clerk.is_idle
         long_ago = time.monotonic() - _STUCK_SECONDS
-        return clerk.is_idle and all(runner.since < long_ago for runner in self._with_calls())
+        return clerk.is_idle and all(runner.since < long_ago for runner in self._on(clerk.alias))
 
     def _instruct(self, clerk: ClerkProcess) -> None:
         if not self._may_instruct(clerk):
             return
         order = self._orders[clerk.alias]
-        self._add_renewals(clerk, order)
         if not self._stop_signals:
             order.take = self._shares.to_take(clerk.alias)
+            order.in_hand = self._slow_calls(clerk.alias) if order.take else []
             order.is_poll = time.monotonic() >= clerk.next_poll
+        self._add_renewals(clerk, order)
         is_urgent = order.take or order.is_poll or order.running or order.held or order.unstarted
         if is_urgent or (order.done and self._stop_signals):
             clerk.begin(order)
             self._orders[clerk.alias] = Order()
+
+    def _slow_calls(self, alias: str) -> list[str]:
+        """Their holds may lapse while the clerk waits for its database."""
+        long_ago = time.monotonic() - _STUCK_SECONDS
+        return [each.call.id for each in self._on(alias) if each.call and each.since < long_ago]
 
     def _add_renewals(self, clerk: ClerkProcess, order: Order) -> None:
         runners = self._with_calls()
         held = [each for runner in runners for each in runner.held if each.alias == clerk.alias]
         leases = [record.abandon_after.total_seconds() for record in held]
         period = min([_SECONDS_BETWEEN_RENEWALS, *(lease / 4 for lease in leases)])
-        if time.monotonic() - clerk.last_renewal < period:
+        is_owed = clerk.owes_renewal and (order.take or order.is_poll)
+        if time.monotonic() - clerk.last_renewal < period and not is_owed:
             return
         clerk.last_renewal = time.monotonic()
         order.held = held
-        for runner in runners:
-            if runner.call and runner.call.lane.alias == clerk.alias:
-                order.running.append((runner.call, runner.limits))
+        order.running = [(each.call, each.limits) for each in self._on(clerk.alias) if each.call]
 
     # Looking after the processes
 
@@ -208,7 +222,8 @@ class Supervisor:
         clerk = self._clerks.get(alias)
         if clerk is None:
             if time.monotonic() >= self._no_start_before:
-                self._clerks[alias] = ClerkProcess(alias, self._queues)
+                with self._starting():
+                    self._clerks[alias] = ClerkProcess(alias, self._queues)
             return
         cause = clerk.cause_of_death()
         if cause:
@@ -217,20 +232,27 @@ class Supervisor:
                 self._orders[alias].done += clerk.order.done
             del self._clerks[alias]
             self._bury(clerk, cause)
-            self._replace_runners()
+            self._note_outage(alias)
 
     def _bury(self, child: Child, cause: str) -> None:
         child.close()
         if not child.is_ready:
-            self._say(f"A child could not start: {cause}. Trying again.")
-            self._no_start_before = time.monotonic() + _SECONDS_AFTER_A_FAILED_START
+            self._pause_starting(cause)
 
-    def _replace_runners(self) -> None:
-        """Their connections would each fail one call."""
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:  # The machine has no room for another process.
+            self._pause_starting(str(error))
+
+    def _pause_starting(self, why: str) -> None:
+        self._say(f"A child could not start: {why}. Trying again.")
+        self._no_start_before = time.monotonic() + _SECONDS_AFTER_A_FAILED_START
+
+    def _note_outage(self, alias: str) -> None:
         for runner in self._runners:
-            runner.is_to_be_replaced = runner.is_used
-            if runner.is_used and runner.is_idle:
-                runner.dismiss()
+            runner.outages.add(alias)
 
     def _open_runners(self) -> list[RunnerProcess]:
         return [runner for runner in self._runners if not runner.pipe.closed]
@@ -246,8 +268,10 @@ class Supervisor:
 
     def _start_runners(self) -> None:
         if time.monotonic() >= self._no_start_before:
-            for _ in range(self._runners_wanted() - len(self._open_runners())):
-                self._runners.append(RunnerProcess())
+            missing = self._runners_wanted() - len(self._open_runners())
+            if missing > 0:
+                with self._starting():
+                    self._runners.extend(RunnerProcess() for _ in range(missing))
 
     # Stopping
 
@@ -262,12 +286,13 @@ class Supervisor:
             runner.kill("it was killed when its worker was stopped")
 
     def _end_calls_without_a_database(self) -> None:
-        """They could not store their results, and would hold the shutdown up."""
-        for runner in self._with_calls():
-            clerk = self._clerks.get(runner.call.lane.alias) if runner.call else None
-            if clerk and not clerk.is_sqlite:
-                silent_since = max(clerk.last_heard, self._stopped_at[0])
-                if time.monotonic() - silent_since > 2 * GRACE_SECONDS:
+        """They would hold the shutdown up. One that may be at a provider is left to finish that."""
+        for alias, clerk in self._clerks.items():
+            silent_since = max(clerk.last_heard, self._stopped_at[0])
+            if clerk.is_sqlite or time.monotonic() - silent_since < 2 * GRACE_SECONDS:
+                continue
+            for runner in self._on(alias):
+                if runner.is_storing or not runner.held:
                     runner.kill("it was killed when its worker was stopped")
 
     def _has_stopped(self) -> bool:
@@ -293,10 +318,8 @@ def _prepare_to_start_children() -> None:
     # A daemon may have no children, in case it orphans them. Ours end by themselves.
     multiprocessing.current_process().daemon = False
     # A forked child must not share its parent's sockets.
-    for connection in connections.all():
-        connection.close()
-        if getattr(connection, "pool", None):
-            connection.close_pool()  # type: ignore[attr-defined]
+    for alias in connections:
+        close_connections(alias)
     # Or a child's garbage collection would copy every page that it shares with this process.
     gc.freeze()
 

@@ -4,10 +4,12 @@ from contextlib import suppress
 from datetime import timedelta
 
 import pytest
+from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
+from django.http import HttpResponse
 
-from django_idempotency import current, reconciliation
+from django_idempotency import current, idempotent, presets, reconciliation
 from django_idempotency.exceptions import Indeterminate, RetryAfter
 from django_idempotency.models import Record, Reservation
 from django_idempotency.testing import advance
@@ -130,3 +132,22 @@ def test_an_operation_from_before_3_0_keeps_its_deadline(attempt):
     Record.objects.update(keeps_deadline=None)
     attempt(30, lambda: step("order", mode="receipt"), time_out)
     assert not attempt(30)
+
+
+@pytest.mark.parametrize("key", [take_key, transaction.atomic()(take_key)])
+def test_a_key_from_before_the_first_step_counts_for_later_attempts(attempt, key):
+    attempt(0, key, time_out)
+    attempt(30, lambda: step("order", mode="receipt"), time_out)
+    assert not attempt(30)
+
+
+def test_an_async_view_may_take_a_key_on_the_event_loop(mount, alice):
+    @idempotent(presets.RESUMABLE, scope=lambda request: "anyone")
+    async def view(request):
+        await sync_to_async(step)("order", mode="receipt")
+        return HttpResponse(take_key(), status=502)
+
+    mount(view)
+    assert alice.post().status_code == 502
+    advance(timedelta(hours=1))
+    assert Reservation.objects.indeterminate().count() == 1

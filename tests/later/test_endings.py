@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from django_idempotency import current, once, reconciliation
-from django_idempotency.exceptions import Discarded, GiveUp, Indeterminate
+from django_idempotency.exceptions import Discarded, GiveUp, Indeterminate, RetryAfter
 from django_idempotency.maintenance import purge_expired, run_due
 from django_idempotency.models import QueuedCall, Reconciliation, Record, Reservation
 from django_idempotency.reconciliation import StateChanged
@@ -82,7 +82,7 @@ def test_an_operations_end_closes_its_resumable_steps(body, end):
 
 
 @pytest.mark.parametrize("new_mode", ["receipt", "reservation"])
-@pytest.mark.parametrize("hours_later", [0, 2])
+@pytest.mark.parametrize("hours_later", [0, 2, 3])
 def test_after_a_change_of_mode_it_asks_a_person_once(new_mode, hours_later):
     def old(key):
         current().downstream_key("outside")
@@ -92,6 +92,8 @@ def test_after_a_change_of_mode_it_asks_a_person_once(new_mode, hours_later):
     with suppress(TimeoutError):
         once("changed", key=str, mode="resumable")(old)(1)
     advance(timedelta(hours=hours_later))
+    if hours_later == 3:  # Whoever released it then meant it to resume.
+        reconciliation.release(Reservation.objects.indeterminate().get(), note="Go on")
     new = once("changed", key=str, mode=new_mode)(lambda key: "ran")
     for _ in range(2):
         with pytest.raises(Indeterminate):
@@ -112,3 +114,14 @@ def test_assert_idempotent_fails_for_an_early_return_past_an_unfinished_step(bod
     start = once("early return", key=str, mode="receipt")(lambda key: charge.later(key))
     with pytest.raises(AssertionError, match="its first step"):
         assert_idempotent(start, Entry.objects.count)
+
+
+def test_discarding_a_call_with_other_arguments_leaves_the_operation_alone(body):
+    body.act = lambda: order_and_then(raising(RetryAfter(3600)))
+    charge.later(1, 100)
+    charge.later(1, 999)
+    run_due()
+    reconciliation.discard(QueuedCall.objects.given_up().get(), note="A mistake")
+    body.act = lambda: order_and_then(bool)
+    run_after(hours=1)
+    assert charge.record(1).state == "completed"

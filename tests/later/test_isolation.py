@@ -17,7 +17,7 @@ from django_idempotency.models import QueuedCall
 from tests.app.models import Entry
 from tests.support.servers import ROOT
 
-from .functions import receipt, reservation, the_call
+from .functions import receipt, reservation, the_call, two
 
 tenant = ContextVar("tenant", default=None)
 
@@ -129,3 +129,25 @@ def test_cachalot_caches_none_of_our_reads(apps):
     command = [sys.executable, "-m", "tests.later.cached", *apps]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert result.stdout.split() == ["types", "calls", "records"]
+
+
+def test_an_atomic_block_that_a_call_leaves_open_fails_it(function, body):
+    def act():
+        transaction.atomic().__enter__()
+        Entry.objects.create()
+
+    body.act = act
+    function.later("careless")
+    run_due()
+    assert the_call().failure.endswith("TransactionManagementError")
+    assert not Entry.objects.exists()
+
+
+def test_a_commit_hooks_open_transaction_takes_in_no_other_call(body, leave_open):
+    body.act = lambda: transaction.on_commit(lambda: leave_open("default"))
+    receipt.later("careless")
+    two.later(1)
+    run_due()
+    connections.close_all()
+    assert Entry.objects.count() == 1
+    assert not QueuedCall.objects.exists()

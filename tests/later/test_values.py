@@ -7,7 +7,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import Any, NamedTuple
+from io import BytesIO
+from itertools import starmap
+from typing import Any, Literal, NamedTuple
 
 import pytest
 from django.db import models
@@ -254,7 +256,16 @@ def test_assert_idempotent_fails_for_it(body, in_a_step):
         assert_idempotent(charge, lambda: len(body.runs))
 
 
-@pytest.mark.parametrize("make", [Future, lambda: (n for n in ()), lambda: [Future()]])
+@pytest.mark.parametrize(
+    "make",
+    [
+        Future,
+        lambda: (n for n in ()),
+        lambda: [object(), Future()],
+        lambda: starmap(max, []),
+        lambda: Loose(Future()),
+    ],
+)
 def test_work_that_is_not_done_stays_a_failure(function, body, make):
     body.act = make
     with pytest.raises(TypeError, match="has not been done"):
@@ -282,3 +293,39 @@ def test_arguments_that_are_too_deep_are_refused(body, make, way):
     call = {"directly": two, "later": two.later, "step": lambda key, value: charge(key)}[way]
     with pytest.raises(TypeError, match="nested too deeply"):
         call(1, make())
+
+
+def test_a_file_is_not_read_by_an_attempt_to_store_it(echo):
+    function, _given = echo(Any, "reservation", fingerprint=lambda key, value: None)
+    assert function(1, BytesIO(b"pdf")).read() == b"pdf"
+
+
+def test_a_tag_tells_two_classes_apart(echo):
+    def tagged(kind):
+        return make_dataclass(kind, [("amount", int), ("kind", Literal[kind], kind)])
+
+    payment, refund = tagged("payment"), tagged("refund")
+    function, _given = echo(payment | refund)
+    assert function(1, refund(5)) == refund(5)
+    with pytest.raises(Conflict):
+        function(1, payment(5))
+
+
+def test_a_models_unset_fields_stay_unset(echo):
+    function, given = echo(list[Event])
+    function.later(1, [Event(target=EVENT.url, at=EVENT.at)])
+    run_due(raise_errors=True)
+    assert "charge" not in given[0][0].model_dump(exclude_unset=True)
+
+
+def test_a_persons_result_that_fits_two_classes_is_neither(echo):
+    function, _given = echo(Charge | Refund, "reservation")
+    function(1, Charge(5))
+    Record.objects.update(state="indeterminate")
+    reconciliation.complete(function.record(1, None), result=Refund(5), note="Refunded")
+    assert function(1, Charge(5)) == {"amount": 5}
+
+
+def test_a_result_may_be_any_kind_of_dict(body):
+    body.act = lambda: defaultdict(int, paid=1)
+    assert receipt(1) == receipt(1) == {"paid": 1}

@@ -5,10 +5,11 @@ from datetime import timedelta
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.db import transaction
 from django.db.transaction import TransactionManagementError
 from rest_framework.response import Response
 
-from django_idempotency import current, once, presets
+from django_idempotency import current, idempotent, once, presets
 from django_idempotency.exceptions import Indeterminate, Retryable, RetryAfter
 from django_idempotency.maintenance import run_due
 from django_idempotency.models import QueuedCall, Record, Reservation
@@ -177,3 +178,36 @@ def test_a_reservation_view_fails(serve, alice, act):
     serve(act, presets.RESERVATION)
     assert alice.post().status_code == 500
     assert Reservation.objects.indeterminate().get().kind == "request"
+
+
+def in_a_commit_hook():
+    with transaction.atomic():
+        transaction.on_commit(not_now)
+
+
+def raised_anew():
+    try:
+        inner(1)
+    except RetryAfter as wait:
+        raise RetryAfter(wait.delay * 2)  # noqa: B904
+
+
+@pytest.mark.parametrize("act", [in_a_commit_hook, raised_anew])
+def test_one_that_comes_by_a_detour_frees_no_reservation(body, act):
+    body.act = act
+    with pytest.raises(RetryAfter):
+        reservation(1)
+    assert Reservation.objects.indeterminate().get().view_name == "reservation"
+
+
+def test_nor_does_one_from_a_view_that_a_step_calls(mount, alice):
+    for_anyone = {"scope": lambda request: "anyone"}
+    inner_view = idempotent(presets.RESERVATION, **for_anyone)(lambda request: not_now())
+
+    @idempotent(presets.RESUMABLE, **for_anyone)
+    def outer(request):
+        current().step("pay", lambda: inner_view(request), mode="reservation")
+
+    mount(outer)
+    alice.post()
+    assert Reservation.objects.indeterminate().get().step_name == "pay"

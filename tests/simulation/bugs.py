@@ -56,6 +56,12 @@ def _newest_first(alias, line):
     return QueuedCall.objects.filter(line=line).order_by("-created_at")
 
 
+def _unless_out_of_time(death):
+    if death.cause != "a time limit":
+        for record in death.held:
+            record.abandon()
+
+
 def _nothing(*arguments, **options):
     pass
 
@@ -89,7 +95,8 @@ BUGS = {
     "record-not-held": ("_engine.watching.HeldRecord.keep_running", _nothing),
     # After a death or a time limit, its records go on running.
     "records-outlive-their-process": ("_engine.watching.HeldRecord.abandon", _nothing),
-    "inner-retry-after-vouches": ("_engine.attempt.Attempt.is_first_to_raise", _yes),
+    "time-limit-ends-no-record": ("_worker.runner.account_for", _unless_out_of_time),
+    "inner-retry-after-vouches": ("_engine.attempt.Attempt.is_vouched_for_by", _yes),
     "no-believed-too-soon": ("_engine.lookups.Lookup._require_settled", _nothing),
     "key-outside-steps-is-no-doubt": ("_engine.doubts.Doubt.keep", _yes),
     "doubt-never-ends": ("_engine.doubts.Doubt.at_step", lambda doubt: {}),

@@ -72,6 +72,10 @@ def queue_some(world):
         event.committed_at = len(world.trace)
 
 
+def any_is_running(world):
+    return any(event.running_on for event in world.events.values())
+
+
 def cancel_one(world):
     if not world.events:
         return

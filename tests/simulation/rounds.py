@@ -75,7 +75,7 @@ class _Year:
             maintenance.run_due: 3,
             partial(supervisor.serve_a_call, world): 10,
             partial(events.queue_some, world): 1.5,
-            partial(events.cancel_one, world): 1,
+            partial(events.cancel_one, world): 60 if events.any_is_running(world) else 1,
             partial(reconciler.retry_given_up, world, keys): 1,
             partial(reconciler.settle_indeterminate, world, keys): 3,
             partial(reconciler.resume_interrupted, world, keys): 1,

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from unittest import mock
 
 from django.db import OperationalError, connections
+from django.db.models import Q
 
 from django_idempotency._calls import lanes, running, setbacks, taking
 from django_idempotency._engine.functions import TIME_LIMIT
 from django_idempotency._engine.watching import Watcher
 from django_idempotency._worker import runner
+from django_idempotency.models import Record
 
 from .world import Killed
 
@@ -91,6 +93,11 @@ class Supervised(Watcher):
         with self._on_its_own_connection():
             runner.account_for(runner.Death(self._queued, cause, self._limits, self._held))
             self._world.record(f"supervisor: {cause}")
+            holders = [record.holder for record in self._held]
+            own = Record.objects.filter(
+                Q(lease__in=holders) | Q(lease=None, command_id__in=holders)
+            )
+            self._world.require(not own.running(), f"{self._queued.key} is running after {cause}")
             if call:
                 call.is_known_dead = True
 

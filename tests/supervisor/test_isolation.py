@@ -64,11 +64,12 @@ def test_each_call_starts_clean(settings):
 
 
 @pytest.mark.parametrize(("age", "is_kept"), [(0, False), (None, True)])
-def test_connections_follow_their_age(monkeypatch, age, is_kept):
+@pytest.mark.parametrize("option", ["--processes=1", "--once"])
+def test_connections_follow_their_age(monkeypatch, age, is_kept, option):
     monkeypatch.setitem(connections["other"].settings_dict, "CONN_MAX_AGE", age)
     for key in "ab":
         receipt.later(key, "note connection")
-    with Worker("--processes=1"):
+    with Worker(option):
         wait_until_left()
     assert lines("connected") == ["False", str(is_kept)]
 

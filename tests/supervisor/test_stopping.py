@@ -1,5 +1,7 @@
 import os
 import signal
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
@@ -66,9 +68,9 @@ def test_children_outlive_a_killed_supervisor_only_by_the_call_in_hand():
 
 
 def test_an_orphan_that_hangs_ends_itself_after_its_time_limit():
-    functions.limited.later("hangs", "wait")
+    functions.limited.later("hangs", "hang with a child")
     with Worker() as worker:
-        wait_for_start("hangs")
+        wait_until(lambda: functions.lines("children"), "its child")
         assert worker.children()
         worker.process.kill()
         wait_until(lambda: not worker.children(), "the orphan to end", seconds=20)
@@ -80,3 +82,20 @@ def test_a_thread_that_a_call_has_left_holds_up_no_shutdown():
         wait_until_left()
         worker.stop()
         assert worker.children() == []
+
+
+def test_a_machine_without_room_for_a_process_costs_no_call():
+    @contextmanager
+    def room_for_two():
+        forks = iter([os.fork, os.fork])
+        with mock.patch.object(os, "fork", lambda: next(forks, no_room)()):
+            yield
+
+    def no_room():
+        raise BlockingIOError
+
+    reservation.later("in-hand", "wait")
+    with Worker(around=room_for_two):
+        wait_for_log("could not start")
+        open_gate()
+        wait_until_left()

@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 from django.db import connection
@@ -41,7 +42,14 @@ def ordered(invoice_id):
     Payment.objects.create(invoice_id=invoice_id)
 
 
-@once("mail", key=lambda invoice_id: invoice_id, mode="reservation")
+@once("slow", key=str, mode="resumable", abandon_after=timedelta(seconds=1))
+def slow(invoice_id):
+    meet_mishap("while_sending")
+
+
+@once(
+    "mail", key=lambda invoice_id: invoice_id, mode="reservation", time_limit=timedelta(seconds=2)
+)
 def mail(invoice_id):
     meet_mishap("while_sending")
     return "sent"

@@ -41,9 +41,23 @@ def test_a_result_outlasts_a_restart_of_the_database(project, postgres):
         wait_until(met.exists, "the mail")
         with postgres.stopped():
             met.unlink()
-            worker.wait_for("Trying again", times=3)
+            worker.wait_for("Trying again", times=4)  # That is past its time limit.
         project.wait_until_done()
     assert project.web("result_of", "mail", None, 1) == "sent"
+
+
+def test_after_an_outage_it_does_not_take_over_its_own_call(project, postgres):
+    met = project.plan("hang", "while_sending")
+    project.web("queue", "slow", [1])
+    with project.manage("idempotency_worker") as worker:
+        with hanging(met):
+            project.query(f"UPDATE {CALLS} SET next_try_at = now() + '2 s'")
+            with postgres.stopped():
+                worker.wait_for("Trying again", times=4)
+            project.web("queue", "slow", [2])
+            wait_until(lambda: len(project.calls()) == 1, "a later call")
+            assert project.calls() == [(1,)]
+        project.wait_until_done()
 
 
 @pytest.mark.parametrize("trouble", ["stopped", "frozen"])

@@ -1,3 +1,4 @@
+from contextlib import suppress
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -48,7 +49,10 @@ class Command(BaseCommand):
     def _serve_once(self, queues: list[str]) -> None:
         self._is_stopping = False
         with on_stop_signal(self._stop_after_this_call):
-            Sweep(queues=queues, is_stopping=lambda: self._is_stopping).serve_all()
+            sweep = Sweep(
+                queues=queues, is_stopping=lambda: self._is_stopping, closes_connections=True
+            )
+            sweep.serve_all()
 
     def _stop_after_this_call(self) -> None:
         self._is_stopping = True
@@ -56,8 +60,9 @@ class Command(BaseCommand):
         self._say("Stopping after the call in hand. A second signal ends it.")
 
     def _say(self, news: str) -> None:
-        self.stderr.write(news)
-        self.stderr.flush()
+        with suppress(OSError):  # A closed pipe must not cost the calls in hand.
+            self.stderr.write(news)
+            self.stderr.flush()
 
 
 def _default_processes() -> int:
