@@ -15,7 +15,7 @@ from ._clock import UtcDateTimeField
 from ._engine import tenants
 from ._testing.keys import adding_keys
 from ._testing.trial import Trial
-from .models import QueuedCall, Reconciliation, Record
+from .models import PastCall, QueuedCall, Reconciliation, Record
 
 if TYPE_CHECKING:
     from django.test import AsyncClient, Client
@@ -56,12 +56,12 @@ def advance(time: timedelta) -> None:
         raise ValueError("advance() takes a timedelta that is not negative.")
     for alias, schema in tenants.places(_settings.databases()):
         with tenants.in_place(alias, schema):
-            for model in (Record, Reconciliation, QueuedCall):
+            for model in (Record, Reconciliation, QueuedCall, PastCall):
                 _move_back(model, alias, time)
 
 
 def _move_back(
-    model: type[Record | Reconciliation | QueuedCall], alias: str, time: timedelta
+    model: type[Record | Reconciliation | QueuedCall | PastCall], alias: str, time: timedelta
 ) -> None:
     columns = [field.name for field in model._meta.fields if isinstance(field, UtcDateTimeField)]
     model.objects.using(alias).update(**{column: F(column) - time for column in columns})

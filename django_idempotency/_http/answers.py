@@ -7,6 +7,7 @@ from .._engine.attempt import Attempt
 from ..exceptions import Indeterminate, ResultGone
 from . import pages, refusals, rendering, stored_responses
 from .adapter import Adapter
+from .keys import key_from_field
 from .stored_responses import COMMAND_ID_HEADER, StoredResponse
 
 _STATUS_OF_DUPLICATE = 409
@@ -43,6 +44,8 @@ def _replay(adapter: Adapter, attempt: Attempt) -> Any:
         raise stored_responses.as_error(stored)
     response = adapter.replay(stored, str(row.command_id))
     response[adapter.required_policy.dialect.replay_header] = "true"
+    if adapter.required_policy.key_from is key_from_field:
+        pages.tell_of_replay(response, adapter.http_request)
     return response
 
 
@@ -103,5 +106,3 @@ def add_id_headers(
 ) -> None:
     for name, value in headers.items():
         response[name] = value
-    if adapter.required_policy.key_from and attempt.operation.key:
-        pages.mark_answered(response, adapter.http_request, attempt.operation.key)

@@ -7,10 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from django.contrib import messages
 from django.core.exceptions import BadRequest, SuspiciousOperation
 from django.http.multipartparser import MultiPartParserError
 from django.template import context_processors
 from django.utils.html import escape
+from django.utils.translation import gettext_lazy
 
 from .._engine.fingerprints import is_secret
 from .stored_responses import StoredResponse
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from .adapter import Adapter
 
 FORM_FIELD = "idempotency_key"
+ALREADY_SENT = gettext_lazy("This form had been sent already, so nothing was done a second time.")
 # What `sensitive_post_parameters()` means without names.
 ALL_FIELDS = "__ALL__"
 # Stored with a page's headers, and never sent.
@@ -86,8 +89,7 @@ def _posted_secrets(request: Any, marked: list[str]) -> set[str]:
     return secrets - {""}
 
 
-def mark_answered(response: Any, request: Any, key: str) -> None:
-    """Tells form.js that the form may have a new key. A 5xx leaves the outcome open."""
-    cookie = f"idempotency_{key}"
-    if response.status_code < 500 and cookie in request.COOKIES:
-        response.delete_cookie(cookie)
+def tell_of_replay(response: Any, request: Any) -> None:
+    """The page that a replay redirects to would say "Money sent", as if it had been sent again."""
+    if 300 <= response.status_code < 400:
+        messages.info(request, str(ALREADY_SENT), fail_silently=True)

@@ -6,7 +6,7 @@ from django.template import Context, Library
 from django.templatetags.static import static
 from django.utils.html import format_html
 
-from .._http.pages import FORM_FIELD, nonce
+from .._http.pages import ALREADY_SENT, FORM_FIELD, nonce
 
 register = Library()
 
@@ -28,7 +28,9 @@ def idempotency_key(context: Context) -> str:
     if csp_nonce is not None:
         nonce_attribute = format_html(' nonce="{}"', csp_nonce)
     return format_html(
-        '<input type="hidden" name="{name}" value="{key}"><script src="{script}"{nonce}></script>',
+        '<input type="hidden" name="{name}" value="{key}">'
+        '<script src="{script}" data-already-sent="{already_sent}"{nonce}></script>',
+        already_sent=ALREADY_SENT,
         name=FORM_FIELD,
         key=uuid4(),
         script=static("django_idempotency/form.js"),

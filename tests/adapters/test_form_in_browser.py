@@ -15,10 +15,12 @@ from tests.app.models import Entry
 from tests.support import browsers
 from tests.support.concurrency import PATIENCE
 from tests.support.live import live_server
+from tests.support.servers import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.any_database]
 
 SEND = "document.querySelector('button').click()"
+ALREADY = "had been sent already"
 BACK = "history.back()"
 FOLLOW_LINK = "document.querySelector('main a').click()"
 # Firefox cancels a page's requests when a navigation begins.
@@ -94,35 +96,46 @@ def transfers():
     return sorted(Transfer.objects.values_list("amount", flat=True))
 
 
-def after_a_double_clicks_time(tab):
-    tab.evaluate("void (window.since = Date.now())")
-    tab.wait_for("Date.now() - since > 500")
-
-
 @with_and_without_cache
-def test_back_repeats_the_same_answers_and_saves_new_ones(tab, network):
+def test_back_repeats_the_same_answers_and_says_so(tab, network):
     tab.evaluate("void addEventListener('pageshow', event => window.wasCached = event.persisted)")
     tab.leave(enter(30) + SEND)
-    receipt = tab.text()
-    assert "Current now holds 70 cents" in receipt
-
-    after_a_double_clicks_time(tab)
+    assert ALREADY not in tab.text()
     tab.leave(BACK)
     assert tab.evaluate("!!window.wasCached") == tab.is_cached
     tab.leave(enter(30) + SEND)
-    assert (tab.text(), transfers()) == (receipt, [30])
+    assert ALREADY in tab.text()
+    assert transfers() == [30]
 
+
+@with_and_without_cache
+def test_back_with_other_answers_is_a_new_transfer(tab, network):
+    tab.leave(enter(5) + SEND)
+    tab.leave(FOLLOW_LINK)
+    tab.leave(enter(2) + SEND)
     tab.leave(BACK)
+    tab.leave(enter(5) + SEND)
+    assert ALREADY not in tab.text()
+    assert transfers() == [2, 5, 5]
+
+
+@pytest.mark.parametrize("tab", ["chromium", "chromium cached", "firefox cached"], indirect=True)
+def test_so_it_is_on_a_page_that_showed_an_error(tab, network):
+    tab.leave(enter(500) + SEND)
+    tab.leave(enter(30) + SEND)
+    tab.go_back_to_a_post()
     tab.leave(enter(10) + SEND)
     assert transfers() == [10, 30]
 
-    tab.leave(FOLLOW_LINK)
-    tab.leave(enter(30) + SEND)
-    assert transfers() == [10, 30, 30]
 
-    tab.leave("history.go(-3)")
-    tab.leave(enter(10) + SEND)
-    assert transfers() == [10, 30, 30]
+@with_and_without_cache
+@pytest.mark.parametrize("stop", ["", "stop();"], ids=["clicks again", "stops and clicks again"])
+def test_a_click_while_the_confirmation_loads_sends_nothing_more(tab, network, stop):
+    network.hold_next = "GET"
+    tab.leave(f"{enter(30)} {SEND}; {ONCE_HELD}.then(() => {{ {stop} {SEND} }})")
+    assert ALREADY in tab.text()
+    assert network.posts == 2
+    assert transfers() == [30]
 
 
 @with_and_without_cache
@@ -130,19 +143,14 @@ def test_back_repeats_the_same_answers_and_saves_new_ones(tab, network):
 def test_a_reload_during_a_slow_answer_keeps_the_key(tab, network, slow):
     network.hold_next = slow
     tab.leave(f"{enter(30)} {SEND}; {ONCE_HELD}.then(() => location.reload())")
-    after_a_double_clicks_time(tab)
     tab.leave(enter(30) + SEND)
     assert ("Money sent" in tab.text(), network.posts, transfers()) == (True, 2, [30])
 
 
 @with_and_without_cache
 def test_a_change_before_any_answer_is_refused_with_a_link_that_works(tab, network):
-    tab.leave(enter(500) + SEND)
-    assert "does not hold that much" in tab.text()
-    network.lose_next = "POST"
-    tab.leave(enter(30) + SEND)
-    tab.leave("location = '/send/'")
-    tab.leave(enter(40) + SEND)
+    network.hold_next = "POST"
+    tab.leave(f"{enter(30)} {SEND}; {ONCE_HELD}.then(() => {{ {enter(40)} {SEND} }})")
     assert ("This form was already sent" in tab.text(), transfers()) == (True, [30])
     tab.leave(FOLLOW_LINK)
     tab.leave(enter(40) + SEND)
@@ -161,20 +169,24 @@ def test_a_double_click_sends_the_money_once(tab, network, settings, script):
     assert ("Money sent" in tab.text(), network.posts, transfers()) == (True, 2, [30])
 
 
+TARGET = 'hx-target="#saved" hx-swap="beforeend"'
 HTMX = {
-    "form": '<form hx-post="/x/" hx-target="#saved" hx-swap="beforeend">%s<button>Add</button>',
-    "button": '<form>%s<button hx-post="/x/" hx-target="#saved" hx-swap="beforeend">Add</button>',
+    "form": (2, f'<form hx-post="/x/" {TARGET}>%s<button>Add</button>'),
+    "data-hx-post": (2, f'<form data-hx-post="/x/" {TARGET}>%s<button>Add</button>'),
+    "button": (2, f'<form>%s<button hx-post="/x/" {TARGET}>Add</button>'),
+    "outside": (2, f'<form id=f>%s</form><button hx-post="/x/" hx-include="#f" {TARGET}>Add'),
+    "hx-action": (4, f'<form hx-action="/x/" hx-method="post" {TARGET}>%s<button>Add</button>'),
+    "outside in 4": (4, f'<form id=f>%s</form><button hx-post="/x/" hx-include="#f" {TARGET}>Add'),
 }
 
 
 @in_each_browser
 @pytest.mark.parametrize("sender", HTMX)
 def test_a_form_that_stays_on_its_page(tab, network, mount, sender):
-    htmx = files("django_htmx") / "static/django_htmx/htmx-2.min.js"
+    version, form = HTMX[sender]
+    htmx = files("django_htmx") / f"static/django_htmx/htmx-{version}.min.js"
     fields = "{% csrf_token %}{% idempotency_key %}<input name=amount id=id_amount>"
-    page = (
-        "{% load idempotency %}<script src=/htmx></script><p id=saved></p>" + HTMX[sender] % fields
-    )
+    page = "{% load idempotency %}<script src=/htmx></script><p id=saved></p>" + form % fields
 
     @idempotent(presets.FORM)
     def add(request):
@@ -182,31 +194,43 @@ def test_a_form_that_stays_on_its_page(tab, network, mount, sender):
             return HttpResponse(f"{Entry.objects.create(amount=request.POST['amount']).amount};")
         return HttpResponse(engines["django"].from_string(page).render(request=request))
 
-    def send(amount, then):
-        tab.evaluate(f"void (id_amount.value = {amount}, {SEND})")
+    def click(then):
+        posts = network.posts
+        tab.evaluate(f"void {SEND}")
+        wait_until(lambda: network.posts > posts, "the post")
         tab.wait_for(f"!document.querySelector('.htmx-request') && {then}")
+
+    def send(amount, then):
+        typed = "id_amount.dispatchEvent(new Event('input', {bubbles: true}))"
+        tab.evaluate(f"void (id_amount.value = {amount}, {typed})")
+        click(then)
 
     mount(add)
     mount(lambda request: HttpResponse(htmx.read_bytes(), content_type="text/javascript"), "htmx")
     tab.leave("location = '/x/'")
     send(1, "saved.innerText == '1;'")
-    send(2, "saved.innerText == '1;2;'")
-    after_a_double_clicks_time(tab)
-    send(2, "saved.innerText == '1;2;2;'")
-
-    after_a_double_clicks_time(tab)
-    copy = "document.forms[0].replaceWith(document.forms[0].cloneNode(true))"
-    tab.evaluate(f"void ({copy}, htmx.process(document.body))")  # As its own history does.
-    send(2, "saved.innerText == '1;2;2;2;'")
-
+    send(1, "saved.innerText == '1;1;'")
+    send(2, "saved.innerText == '1;1;2;'")
     # The second click of this double click comes after the answer.
-    again = f"addEventListener('htmx:afterOnLoad', () => {SEND}, {{once: true}})"
-    tab.evaluate(f"void (Date.now = (now => () => now)(Date.now()), {again})")
-    send(3, "saved.innerText == '1;2;2;2;3;3;'")
+    click(f"document.body.innerText.includes('{ALREADY}')")
 
     network.lose_next = "POST"
     send(4, "true")
     send(5, "document.body.innerText.includes('This form was already sent')")
-    assert sorted(Entry.objects.values_list("amount", flat=True)) == [1, 2, 2, 3, 4]
+    assert sorted(Entry.objects.values_list("amount", flat=True)) == [1, 1, 2, 4]
     tab.leave(FOLLOW_LINK)
     send(5, "saved.innerText == '5;'")
+
+
+@in_each_browser
+def test_a_script_that_sends_the_form_itself_says_when_it_is_answered(tab, network):
+    tab.evaluate("""void document.forms[0].addEventListener("submit", async (event) => {
+        event.preventDefault();
+        await fetch("", {method: "POST", body: new FormData(event.target)});
+        event.target.dispatchEvent(new Event("idempotency:answered"));
+        window.answers = (window.answers ?? 0) + 1;
+    })""")
+    for number, amount in enumerate([10, 20], 1):
+        tab.evaluate(f"void (() => {{ {enter(amount)} {SEND} }})()")
+        tab.wait_for(f"window.answers == {number}")
+    assert transfers() == [10, 20]

@@ -11,9 +11,10 @@ from django import forms
 from django.contrib import admin
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import User
+from django.contrib.messages import get_messages
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import OperationalError
-from django.http import HttpResponse, StreamingHttpResponse
+from django.http import HttpResponse, HttpResponseRedirect, StreamingHttpResponse
 from django.middleware.csrf import rotate_token
 from django.shortcuts import redirect
 from django.template import engines
@@ -250,15 +251,12 @@ def test_a_refusal_links_to_the_forms_page(serve, referrer, link):
     assert re.findall(r'href="(.*?)"', visitor.post(amount=99).text) == [link]
 
 
-@pytest.mark.parametrize(("status", "is_answer"), [(200, True), (422, True), (502, False)])
-def test_an_answer_deletes_the_scripts_cookie(serve, status, is_answer):
-    serve(lambda request: HttpResponse(status=status))
+def test_a_visitor_whose_post_is_replayed_is_told_so(serve):
+    serve(lambda request: HttpResponseRedirect("/sent/"))
     visitor = Visitor()
-    cookie = f"idempotency_{visitor.fields['idempotency_key']}"
-    assert cookie not in visitor.post().cookies
-    visitor.client.cookies[cookie] = "1"
-    visitor.post()
-    assert (visitor.client.cookies[cookie].value == "") == is_answer
+    assert not get_messages(visitor.post().wsgi_request)
+    [message] = get_messages(visitor.post().wsgi_request)
+    assert "sent already" in str(message)
 
 
 def policy_as_django_csp_sets_it(get_response):

@@ -12,8 +12,17 @@ from .servers import free_port, wait_until
 
 
 class Tab:
-    def __init__(self, evaluate):
+    def __init__(self, evaluate, reload=None):
         self.evaluate = evaluate
+        self._reload = reload
+
+    def go_back_to_a_post(self):
+        """Where the browser asks whether to send that again, the visitor agrees."""
+        self.evaluate("void (window.isLeft = true, setTimeout(() => history.back()))")
+        self.wait_for("!window.isLeft")
+        if not self.evaluate("location.protocol == 'http:'"):
+            self._reload()
+        self.wait_for("document.forms.length")
 
     def wait_for(self, expression):
         def holds():
@@ -49,7 +58,10 @@ def chromium(binary, *, back_forward_cache):
 
         try:
             page = thread.submit(open_page).result()
-            yield Tab(lambda expression: thread.submit(page.evaluate, expression).result(PATIENCE))
+            yield Tab(
+                lambda expression: thread.submit(page.evaluate, expression).result(PATIENCE),
+                lambda: thread.submit(page.reload).result(PATIENCE),
+            )
         finally:
             thread.submit(playwright.stop).result()
 

@@ -1,48 +1,48 @@
-// Chooses the key with which a form is sent. A key stays until its answer has come, and the
-// answers that Back restores go out under the key that they had.
+// A key belongs to its history entry. It changes only if the visitor comes back to the page and
+// sends other answers, or edits the form after getting an answer in the page.
 (() => {
   if (window.djangoIdempotency) return; // Each tag on the page loads this file.
   window.djangoIdempotency = true;
 
   const FIELD = "idempotency_key";
-  const SENDS = "django_idempotency.sends";
-  const LEAVING = "django_idempotency.leaving";
-  const DOUBLE_CLICK_MS = 500;
-  const [arrival] = performance.getEntriesByType("navigation");
+  const STORE = "django_idempotency.sent";
+  const ALREADY_SENT = document.currentScript?.dataset.alreadySent ?? "";
 
-  // The server deletes a key's cookie when it answers.
-  const isUnanswered = (key) => document.cookie.includes(`idempotency_${key}=`);
-  const awaitAnswer = (key) => {
-    document.cookie = `idempotency_${key}=1; path=/; max-age=86400; samesite=lax`;
-  };
+  // The keys that this page has sent: "sent", then "answered" and then "edited".
+  const stages = new Map();
+  addEventListener("pagehide", () => stages.clear());
 
-  // A redirect may have come, but a visitor who reloads the form never saw where it led.
-  const isReload = arrival.type === "reload" && document.readyState === "loading";
-  if (isReload && sessionStorage[LEAVING]) awaitAnswer(sessionStorage[LEAVING]);
-  delete sessionStorage[LEAVING];
+  // What each key was sent with, in this tab. Only a checksum is kept, and no password is in it.
+  const sentAnswers = () => new Map(JSON.parse(sessionStorage[STORE] ?? "[]"));
+  function rememberAnswers(key, answers) {
+    const sent = sentAnswers();
+    if (!sent.has(key)) sessionStorage[STORE] = JSON.stringify([...sent.set(key, answers)].slice(-100));
+  }
 
-  // The key fields that Back has restored, and those that this page has sent.
-  let restored = new WeakSet();
-  const sent = new WeakSet();
-  let shownAt = Date.now();
-  const markRestored = () => (restored = new WeakSet(document.getElementsByName(FIELD)));
-  if (arrival.type === "back_forward") addEventListener("DOMContentLoaded", markRestored);
-  addEventListener("pageshow", (event) => {
-    if (!event.persisted) return;
-    markRestored();
-    shownAt = Date.now();
-    delete sessionStorage[LEAVING];
-  });
-
-  // Only a checksum is stored, and no password is part of it.
-  function checksum(form, submitter) {
-    const answers = [...new FormData(form, submitter)]
+  function checksum(data, form) {
+    const answers = [...data]
       .filter(([name]) => name !== FIELD && name !== "csrfmiddlewaretoken")
-      .filter(([name]) => form.elements.namedItem(name)?.type !== "password")
+      .filter(([name]) => form?.elements.namedItem(name)?.type !== "password")
       .map(([name, value]) => [name, value.name ?? value, value.size]);
     let sum = 0;
     for (const letter of JSON.stringify(answers)) sum = (Math.imul(sum, 65599) + letter.codePointAt(0)) | 0;
     return sum;
+  }
+
+  // A reload, or Back, may fetch the page again with new keys. The entry remembers the old ones.
+  const fields = () => [...document.getElementsByName(FIELD)];
+  const placeOf = (field) => `${fields().indexOf(field)} ${field.form?.getAttribute("action") ?? ""}`;
+  function setKeyOfEntry(field, key) {
+    if (typeof history.state !== "object") return; // The state is another script's.
+    const keys = { ...history.state?.[STORE], [placeOf(field)]: key };
+    history.replaceState({ ...history.state, [STORE]: keys }, "");
+  }
+  const [arrival] = performance.getEntriesByType("navigation");
+  if (arrival.type !== "navigate" && document.readyState === "loading") {
+    const keys = history.state?.[STORE] ?? {};
+    addEventListener("DOMContentLoaded", () => {
+      for (const field of fields()) field.value = keys[placeOf(field)] ?? field.value;
+    });
   }
 
   function freshKey(key) {
@@ -50,48 +50,59 @@
     return key.slice(0, -12) + digits.join("");
   }
 
-  function chooseKey(form, submitter) {
-    const field = form?.elements.namedItem(FIELD);
-    if (!field?.value) return;
-    const position = [...document.getElementsByName(FIELD)].indexOf(field);
-    const target = form.getAttribute("hx-post") ?? form.getAttribute("action") ?? "";
-    const place = `${location.pathname}${location.search} ${position} ${target}`;
-    const answers = checksum(form, submitter);
-
-    const sends = JSON.parse(sessionStorage[SENDS] ?? "[]"); // Newest first.
-    const here = sends.filter((send) => send.place === place);
-    const same = here.find((send) => send.answers === answers);
-    // htmx and Turbo go Back by putting in a copy of the form, with its used key.
-    const isFromHistory = restored.has(field) || (field.value === same?.key && !sent.has(field));
-    // A quick answer can come between two clicks, and may redirect to this same form.
-    const isDoubleClick = Date.now() - same?.at < DOUBLE_CLICK_MS && (same.at >= shownAt || arrival.redirectCount);
-    if (here[0] && isUnanswered(here[0].key)) field.value = here[0].key;
-    else if (same && (isFromHistory || isDoubleClick)) field.value = same.key;
-    else if (sends.some((send) => send.key === field.value)) field.value = freshKey(field.value);
-
-    const key = field.value;
-    awaitAnswer(key);
-    if (!isUnanswered(key)) return; // With no cookie, nothing would say when the key may change.
-    restored.delete(field);
-    sent.add(field);
-    sessionStorage[SENDS] = JSON.stringify([{ place, answers, key, at: Date.now() }, ...sends.slice(0, 99)]);
+  // `data` is what is about to be sent. It gets the key too.
+  function chooseKey(data) {
+    const field = fields().find((each) => each.value === data.get(FIELD));
+    if (!field) return;
+    const answers = checksum(data, field.form);
+    const stage = stages.get(field.value);
+    const hasOtherAnswers = (sentAnswers().get(field.value) ?? answers) !== answers;
+    if (stage === "edited" || (stage !== "sent" && hasOtherAnswers)) field.value = freshKey(field.value);
+    data.set(FIELD, field.value);
+    stages.set(field.value, "sent");
+    rememberAnswers(field.value, answers);
+    setKeyOfEntry(field, field.value);
+    field.form?.querySelector(".idempotency-already-sent")?.remove();
   }
 
-  // While capturing, so before any script of the page reads the form.
-  addEventListener("submit", (event) => chooseKey(event.target, event.submitter), true);
-  addEventListener("submit", (event) => {
-    const key = event.target.elements.namedItem(FIELD)?.value;
-    if (key && !event.defaultPrevented) sessionStorage[LEAVING] = key;
+  function hearAnswer(key, status, header) {
+    // After a server's error, nobody knows whether the post has had its effect.
+    if (!status || status >= 500 || stages.get(key) !== "sent") return;
+    stages.set(key, "answered");
+    const field = fields().find((each) => each.value === key);
+    if (!field) return;
+    setKeyOfEntry(field, undefined);
+    if (header("Idempotent-Replay")) {
+      const notice = { className: "idempotency-already-sent", role: "status", textContent: ALREADY_SENT };
+      field.form?.append(Object.assign(document.createElement("p"), notice));
+    }
+  }
+
+  // These listen while capturing, so before any script of the page reads the form.
+  const on = (type, listener) => addEventListener(type, listener, true);
+  const keyOf = (form) => form?.elements?.namedItem(FIELD)?.value;
+  on("input", ({ target }) => {
+    const key = keyOf(target.form);
+    if (stages.get(key) === "answered") stages.set(key, "edited");
   });
+  on("submit", ({ target, submitter }) => keyOf(target) && chooseKey(new FormData(target, submitter)));
+  on("idempotency:answered", ({ target }) => hearAnswer(keyOf(target), 200, () => null));
 
-  // htmx also sends forms without a submit event, and by itself it shows no refusal.
-  for (const type of ["click", "input"]) {
-    addEventListener(type, ({ target }) => {
-      if (target.closest?.("[hx-post]:not(form), form[hx-trigger]")) chooseKey(target.closest("form"));
-    }, true);
-  }
-  addEventListener("htmx:beforeSwap", ({ detail }) => {
+  // htmx 2. By itself, it would show no refusal.
+  on("htmx:configRequest", ({ detail }) => chooseKey(detail.formData));
+  on("htmx:beforeOnLoad", ({ detail: { requestConfig, xhr } }) => {
+    hearAnswer(requestConfig.formData.get(FIELD), xhr.status, (name) => xhr.getResponseHeader(name));
+  });
+  on("htmx:beforeSwap", ({ detail }) => {
     if (!detail.xhr.getResponseHeader("Idempotency-Refusal")) return;
     Object.assign(detail, { shouldSwap: true, target: document.body, swapOverride: "innerHTML" });
+  });
+
+  // htmx 4.
+  on("htmx:config:request", ({ detail: { ctx } }) => chooseKey(ctx.request.body));
+  on("htmx:after:request", ({ detail: { ctx } }) => {
+    const { status, headers } = ctx.response;
+    hearAnswer(ctx.request.body?.get?.(FIELD), status, (name) => headers.get(name));
+    if (headers.has("Idempotency-Refusal")) Object.assign(ctx, { target: document.body, swap: "innerHTML" });
   });
 })();
