@@ -38,7 +38,9 @@ def account_for(
     """Call it inside the decision's transaction. `notes` are those of the operation's own code."""
     require_note(note)
     alias = subject._state.db or router.db_for_write(Record)
-    trail.account_for(alias, subject, action, storable(note), _operator(by), result, notes or {})
+    trail.account_for(
+        alias, subject, action, storable(note), operator_name(by), result, notes or {}
+    )
     if isinstance(subject, Record) and action in (_Action.RELEASED, _Action.COMPLETED):
         wake_calls(subject)
 
@@ -46,7 +48,7 @@ def account_for(
 def account_for_erased_user(note: str, by: object) -> None:
     """The entry is about no record, and names nobody but the operator."""
     nobody = Reconciliation(digest=new_id(), command_id=new_id(), caller_id="")
-    columns = trail.identity_of(nobody) | {"operator": _operator(by), "note": storable(note)}
+    columns = trail.identity_of(nobody) | {"operator": operator_name(by), "note": storable(note)}
     trail.audit(_settings.databases()[0], _Action.USER_ERASED, None, columns)
 
 
@@ -78,7 +80,7 @@ def wake_calls(record: Record) -> None:
     own.filter(key=operation.key, digest=operation.digest).update(**schedule.afresh())
 
 
-def _operator(by: Any) -> str:
+def operator_name(by: Any) -> str:
     if hasattr(by, "get_username"):
         return storable(str(by.get_username()))
     return storable(str(by or default_operator.get()))

@@ -16,7 +16,7 @@ from ._calls.sweeping import Sweep
 from ._clock import UtcNow
 from ._engine.queries import delete_rows, finished_steps
 from ._phases import FINISHED
-from .models import Reconciliation, Record, Reservation
+from .models import PastCall, Reconciliation, Record, Reservation
 
 __all__ = ["PurgeResult", "purge_expired", "run_due"]
 
@@ -97,6 +97,7 @@ def purge_expired(
                 deleted += count
                 if progress:
                     progress(deleted)
+            _purge_past_calls(alias, batch_size)
         if audit_retention is not None:
             audit_entries += _purge_audit_trail(alias, audit_retention, batch_size, dry_run=dry_run)
         indeterminate += Reservation.objects.using(alias).indeterminate().count()
@@ -110,6 +111,11 @@ def _purge_records(alias: str, batch_size: int) -> Iterator[int]:
         yield from _delete_in_batches(expired.filter(state=state), "expires_at", batch_size)
 
 
+def _purge_past_calls(alias: str, batch_size: int) -> int:
+    expired = PastCall.objects.using(alias).filter(expires_at__lte=UtcNow())
+    return sum(_delete_in_batches(expired, "expires_at", batch_size))
+
+
 def _purge_audit_trail(alias: str, retention: timedelta, batch_size: int, *, dry_run: bool) -> int:
     entries = Reconciliation.objects.using(alias)
     # A late result stays until someone has noted it.
@@ -120,7 +126,7 @@ def _purge_audit_trail(alias: str, retention: timedelta, batch_size: int, *, dry
 
 
 def _delete_in_batches(
-    rows: QuerySet[Record | Reconciliation], time_field: str, batch_size: int
+    rows: QuerySet[Record | Reconciliation | PastCall], time_field: str, batch_size: int
 ) -> Iterator[int]:
     """Delete the rows in order of `time_field`, and yield how many each batch deleted."""
     can_lock = connections[rows.db].features.has_select_for_update_skip_locked
@@ -158,8 +164,8 @@ def _row_id(alias: str) -> RawSQL | str:
 
 
 def _with_row_ids(
-    rows: QuerySet[Record | Reconciliation], row_ids: list[object]
-) -> QuerySet[Record | Reconciliation]:
+    rows: QuerySet[Record | Reconciliation | PastCall], row_ids: list[object]
+) -> QuerySet[Record | Reconciliation | PastCall]:
     if connections[rows.db].vendor == "postgresql":
         return rows.filter(RawSQL("ctid = ANY(%s::tid[])", [row_ids], output_field=BooleanField()))
     return rows.filter(pk__in=row_ids)

@@ -390,7 +390,7 @@ class QueuedCall(models.Model):
     failed_at = UtcDateTimeField(null=True)
     # The exception's message and traceback, as JSON. They are encrypted like the arguments.
     failure_details = models.TextField(null=True)  # noqa: DJ001
-    # NULL while it waits for a person.
+    # NULL while it waits for a person or a provider, and once it is given up.
     failing_since = UtcDateTimeField(null=True)
     # What the function's `give_up_after` is measured from, and when that runs out.
     retrying_since = UtcDateTimeField(null=True)
@@ -422,7 +422,7 @@ class QueuedCall(models.Model):
             models.Index(fields=["hand_over_at"], name="idempotency_call_hand_over"),
             models.Index(fields=["key"], name="idempotency_call_key"),
             SparseIndex(fields=["parent_id"], name="idempotency_call_parent"),
-            SparseIndex(fields=["failing_since"], name="idempotency_call_failing"),
+            models.Index(fields=["name", "failing_since", "due_at"], name="idempotency_call_phase"),
             SparseIndex(fields=["waits_for"], name="idempotency_call_waits_for"),
             SparseIndex(fields=["report_by"], name="idempotency_call_running"),
             SparseIndex(fields=["line", "created_at", "id"], name="idempotency_call_line"),
@@ -440,6 +440,36 @@ class QueuedCall(models.Model):
     def parent(self) -> Record | None:
         """The operation whose code queued it, while its record lasts."""
         return _with_command_id(self.parent_id, self._state.db)
+
+
+class PastCall(models.Model):
+    """A call that is gone, and of which no record tells: a duplicate, or one that was discarded.
+
+    It keeps the call's place in what its operation has caused.
+    """
+
+    id = models.UUIDField(primary_key=True)
+    name = models.CharField(max_length=200)
+    digest = models.UUIDField()
+    parent_id = models.UUIDField()
+    schema_name = models.TextField(blank=True)
+    was_discarded = models.BooleanField()
+    created_at = UtcDateTimeField(default=timezone.now)
+    # A duplicate is purged when its record is.
+    expires_at = UtcDateTimeField(null=True)
+
+    objects = WriteDatabaseManager()
+
+    class Meta:
+        default_permissions = ()
+        indexes = (
+            models.Index(fields=["parent_id"], name="idempotency_past_parent"),
+            models.Index(fields=["digest"], name="idempotency_past_digest"),
+            SparseIndex(fields=["expires_at"], name="idempotency_past_expires"),
+        )
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Reconciliation(_Columns):

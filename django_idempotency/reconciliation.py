@@ -19,7 +19,7 @@ from django.http import HttpResponse
 
 from . import _accounting, _callers, _settings
 from ._accounting import account_for, require_note
-from ._calls import lines, schedule
+from ._calls import lines, past, schedule
 from ._calls.ownership import is_record_of
 from ._clock import UtcNow
 from ._encryption import Seal
@@ -270,6 +270,7 @@ def discard(call: QueuedCall, *, note: str, by: object = None) -> None:
     with transaction.atomic(given_up.db):
         if not queries.delete_rows(given_up):
             raise StateChanged(f"The call {call.pk} is not given up, or has been tried again.")
+        past.keep_discarded(call)
         if call.line:
             lines.pass_turn(given_up.db, call.line)
         unresolved = Record.objects.using(given_up.db).filter(state__in=UNRESOLVED)

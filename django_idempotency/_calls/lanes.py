@@ -10,6 +10,7 @@ from typing import NamedTuple
 from django.db import connections
 
 from .._clock import UtcNow
+from .._phases import CallPhase, in_call_phase
 from ..models import QueuedCall, QueuedCallQuerySet
 
 _TABLE = QueuedCall._meta.db_table
@@ -24,10 +25,10 @@ WITH RECURSIVE lanes AS (
         WHERE (name, queue) > (lanes.name, lanes.queue) ORDER BY 1, 2, 3 LIMIT 1
     ) following
 )
-SELECT name, queue FROM lanes WHERE next_try_at <= statement_timestamp()
+SELECT name, queue, next_try_at <= statement_timestamp() FROM lanes
 """
 _ON_MYSQL = f"""
-SELECT name, queue FROM {_TABLE} GROUP BY name, queue HAVING min(next_try_at) <= UTC_TIMESTAMP(6)
+SELECT name, queue, min(next_try_at) <= UTC_TIMESTAMP(6) FROM {_TABLE} GROUP BY name, queue
 """
 _ON_SQLITE = f"""
 WITH RECURSIVE names(name) AS (
@@ -41,11 +42,12 @@ WITH RECURSIVE names(name) AS (
     SELECT name, (SELECT min(queue) FROM {_TABLE} WHERE name = lanes.name AND queue > lanes.queue)
     FROM lanes WHERE queue IS NOT NULL
 )
-SELECT name, queue FROM lanes
-WHERE (SELECT min(next_try_at) FROM {_TABLE} WHERE name = lanes.name AND queue = lanes.queue)
-    <= strftime('%Y-%m-%d %H:%M:%f', 'now')
+SELECT name, queue,
+    (SELECT min(next_try_at) FROM {_TABLE} WHERE name = lanes.name AND queue = lanes.queue)
+        <= strftime('%Y-%m-%d %H:%M:%f', 'now')
+FROM lanes WHERE queue IS NOT NULL
 """
-_DUE_LANES = {"postgresql": _ON_POSTGRESQL, "mysql": _ON_MYSQL, "sqlite": _ON_SQLITE}
+_LANES = {"postgresql": _ON_POSTGRESQL, "mysql": _ON_MYSQL, "sqlite": _ON_SQLITE}
 
 
 class Lane(NamedTuple):
@@ -66,13 +68,36 @@ def calls_in(alias: str) -> QueuedCallQuerySet:
 
 def due_lanes(alias: str, schema: str, queues: Collection[str] = ()) -> list[Lane]:
     """The connection must be in that schema. With `queues`, it gives only theirs."""
-    connection = connections[alias]
-    with connection.cursor() as cursor:
-        cursor.execute(_DUE_LANES[connection.vendor])
-        lanes = [Lane(alias, schema, name, queue) for name, queue in cursor.fetchall()]
+    lanes = [lane for lane, is_due in _lanes(alias, schema) if is_due]
     if not queues:
         return lanes
     return [lane for lane in lanes if lane.queue in as_stored(queues)]
+
+
+def all_lanes(alias: str) -> list[Lane]:
+    """Those in the connection's present schema that have any call."""
+    return [lane for lane, _is_due in _lanes(alias, "")]
+
+
+def _lanes(alias: str, schema: str) -> list[tuple[Lane, bool | None]]:
+    connection = connections[alias]
+    with connection.cursor() as cursor:
+        cursor.execute(_LANES[connection.vendor])
+        rows = cursor.fetchall()
+    return [(Lane(alias, schema, name, queue), is_due) for name, queue, is_due in rows]
+
+
+def in_index_order(
+    calls: QueuedCallQuerySet, phase: CallPhase, lanes: Collection[Lane]
+) -> list[QueuedCallQuerySet]:
+    """These lanes' calls in a phase, in parts that an index finds without reading other calls."""
+    calls = calls.filter(in_call_phase(phase))
+    if phase == CallPhase.GIVEN_UP:
+        return [calls.filter(name=lane.name, queue=lane.queue).order_by() for lane in lanes]
+    names = sorted({lane.name for lane in lanes})
+    if phase == CallPhase.RUNNING:
+        return [calls.filter(name__in=names).order_by("report_by")]
+    return [calls.filter(name=name).order_by("failing_since", "due_at") for name in names]
 
 
 def as_stored(queues: Collection[str]) -> set[str]:

@@ -51,7 +51,7 @@ from ..exceptions import (
     RetryAfter,
 )
 from ..models import HAS_LOOKUP, Record
-from . import registry, setbacks
+from . import past, registry, setbacks
 from .registry import UnknownFunction
 from .setbacks import Setback
 from .taking import LOST, Call
@@ -92,6 +92,9 @@ def run(call: Call, function: Function | UnknownFunction, watcher: Watcher) -> O
     if _has_completed_record(attempt):
         if isinstance(error, TransactionManagementError):
             attempt.log(f"after it had completed: {error}")
+        has_made_record = attempt.ending.is_stored and not attempt.hold.took_over
+        if call.parent_id and not has_made_record:
+            with_retries(call.lane.alias, partial(past.keep_duplicate, call))
         return Outcome(is_done=True, error=error)
     until = setbacks.keep_trying_until()
     setback = with_retries(call.lane.alias, partial(_setback_of, call, attempt, error), until=until)

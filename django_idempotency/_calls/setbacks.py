@@ -135,7 +135,9 @@ def _next_try(
     if setback.is_final or is_out_of_time:
         return columns | {
             **schedule.due(None),
-            "failing_since": found.failing_since or since,
+            "failing_since": None,
+            "retrying_since": found.failing_since or since,
+            "give_up_at": UtcNow(),
             "failure": setback.failure or found.failure or "it waited for all of its give_up_after",
         }
     if setback.delay is not None:

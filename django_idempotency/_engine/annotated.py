@@ -227,10 +227,11 @@ def _parts(given: Any, read: Any) -> Iterator[tuple[str, Any, Any]]:
 
 def fields_not_at_default(value: Any) -> dict[str, Any]:
     """The others are left out of a fingerprint, so that a deploy may add a field."""
+    kind: Any = type(value)
     return {
         name: field_value
         for name, field_value, default in _fields(value)
-        if not is_default(field_value, default) or name in _tags_of(type(value))
+        if not is_default(field_value, default) or name in _tags_of(kind)
     }
 
 

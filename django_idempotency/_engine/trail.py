@@ -112,7 +112,7 @@ def audit_late_result(store: Store) -> bool:
             result = result.without_body() if result else None
         # Whoever released it took it not to have happened, and a retry may do it again.
         contradicts_release = is_success and history.was_released()
-        if contradicts_release:
+        if contradicts_release or history.was_ended_by_hand():
             columns["needs_attention"] = True
         audit(store.alias, _Action.LATE_RESULT, result, columns)
         if not contradicts_release:
@@ -150,6 +150,16 @@ class _History:
         if self._attempt.operation.is_step and self._attempt.outer:
             digests.append(self._attempt.outer.operation.digest)  # It is erased with its operation.
         return self._entries.filter(digest__in=digests, action=_Action.ERASED).exists()
+
+    def was_ended_by_hand(self) -> bool:
+        """Of a resumable operation. A person may have done a step that it has done too."""
+        if not self._attempt.hold.lease:
+            return False
+        own = self._record.filter(command_id=self._attempt.command_id)
+        # Its lease had run out when it ended, so no attempt was the one to end it.
+        ended = own.filter(state__in=FINISHED, abandon_at__lte=F("completed_at"))
+        decisions = self._decisions.filter(action__in=(_Action.COMPLETED, _Action.DISCARDED))
+        return ended.exists() and decisions.exists()
 
     def was_released(self) -> bool:
         own = self._decisions.filter(command_id=self._attempt.command_id)

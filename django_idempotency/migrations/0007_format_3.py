@@ -1,6 +1,7 @@
 """Format 3's columns. The renamed ones shut out a process of version 2.0."""
 
 from django.db import migrations, models
+from django.utils import timezone
 
 from ..models import SparseIndex, SparseUniqueIndex
 from . import Repeatable, choices
@@ -27,10 +28,30 @@ _OF_CALLS: dict[str, models.Field] = {
 }
 _INDEXES_OF_CALLS = [
     models.Index(fields=["name", "queue", "due_at"], name="idempotency_call_lane"),
+    models.Index(fields=["name", "failing_since", "due_at"], name="idempotency_call_phase"),
     SparseIndex(fields=["report_by"], name="idempotency_call_running"),
     SparseIndex(fields=["line", "created_at", "id"], name="idempotency_call_line"),
     SparseIndex(fields=["line", "due_at"], name="idempotency_call_line_due"),
     SparseUniqueIndex(fields=["turn"], name="idempotency_call_turn"),
+]
+_PAST_CALL = migrations.CreateModel(
+    "PastCall",
+    [
+        ("id", models.UUIDField(primary_key=True, serialize=False)),
+        ("name", models.CharField(max_length=200)),
+        ("digest", models.UUIDField()),
+        ("parent_id", models.UUIDField()),
+        ("schema_name", models.TextField(blank=True)),
+        ("was_discarded", models.BooleanField()),
+        ("created_at", models.DateTimeField(default=timezone.now)),
+        ("expires_at", models.DateTimeField(null=True)),
+    ],
+    {"default_permissions": ()},
+)
+_INDEXES_OF_PAST_CALLS = [
+    models.Index(fields=["parent_id"], name="idempotency_past_parent"),
+    models.Index(fields=["digest"], name="idempotency_past_digest"),
+    SparseIndex(fields=["expires_at"], name="idempotency_past_expires"),
 ]
 _OPERATIONS = [
     migrations.AlterField(
@@ -38,12 +59,15 @@ _OPERATIONS = [
     ),
     *(migrations.AddField("record", name, field) for name, field in _OF_RECORDS.items()),
     migrations.RemoveIndex("queuedcall", "idempotency_call_due"),
+    migrations.RemoveIndex("queuedcall", "idempotency_call_failing"),
     migrations.AlterField(
         "queuedcall", "due_at", models.DateTimeField("due", db_column="next_try_at", null=True)
     ),
     migrations.AlterField("queuedcall", "name", models.CharField("function", max_length=200)),
     *(migrations.AddField("queuedcall", name, field) for name, field in _OF_CALLS.items()),
     *(migrations.AddIndex("queuedcall", index) for index in _INDEXES_OF_CALLS),
+    _PAST_CALL,
+    *(migrations.AddIndex("pastcall", index) for index in _INDEXES_OF_PAST_CALLS),
 ]
 
 _STATES = choices("running", "indeterminate", "completed", "hook_failed", "discarded")

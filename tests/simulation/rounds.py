@@ -7,7 +7,7 @@ from functools import partial
 from django.db import OperationalError, connection
 
 from django_idempotency import maintenance
-from django_idempotency.models import QueuedCall, Reconciliation, Record
+from django_idempotency.models import PastCall, QueuedCall, Reconciliation, Record
 
 from . import events, model, reconciler, supervisor
 from .application import FUNCTIONS
@@ -28,7 +28,7 @@ def play(seed, checkouts, worker_connections):
     half = (100 - checkouts) / 2
     mix = {"receipt": half, "reservation": half, "resumable": checkouts}
     world = World(seed, worker_connections)
-    tables = (each._meta.db_table for each in (Record, Reconciliation, QueuedCall))
+    tables = (each._meta.db_table for each in (Record, Reconciliation, QueuedCall, PastCall))
     _execute(f"TRUNCATE ledger, {', '.join(tables)}")
     for years_left in reversed(range(YEARS)):
         _Year(world, mix).play()

@@ -25,7 +25,7 @@ def sql(statement):
 
 
 def drop():
-    for table in TABLES:
+    for table in (*TABLES, "pastcall"):
         sql(f"DROP TABLE IF EXISTS {APP}_{table}")
     MigrationRecorder(connection).migration_qs.filter(app=APP).delete()
 
