@@ -1,6 +1,8 @@
 """The audit trail, and noting a late result."""
 
-from django.contrib import admin, messages
+import json
+
+from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html
@@ -60,10 +62,12 @@ class ReconciliationAdmin(KeyAdmin[Reconciliation]):
 
     @admin.display(description=_("note"))
     def short_note(self, entry: Reconciliation) -> str:
-        return Truncator(entry.note).chars(80)
+        return Truncator(_display.note(entry)).chars(80)
 
     def is_described_by(self, text: str) -> Q:
         in_a_note = Q(note__icontains=text) | Q(notes__icontains=text)
+        # Some databases keep JSON as it was written, with an escape for each accented letter.
+        in_a_note |= Q(notes__icontains=json.dumps(text).strip('"'))
         return super().is_described_by(text) | Q(operator=text) | in_a_note
 
     def search(self, rows: QuerySet[Reconciliation], term: str) -> Matches[Reconciliation]:
@@ -78,6 +82,7 @@ class ReconciliationAdmin(KeyAdmin[Reconciliation]):
         record = self.current_record(row)
         other_entries = self.rows_in(alias_of(row)).filter(digest=row.digest).exclude(pk=row.pk)
         context: Context = {
+            "note": _display.note(row),
             "record": record,
             "record_url": self.link_to(request, record),
             "history": self.history(request, other_entries),
@@ -99,7 +104,7 @@ class ReconciliationAdmin(KeyAdmin[Reconciliation]):
             reconciliation.acknowledge(entry, by=request.user, **form.cleaned_data)
         except reconciliation.StateChanged:
             return self.unchanged(request, object_id, _why_not_noted(entry))
-        messages.success(request, _("The late result is noted."))
+        self.succeeded(request, _("The late result is noted."))
         return self.back_to(request, object_id)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from typing import Any, Generic, cast
@@ -11,7 +12,7 @@ from uuid import UUID
 from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
-from django.contrib.admin.views.main import SEARCH_VAR
+from django.contrib.admin.views.main import PAGE_VAR, SEARCH_VAR
 from django.contrib.auth.models import PermissionsMixin
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import Q, QuerySet
@@ -34,11 +35,14 @@ from ..models import (
     RecordQuerySet,
     Reservation,
 )
-from . import _display, _filters, _lists, _rows
+from . import _display, _drafts, _filters, _lists, _rows
 from ._display import Context, Text
 from ._lists import Matches
 from ._rows import Row, RowT, alias_of, has_several_databases
+from ._ticks import Tick
 
+# A confirmation shows this many of its rows.
+MOST_SUBJECTS = 5
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
 
@@ -81,6 +85,23 @@ class ConsoleAdmin(admin.ModelAdmin, Generic[RowT]):
     def as_seen(self, row: RowT) -> str:
         """The value of the row's check box. It changes with the row, so a stale tick is refused."""
         raise NotImplementedError
+
+    def decisions_about_all(self, request: HttpRequest) -> list[tuple[Text, str]]:
+        """The label and the address of each decision that fits all that the list matches."""
+        return []
+
+    def links_about_all(
+        self, request: HttpRequest, offered: list[tuple[Text, str]]
+    ) -> list[tuple[Text, str]]:
+        """Each label with the address of its route, which keeps the list's filters."""
+        if not self.has_reconcile_permission(request):
+            return []
+        query = {name: value for name, value in request.GET.dict().items() if name != PAGE_VAR}
+        return [(label, f"{self.url(None, route)}?{urlencode(query)}") for label, route in offered]
+
+    def tick(self, row: RowT) -> str:
+        """For a row from `for_page()`."""
+        return str(Tick(self.as_seen(row), _rows.read_time(row)))
 
     # Permissions
 
@@ -177,7 +198,7 @@ class ConsoleAdmin(admin.ModelAdmin, Generic[RowT]):
         label = _("Select %(key)s") % {"key": obj.key}
         attrs = {"class": "action-select", "aria-label": label}
         box = forms.CheckboxInput(attrs, check_test=lambda value: False)
-        return box.render(ACTION_CHECKBOX_NAME, self.as_seen(obj))
+        return box.render(ACTION_CHECKBOX_NAME, self.tick(obj))
 
     def response_action(
         self, request: HttpRequest, queryset: QuerySet[RowT], *args: Any, **kwargs: Any
@@ -186,7 +207,7 @@ class ConsoleAdmin(admin.ModelAdmin, Generic[RowT]):
         ticks = request.POST.getlist(ACTION_CHECKBOX_NAME)
         action = request.POST.get("action", "")
         if ticks and action in self.get_actions(request):
-            return getattr(self, action)(request, ticks)
+            return getattr(self, action)(request, list(map(Tick.read, dict.fromkeys(ticks))))
         return super().response_action(request, queryset, *args, **kwargs)
 
     # Searching
@@ -269,32 +290,33 @@ class ConsoleAdmin(admin.ModelAdmin, Generic[RowT]):
         self, request: HttpRequest, template: str, rows: Sequence[RowT], context: Context
     ) -> HttpResponse:
         """A page that asks the operator to confirm a decision about these rows."""
-        context = {"subjects": [_display.describe(row) for row in rows], **context}
+        subjects = [_display.describe(row) for row in rows[:MOST_SUBJECTS]]
+        context = {"subjects": subjects, "not_shown": len(rows) - len(subjects), **context}
+        if len(rows) > 1:
+            context["by_name"] = Counter(map(_display.endpoint, rows)).most_common(MOST_SUBJECTS)
+        form = cast("forms.Form", context["form"])
+        form.initial.setdefault("note", _drafts.find(request))
         if len(rows) == 1:
             context["row"] = rows[0]
-            context["back_url"] = self.url_of(request, rows[0])
+            context.setdefault("back_url", self.url_of(request, rows[0]))
         return self.page(request, template, alias_of(rows[0]), context)
 
     def history(
         self, request: HttpRequest, entries: QuerySet[Reconciliation]
-    ) -> list[tuple[Reconciliation, str]]:
-        """Each audit entry with its page's address, if the operator may view the audit trail."""
+    ) -> list[tuple[Reconciliation, str, str]]:
+        """Each audit entry with its address and its note, if the operator may view the trail."""
         if not self.may(request, "view_reconciliation"):
             return []
         entries = entries.order_by("created_at").defer("response_body")
-        return [(entry, self.link_to(request, entry)) for entry in entries]
+        return [(entry, self.link_to(request, entry), _display.note(entry)) for entry in entries]
 
     def unchanged(self, request: HttpRequest, object_id: str, reason: Text) -> HttpResponse:
         messages.warning(request, _("Nothing was changed: %(reason)s") % {"reason": reason})
         return self.back_to(request, object_id)
 
-    def warn_of_refused(self, request: HttpRequest, reason: str, *, others_remain: bool) -> None:
-        """Say why one of the ticked rows is not acted on."""
-        if others_remain:
-            message = _("Left out: %(reason)s")
-        else:
-            message = _("Nothing was changed: %(reason)s")
-        messages.warning(request, message % {"reason": reason})
+    def succeeded(self, request: HttpRequest, news: Text) -> None:
+        _drafts.forget(request)
+        messages.success(request, news)
 
     def back_to(self, request: HttpRequest, object_id: UUID | str) -> HttpResponse:
         """Redirect to the row's page, or to the list if the row is gone."""
@@ -328,9 +350,13 @@ class ConsoleAdmin(admin.ModelAdmin, Generic[RowT]):
 
         @wraps(view)
         def wrapper(request: HttpRequest, *args: object, **kwargs: object) -> HttpResponse:
-            if request.method == "POST" and not self.admin_site.has_permission(request):
-                message = _("Your session had ended, so nothing was changed. Please do it again.")
-                messages.error(request, message, fail_silently=True)
+            if request.method == "POST":
+                _drafts.keep(request)
+                if not self.admin_site.has_permission(request):
+                    message = _(
+                        "Your session had ended, so nothing was changed. Your note is kept."
+                    )
+                    messages.error(request, message, fail_silently=True)
             return view(request, *args, **kwargs)
 
         return wrapper

@@ -1,6 +1,9 @@
 """Showing, retrying and discarding queued calls."""
 
-from typing import Literal
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from functools import partial
 
 from django.contrib import admin, messages
 from django.db.models import Q, QuerySet
@@ -8,23 +11,46 @@ from django.http import HttpRequest, HttpResponse, QueryDict
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
-from .. import _ids, reconciliation
-from .._phases import CallPhase
+from .. import _ids, _settings, reconciliation
+from .._phases import UNRESOLVED, CallPhase, Mode, Phase, Wait, in_call_phase
 from ..models import QueuedCall, Reconciliation, Record
-from . import _display, _filters, _lists, _stored
+from . import _bulk, _display, _filters, _lists, _stored, _tree
 from ._base import ConsoleAdmin, as_uuid, unquoted
+from ._bulk import Decision
 from ._decisions import has_finished
 from ._display import Context, Text
-from ._forms import NoteForm, chosen_ids, posted
+from ._forms import NoteForm, chosen_ticks, posted
 from ._lists import Matches
 from ._reasons import Action, who_settled
 from ._rows import alias_of, records_with_digest, visible
+from ._ticks import Tick
 
-_Decision = Literal["retry", "discard"]
-_TITLES: dict[_Decision, Text] = {"retry": _("Try again"), "discard": _("Discard")}
-_DONE = {
-    "retry": ngettext_lazy("%d call is due now.", "%d calls are due now."),
-    "discard": ngettext_lazy("%d call was discarded.", "%d calls were discarded."),
+_MOST_IN_A_QUERY = 500
+
+
+def _given_up_by(time: datetime) -> Q:
+    return in_call_phase(CallPhase.GIVEN_UP) & (Q(give_up_at=None) | Q(give_up_at__lte=time))
+
+
+def _failed_by(time: datetime) -> Q:
+    return _given_up_by(time) | (in_call_phase(CallPhase.FAILING) & Q(failing_since__lte=time))
+
+
+_DECISIONS: dict[str, Decision[QueuedCall]] = {
+    "retry": Decision(
+        title=_("Try again"),
+        action=Action.RETRIED,
+        carry_out=reconciliation.retry,
+        done=ngettext_lazy("%d call is due now.", "%d calls are due now."),
+        fitted_by=_failed_by,
+    ),
+    "discard": Decision(
+        title=_("Discard"),
+        action=Action.DISCARDED,
+        carry_out=reconciliation.discard,
+        done=ngettext_lazy("%d call was discarded.", "%d calls were discarded."),
+        fitted_by=_given_up_by,
+    ),
 }
 
 
@@ -43,11 +69,16 @@ class QueuedCallAdmin(ConsoleAdmin[QueuedCall]):
     """
 
     list_display = ("key_and_endpoint", "state_badge", "age", "last_failure")
-    list_filter = (_filters.DatabaseFilter, _filters.CallStateFilter)
-    filter_parameters = ("state",)
+    list_filter = (_filters.DatabaseFilter, _filters.CallStateFilter, _filters.FunctionFilter)
+    filter_parameters = ("state", "function")
     large_fields = ("arguments", "failure_details")
     actions = ("retry_selected", "discard_selected")
-    routes = {"retry": "retry/", "discard": "discard/"}
+    routes = {
+        "retry": "retry/",
+        "discard": "discard/",
+        "retry_all": "retry/all/",
+        "discard_all": "discard/all/",
+    }
     search_help_text = _(
         "A whole key, a call's id, the command id that queued it, or the name of a function "
         "among the newest calls. Case matters."
@@ -77,20 +108,29 @@ class QueuedCallAdmin(ConsoleAdmin[QueuedCall]):
     def detail_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         call = self.get_object(request, object_id)
         if call is None:
-            messages.warning(request, self._why_not(request, object_id, "retry"))
+            messages.warning(request, self._why_not(request, "retry", Tick(object_id, None)))
             return self.back_to_list(request)
         arguments = _stored.read(call)
         record = _record_of(call)
         parent = call.parent
+        awaited = _awaited_by(call, record)
         entries = visible(Reconciliation.objects.using(alias_of(call))).filter(command_id=call.pk)
         context: Context = {
             **_display.describe(call),
             "title": str(self.opts.verbose_name).capitalize(),
+            "state": _display.state_of(call),
             "why_unreadable": arguments.why_unreadable,
             "owner": parent,
             "owner_url": self.link_to(request, parent),
             "history": self.history(request, entries),
         }
+        origin = _tree.origin_of(parent) if parent else None
+        if origin != parent:
+            context["origin"] = origin
+            context["origin_url"] = self.link_to(request, origin)
+        if awaited:
+            context["awaited"] = _display.name(awaited)
+            context["awaited_url"] = self.link_to(request, awaited)
         if record:
             context["record"] = _display.describe(record)
             context["record_url"] = self.link_to(request, record)
@@ -99,102 +139,167 @@ class QueuedCallAdmin(ConsoleAdmin[QueuedCall]):
             context["exception"] = _stored.failure_details(call)
         if self.has_reconcile_permission(request):
             context["decisions"] = {
-                decision: self.url(request, decision, id=self.as_seen(call))
-                for decision in _TITLES
+                decision: self.url(request, decision, id=self.tick(call))
+                for decision in _DECISIONS
                 if not _objection(call, decision)
             }
         return self.page(request, "call", alias_of(call), context)
 
-    @admin.action(description=_TITLES["retry"], permissions=["reconcile"])
-    def retry_selected(self, request: HttpRequest, ticks: list[str]) -> HttpResponse:
+    # All that the list matches
+
+    def decisions_about_all(self, request: HttpRequest) -> list[tuple[Text, str]]:
+        phase = _filters.chosen_phase(request)
+        offered: list[tuple[Text, str]] = []
+        if phase in (CallPhase.GIVEN_UP, CallPhase.FAILING):
+            offered.append((_("Try all of these again"), "retry_all"))
+        if phase == CallPhase.GIVEN_UP:
+            offered.append((_("Discard all of these"), "discard_all"))
+        return self.links_about_all(request, offered)
+
+    def retry_all_view(self, request: HttpRequest) -> HttpResponse:
+        return self._decide_about_all(request, "retry")
+
+    def discard_all_view(self, request: HttpRequest) -> HttpResponse:
+        return self._decide_about_all(request, "discard")
+
+    def _decide_about_all(self, request: HttpRequest, decision: str) -> HttpResponse:
+        page = _bulk.AboutAll(self, request, _DECISIONS[decision])
+        form = NoteForm(posted(request))
+        return page.respond("decide", lambda calls: form, partial(_consequences, decision))
+
+    # Those that were ticked
+
+    @admin.action(description=_DECISIONS["retry"].title, permissions=["reconcile"])
+    def retry_selected(self, request: HttpRequest, ticks: list[Tick]) -> HttpResponse:
         return self._decide(request, "retry", ticks, answer=None)
 
-    @admin.action(description=_TITLES["discard"], permissions=["reconcile"])
-    def discard_selected(self, request: HttpRequest, ticks: list[str]) -> HttpResponse:
+    @admin.action(description=_DECISIONS["discard"].title, permissions=["reconcile"])
+    def discard_selected(self, request: HttpRequest, ticks: list[Tick]) -> HttpResponse:
         return self._decide(request, "discard", ticks, answer=None)
 
     def retry_view(self, request: HttpRequest) -> HttpResponse:
-        return self._decide(request, "retry", chosen_ids(request), posted(request))
+        return self._decide(request, "retry", chosen_ticks(request), posted(request))
 
     def discard_view(self, request: HttpRequest) -> HttpResponse:
-        return self._decide(request, "discard", chosen_ids(request), posted(request))
+        return self._decide(request, "discard", chosen_ticks(request), posted(request))
 
     def _decide(
-        self, request: HttpRequest, decision: _Decision, ticks: list[str], answer: QueryDict | None
+        self, request: HttpRequest, name: str, ticks: list[Tick], answer: QueryDict | None
     ) -> HttpResponse:
         """Ask about these calls or, given a valid answer, retry or discard them."""
         self.require(request, "reconcile")
+        decision = _DECISIONS[name]
         form = NoteForm(answer)
         calls = []
-        refused_ticks = []
-        for tick in dict.fromkeys(ticks):
-            call = self.get_object(request, _call_id(tick))
-            if call is None or tick != self.as_seen(call) or _objection(call, decision):
-                refused_ticks.append(tick)
-                continue
-            try:
-                if form.is_valid():
-                    _carry_out(decision, call, by=request.user, note=form.cleaned_data["note"])
-            except reconciliation.StateChanged:
-                refused_ticks.append(tick)
-            else:
+        unfit = []
+        for tick in ticks:
+            call = self._awaiting_decision(request, name, tick)
+            if call and (not form.is_valid() or decision.tried_on(call, request, form)):
                 calls.append(call)
-
-        for tick in refused_ticks:
-            reason = self._why_not(request, tick, decision)
-            self.warn_of_refused(request, reason, others_remain=bool(calls))
-        if not calls:
-            return self.back_to_list(request)
-        if not form.is_valid():
-            return self._ask(request, decision, form, calls)
-        messages.success(request, _DONE[decision] % len(calls))
+            else:
+                unfit.append(tick)
+        refused = _bulk.refused_ticks(request, decision, unfit)
+        done = len(ticks) - len(refused)
+        why = partial(self._why_not, request, name)
+        _bulk.warn_of(request, refused, why, others_remain=bool(done))
+        if calls and not form.is_valid():
+            return self._ask(request, name, form, calls)
+        if done:
+            self.succeeded(request, decision.done % done)
+        elif len(ticks) == 1:
+            return self.back_to(request, ticks[0].id)
         return self.back_to_list(request, calls)
 
+    def _awaiting_decision(self, request: HttpRequest, name: str, tick: Tick) -> QueuedCall | None:
+        call = self.get_object(request, tick.id)
+        if call is None or tick.version != self.as_seen(call) or _objection(call, name):
+            return None
+        return call
+
     def _ask(
-        self, request: HttpRequest, decision: _Decision, form: NoteForm, calls: list[QueuedCall]
+        self, request: HttpRequest, name: str, form: NoteForm, calls: list[QueuedCall]
     ) -> HttpResponse:
+        ticks = [self.tick(call) for call in calls]
+        # With its one call in the address, the page can be opened again after a login.
+        query = {"id": ticks[0]} if len(ticks) == 1 else {}
         context: Context = {
-            "title": _TITLES[decision],
-            "action": self.url(request, decision),
+            **_consequences(name, calls),
+            "title": _DECISIONS[name].title,
+            "action": self.url(request, name, **query),
             "form": form,
-            "ids": [self.as_seen(call) for call in calls],
-            "decision": decision,
+            "ids": ticks,
         }
         return self.confirmation(request, "decide", calls, context)
 
-    def _why_not(self, request: HttpRequest, tick: str, decision: _Decision) -> str:
-        call = self.get_object(request, _call_id(tick))
+    def _why_not(self, request: HttpRequest, decision: str, tick: Tick) -> str:
+        call = self.get_object(request, tick.id)
         if call is None:
-            gone = _("This call is no longer queued. A call is deleted once it has succeeded.")
-            return who_settled(_call_id(tick), [Action.DISCARDED]) or str(gone)
-        changed = _("%(key)s has changed since you saw it. Look at it again.") % {"key": call.key}
-        return _objection(call, decision) or changed
-
-
-def _call_id(tick: str) -> str:
-    return tick.partition(".")[0]
+            gone = _("This call is no longer queued. It has succeeded, or was cancelled.")
+            return who_settled(tick.id, [Action.DISCARDED]) or str(gone)
+        who_retried = who_settled(tick.id, [Action.RETRIED], tick.seen_at) if tick.seen_at else ""
+        changed = _("%(key)s has changed since you saw it. Look at it again.")
+        return who_retried or _objection(call, decision) or changed % {"key": _display.name(call)}
 
 
 def _record_of(call: QueuedCall) -> Record | None:
     return records_with_digest(alias_of(call), call.digest).defer("response_body").first()
 
 
-def _objection(call: QueuedCall, decision: _Decision) -> str:
+def _awaited_by(call: QueuedCall, record: Record | None) -> Record | QueuedCall | None:
+    """What a waiting call waits for, if that has a page."""
+    if call.waiting_for == Wait.TURN:
+        return visible(QueuedCall.objects.using(alias_of(call))).filter(turn=call.line).first()
+    if call.waits_for is None:
+        return record
+    for alias in _settings.databases():
+        found = records_with_digest(alias, call.waits_for).defer("response_body").first()
+        if found:
+            return found
+    return None
+
+
+def _objection(call: QueuedCall, decision: str) -> str:
     """Why this decision cannot be made about the call. Empty if it can."""
+    facts = {"key": _display.name(call), "state": _display.label(call)}
     if decision == "retry":
-        if call.phase not in (CallPhase.GIVEN_UP, CallPhase.FAILING):
-            return _("%(key)s is not failing.") % {"key": call.key}
-        return ""
+        if call.phase in (CallPhase.GIVEN_UP, CallPhase.FAILING):
+            return ""
+        return _("%(key)s needs no retry. Its state is “%(state)s”.") % facts
     if call.phase != CallPhase.GIVEN_UP:
-        return _("%(key)s is not given up.") % {"key": call.key}
+        return _("%(key)s is not given up. Its state is “%(state)s”.") % facts
     record = _record_of(call)
-    if record and not has_finished(record):
-        return _("%(key)s has begun. Settle its record, or try it again.") % {"key": call.key}
+    if record and _must_be_settled_first(record):
+        return _("%(key)s has begun. Settle its record, or try it again.") % facts
     return ""
 
 
-def _carry_out(decision: _Decision, call: QueuedCall, *, by: object, note: str) -> None:
-    if decision == "retry":
-        reconciliation.retry(call, by=by, note=note)
-    else:
-        reconciliation.discard(call, by=by, note=note)
+def _must_be_settled_first(record: Record) -> bool:
+    if has_finished(record):
+        return False
+    if not record.resume_within or record.phase == Phase.RUNNING:
+        return True
+    return record.steps.filter(state__in=UNRESOLVED).exclude(mode=Mode.RESUMABLE).exists()
+
+
+def _consequences(decision: str, calls: Sequence[QueuedCall]) -> Context:
+    """What `decide.html` tells the operator."""
+    context: Context = {"decision": decision, "count": len(calls)}
+    if decision == "discard":
+        begun = 0
+        steps_in_doubt: Counter[str] = Counter()
+        for operations in _unfinished_operations_of(calls):
+            command_ids = list(operations.values_list("command_id", flat=True))
+            begun += len(command_ids)
+            steps = Record.objects.using(operations.db).filter(operation_id__in=command_ids)
+            unfinished = steps.filter(state__in=UNRESOLVED)
+            steps_in_doubt.update(unfinished.values_list("view_name", flat=True))
+        context |= {"begun": begun, "steps_in_doubt": steps_in_doubt.most_common(10)}
+    return context
+
+
+def _unfinished_operations_of(calls: Sequence[QueuedCall]) -> Iterator[QuerySet[Record]]:
+    for alias in {alias_of(call) for call in calls}:
+        digests = [call.digest for call in calls if alias_of(call) == alias]
+        records = Record.objects.using(alias).filter(state__in=UNRESOLVED, mode=Mode.RESUMABLE)
+        for start in range(0, len(digests), _MOST_IN_A_QUERY):
+            yield records.filter(digest__in=digests[start : start + _MOST_IN_A_QUERY])

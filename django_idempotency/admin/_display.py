@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -13,8 +12,10 @@ from django.utils.timezone import template_localtime  # type: ignore[attr-define
 from django.utils.translation import gettext, pgettext_lazy
 from django.utils.translation import gettext_lazy as _
 
-from .._phases import CallPhase, Mode, Phase
+from .._engine import lookups
+from .._phases import CallPhase, Mode, Phase, Wait
 from ..models import QueuedCall, Reconciliation, Record
+from . import _failures
 from ._rows import Row
 
 if TYPE_CHECKING:
@@ -52,12 +53,19 @@ CALL_LABELS: dict[str, Text] = {
     CallPhase.DUE: _("Due"),
     CallPhase.WAITING: _("Waiting"),
 }
+_WAITS_FOR_A_PERSON = (CallPhase.WAITING, Wait.PERSON)
 MODES: dict[str, Text] = {
     Mode.RECEIPT: _("receipt"),
     Mode.RESERVATION: _("reservation"),
     Mode.RESUMABLE: _("resumable"),
 }
-_PRIVATE_CLASS = re.compile(r"django_idempotency\._[\w.]+")
+WAITS: dict[str, Text] = {
+    "": _("Delayed"),
+    Wait.DUPLICATE: _("Waits for a duplicate"),
+    Wait.PERSON: _("Waits for a person"),
+    Wait.RETRY_AFTER: _("Told to wait"),
+    Wait.TURN: _("Held"),
+}
 
 
 def describe(row: Row) -> Context:
@@ -73,16 +81,32 @@ def describe(row: Row) -> Context:
     }
 
 
+def note(entry: Reconciliation) -> str:
+    return _failures.translated(entry.note) if entry.operator == lookups.OPERATOR else entry.note
+
+
 def badge(row: Row) -> str:
     if isinstance(row, Reconciliation):
         return row.get_action_display()
-    label = _phase_label(row)
-    return format_html('<span class="idempotency-badge is-{}">{}</span>', row.phase, label)
+    return badge_of(state_of(row), label(row))
 
 
-def _phase_label(row: Record | QueuedCall) -> Text:
+def badge_of(state: str, text: Text) -> str:
+    return format_html('<span class="idempotency-badge is-{}">{}</span>', state, text)
+
+
+def state_of(row: Record | QueuedCall) -> str:
+    """What gives it its colour."""
+    if isinstance(row, QueuedCall) and (row.phase, row.waiting_for) == _WAITS_FOR_A_PERSON:
+        return Phase.BLOCKED
+    return row.phase
+
+
+def label(row: Record | QueuedCall) -> Text:
     if isinstance(row, QueuedCall):
-        return CALL_LABELS[row.phase]
+        return WAITS[row.waiting_for] if row.phase == CallPhase.WAITING else CALL_LABELS[row.phase]
+    if row.phase == Phase.DISCARDED and row.is_step:
+        return _("Left unfinished")
     is_called_a_receipt = row.mode == Mode.RECEIPT and not row.operation_id
     if is_called_a_receipt:
         return RECEIPT_LABELS.get(row.phase) or LABELS[row.phase]
@@ -105,8 +129,14 @@ def caller(row: Row) -> str:
 
 
 def failure(row: Row) -> str:
-    """The name of one of our private classes would tell an operator nothing."""
-    return _PRIVATE_CLASS.sub(gettext("an error inside the idempotency layer"), row.failure)
+    return _failures.in_words(row.failure).removeprefix("django_idempotency.exceptions.")
+
+
+def name(row: Row) -> str:
+    """For a sentence. A function's key alone, such as 10, would read as a count."""
+    if isinstance(row, QueuedCall) or not row.method:
+        return f"{endpoint(row)} ({key(row)})"
+    return key(row)
 
 
 def endpoint(row: Row) -> str:

@@ -11,20 +11,22 @@ from django.conf import settings
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import PAGE_VAR, SEARCH_VAR, ChangeList
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import pgettext_lazy
 
 from .. import _settings
-from .._backlog import on_a_retry, on_first_attempt
+from .._backlog import not_told_to_wait, on_a_retry, on_first_attempt, without_a_call
+from .._calls import lanes
 from .._clock import UtcNow
 from .._phases import REPLAYABLE, UNFINISHED_PHASES, CallPhase, Phase, in_call_phase, in_phase
 from ..models import QueuedCallQuerySet, Reconciliation, Record, RecordQuerySet
 from ._display import CALL_LABELS, LABELS, OVERDUE, RECEIPT_LABELS, Text
 from ._rows import Row
 
+_MOST_COUNTED = 1000
 _FIRST_DAY = "created_at__date__gte"
 _LAST_DAY = "created_at__date__lte"
 TIME_PARAMETERS = ("created_at__gte", "created_at__lt", _FIRST_DAY, _LAST_DAY)
@@ -97,17 +99,17 @@ class RecordStateFilter(StateFilter):
             case "attention":
                 return _needing_attention(records).order_by("created_at")
             case Phase.INDETERMINATE:
-                return records.failed().order_by("created_at")
+                return not_told_to_wait(records).failed().order_by("created_at")
             case Phase.ABANDONED:
-                return records.abandoned().order_by("created_at")
+                return not_told_to_wait(records).abandoned().order_by("created_at")
             case Phase.INTERRUPTED:
                 return _interrupted(records).order_by("created_at")
             case Phase.RUNNING:
                 return on_first_attempt(records).order_by("created_at")
             case Phase.COMPLETED:
                 return records.filter(in_phase(*REPLAYABLE))
-            case Phase.HOOK_FAILED:
-                return records.filter(in_phase(Phase.HOOK_FAILED))
+            case Phase.HOOK_FAILED | Phase.DISCARDED:
+                return records.filter(in_phase(Phase(self.value())))
             case Phase.EXPIRED:
                 return records.expired().order_by(_order_of_expired(request))
             case _:
@@ -118,13 +120,14 @@ def _interrupted(records: RecordQuerySet[Record]) -> RecordQuerySet[Record]:
     """An operation that fails on every retry stays in the list while a retry is under way."""
     either = records.interrupted() | on_a_retry(records)
     # The database uses the index on the state only if this condition is outside the OR.
-    return either.filter(in_phase(Phase.INTERRUPTED, Phase.RUNNING))
+    either = either.filter(in_phase(Phase.INTERRUPTED, Phase.RUNNING))
+    return without_a_call(not_told_to_wait(either))
 
 
 def _needing_attention(records: RecordQuerySet[Record]) -> RecordQuerySet[Record]:
     """A blocked operation is not among them, because the step that blocks it is."""
     overdue = _interrupted(records).filter(created_at__lt=UtcNow() - OVERDUE)
-    either = records.indeterminate() | overdue
+    either = not_told_to_wait(records).indeterminate() | overdue
     # The database uses the index on the state only if this condition is outside the OR.
     return either.filter(in_phase(*UNFINISHED_PHASES))
 
@@ -154,16 +157,52 @@ class CallStateFilter(StateFilter):
     def queryset(  # type: ignore[override]
         self, request: HttpRequest, calls: QueuedCallQuerySet
     ) -> QueuedCallQuerySet:
-        match self.value():
-            case CallPhase.GIVEN_UP:
-                return calls.given_up().order_by("due_at")
-            case CallPhase.FAILING:
-                return calls.failing().order_by("failing_since")
-            case CallPhase.RUNNING | CallPhase.DUE | CallPhase.WAITING:
-                return calls.filter(in_call_phase(CallPhase(self.value()))).order_by("due_at")
-            case _:
-                # An id begins with its time, so this puts the newest first.
-                return calls.order_by("-id")
+        phase = chosen_phase(request)
+        if phase:
+            order = "failing_since" if phase == CallPhase.FAILING else "due_at"
+            return calls.filter(in_call_phase(phase)).order_by(order)
+        # An id begins with its time, so this puts the newest first. No index does so by function.
+        return calls.order_by("due_at" if request.GET.get("function") else "-id")
+
+
+class FunctionFilter(admin.SimpleListFilter):
+    """Each function that has calls in the chosen state, with their number."""
+
+    title = _("function")
+    parameter_name = "function"
+
+    def lookups(self, request: HttpRequest, model_admin: admin.ModelAdmin) -> list[tuple[str, str]]:
+        calls = cast("QueuedCallQuerySet", model_admin.get_queryset(request))
+        its_lanes = lanes.all_lanes(calls.db)
+        choices = []
+        for name in sorted({lane.name for lane in its_lanes}):
+            own_lanes = [lane for lane in its_lanes if lane.name == name]
+            parts = in_parts(calls, chosen_phase(request), own_lanes)
+            count = sum(part.values("name")[: _MOST_COUNTED + 1].count() for part in parts)
+            shown = f"{_MOST_COUNTED}+" if count > _MOST_COUNTED else count
+            if count or name == self.value():
+                choices.append((name, f"{name} ({shown})"))
+        return choices
+
+    def has_output(self) -> bool:
+        # Django skips a filter that it hides, and a decision would then reach other functions.
+        return bool(self.lookup_choices or self.value())
+
+    def queryset(self, request: HttpRequest, calls: QuerySet[Row]) -> QuerySet[Row]:
+        return calls.filter(Q(name=self.value())) if self.value() else calls
+
+
+def chosen_phase(request: HttpRequest) -> CallPhase | None:
+    state = request.GET.get("state")
+    return CallPhase(state) if state in CALL_LABELS else None
+
+
+def in_parts(
+    calls: QueuedCallQuerySet, phase: CallPhase | None, its_lanes: list[lanes.Lane]
+) -> list[QueuedCallQuerySet]:
+    if phase:
+        return lanes.in_index_order(calls, phase, its_lanes)
+    return [calls.filter(name=lane.name, queue=lane.queue).order_by("due_at") for lane in its_lanes]
 
 
 class AttentionFilter(admin.SimpleListFilter):

@@ -19,7 +19,9 @@ from .._engine.rows import Result
 from .._http.given_response import InvalidResponse, given_response
 from .._phases import Phase
 from ..models import Record
+from ._ticks import Tick
 
+LONGEST_NOTE = 2000
 _BODILESS = (204, 205, 304)
 _USUAL_STATUS = {"POST": 201, "DELETE": 204}
 # Decoding a malformed typed value, such as a Decimal or a date, may raise any of these.
@@ -31,10 +33,10 @@ def posted(request: HttpRequest) -> QueryDict | None:
     return request.POST if request.method == "POST" else None
 
 
-def chosen_ids(request: HttpRequest) -> list[str]:
+def chosen_ticks(request: HttpRequest) -> list[Tick]:
     """The rows that a confirmation is about: from its form, or from the link that led to it."""
     parameters = posted(request) or request.GET
-    return parameters.getlist("id")
+    return [Tick.read(text) for text in dict.fromkeys(parameters.getlist("id"))]
 
 
 def release_form(data: QueryDict | None, records: Sequence[Record]) -> NoteForm:
@@ -63,7 +65,7 @@ class NoteForm(forms.Form):
     note = _MultilineField(
         label=_("Note"),
         help_text=_("What you checked and what you found. It stays in the audit trail."),
-        max_length=2000,
+        max_length=LONGEST_NOTE,
         widget=forms.Textarea({"rows": 3}),
     )
 

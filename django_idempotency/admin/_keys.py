@@ -2,7 +2,6 @@
 
 from typing import TypeVar
 
-from django.contrib import messages
 from django.db.models import Q, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.utils.translation import gettext_lazy as _
@@ -110,7 +109,7 @@ class KeyAdmin(ConsoleAdmin[_Keyed]):
         except reconciliation.StateChanged:
             return self.unchanged(request, object_id, _why_not_erasable(row))
         done = _("The response was erased.") if row.method else _("The result was erased.")
-        messages.success(request, done)
+        self.succeeded(request, done)
         return self.back_to(request, object_id)
 
     def _ask_to_erase(self, request: HttpRequest, row: _Keyed, form: NoteForm) -> HttpResponse:

@@ -11,9 +11,11 @@ from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
+from .._calls.lanes import all_lanes
 from .._phases import FINISHED, Kind, Mode
-from ..models import CommandReceipt, Record
-from ._filters import StateFilter
+from ..models import CommandReceipt, QueuedCallQuerySet, Record
+from ._display import Text
+from ._filters import StateFilter, chosen_phase, in_parts
 from ._rows import Row, RowT, whole_table
 
 if TYPE_CHECKING:
@@ -73,6 +75,8 @@ class CappedList(ChangeList):
     """Chooses its first rows along the indexes, and then lets Django page through those."""
 
     model_admin: ConsoleAdmin[Row]
+    # All that the filters and the search match, however many.
+    matching: list[QuerySet[Row]]
     # `list.html` reads these four.
     is_capped = False
     older_url = ""
@@ -90,6 +94,7 @@ class CappedList(ChangeList):
         rows = super().get_queryset(request, exclude_parameters)
         ordering = str(rows.query.order_by[0])
         parts = self._search(rows) if self.query.strip() else self._split(rows, ordering)
+        self.matching = parts
         positions = _first_positions(parts, ordering)
         self.is_capped = len(positions) > MAX_LISTED
         if ordering == "-created_at":
@@ -97,6 +102,13 @@ class CappedList(ChangeList):
         listed = [position.pk for position in positions[:MAX_LISTED]]
         chosen = whole_table(rows).filter(pk__in=listed)
         return self.model_admin.for_list(chosen).order_by(ordering, "-pk")
+
+    @property
+    def decisions_about_all(self) -> list[tuple[Text, str]]:
+        """The label and the address of each decision that fits all that match."""
+        if self.result_count < 2:
+            return []
+        return self.model_admin.decisions_about_all(self.request)
 
     def url_for_result(self, result: Row) -> str:  # type: ignore[override]
         return self.model_admin.url_of(self.request, result)
@@ -115,6 +127,10 @@ class CappedList(ChangeList):
     def _split(self, rows: QuerySet[Row], ordering: str) -> list[QuerySet[Row]]:
         """Split the rows into parts, each of which an index gives in the list's order."""
         column = ordering.removeprefix("-")
+        if isinstance(rows, QueuedCallQuerySet) and column != "id":
+            function = self.request.GET.get("function")
+            its_lanes = [each for each in all_lanes(rows.db) if function in (None, "", each.name)]
+            return [*in_parts(rows, chosen_phase(self.request), its_lanes)]
         if column == "expires_at":
             # The index is on the state and then the expiry.
             return [rows.filter(state=state) for state in FINISHED]
@@ -140,4 +156,7 @@ def _first_positions(parts: list[QuerySet[Row]], ordering: str) -> list[_Positio
     for part in parts:
         for value, pk in part.values_list(column, "pk")[: MAX_LISTED + 1]:
             positions.add(_Position(value, pk))
-    return sorted(positions, reverse=ordering.startswith("-"))
+    # A call that is given up has no time at which it is due.
+    return sorted(
+        positions, key=lambda each: (each.value is None, each), reverse=ordering.startswith("-")
+    )

@@ -1,5 +1,6 @@
 """The page of a record, with its steps and the functions that it called."""
 
+from functools import partial
 from typing import TypeVar
 from uuid import UUID
 
@@ -9,16 +10,18 @@ from django.http import HttpRequest
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
-from .. import _ids, _settings
+from .. import _ids
+from .._engine.rules import FOR_EVER
 from .._phases import IN_DOUBT, UNFINISHED_PHASES, Phase, State, in_phase
 from ..models import CommandReceipt, QueuedCall, Reconciliation, Record
-from . import _display, _filters, _stored
+from . import _display, _filters, _stored, _tree
 from ._base import as_uuid
-from ._decisions import has_finished
+from ._decisions import has_finished, may_be_running
 from ._display import Context
 from ._keys import KeyAdmin
 from ._reasons import Action
 from ._rows import alias_of, read_time, visible
+from ._tree_view import TreeView
 
 _Record = TypeVar("_Record", bound=Record)
 # The failure in the audit entry of a late attempt that said it had no effect.
@@ -48,19 +51,24 @@ class RecordAdmin(KeyAdmin[_Record]):
         entries = _audit_entries_of(row)
         unnoted = entries.filter(needs_attention=True).defer("response_body")
         calls = visible(QueuedCall.objects.using(alias_of(row)))
-        own_call = calls.filter(key=row.key, digest=row.digest).defer("arguments").first()
-        owner = row.operation or row.parent
+        of_key = calls.filter(key=row.key, digest=row.digest)
+        own_call = of_key.defer("arguments").with_phase().order_by("-attempts").first()
+        erasure = entries.filter(action=Action.ERASED, command_id=row.command_id)
         context: Context = {
-            "is_overdue": read_time(row) - row.created_at > _display.OVERDUE,
+            **self._way_back(request, row),
+            "is_overdue": not own_call and read_time(row) - row.created_at > _display.OVERDUE,
             "was_not_resumed_in_time": _was_not_resumed_in_time(row),
+            "may_be_running": may_be_running(row),
+            "has_deadline": _has_deadline(row),
+            "was_erased": row.response_body is None and (row.is_erased or erasure.exists()),
             "history": self.history(request, entries),
             "unnoted": [(entry, self.link_to(request, entry)) for entry in unnoted],
             "steps": self.steps(request, row),
-            "caused": self.caused_by(request, row.command_id),
-            "owner": owner,
-            "owner_url": self.link_to(request, owner),
-            "call_url": self.link_to(request, own_call),
+            "caused": self.caused_by(request, row),
         }
+        if own_call:
+            context["call"] = _display.describe(own_call)
+            context["call_url"] = self.link_to(request, own_call)
         if row.operation_id:
             context["title"] = _("Step")
         elif row.resume_within:
@@ -98,25 +106,34 @@ class RecordAdmin(KeyAdmin[_Record]):
             **_display.describe(step),
             "url": self.link_to(request, step),
             "mode": _display.MODES[step.mode],
-            "needs_a_person": step.phase in IN_DOUBT,
+            "needs_a_person": step.phase in IN_DOUBT and step.settles_within is None,
+            "will_be_asked_about": step.phase in IN_DOUBT and step.settles_within is not None,
         }
         if with_result:
             context["stored"] = _stored.shown(_stored.read(step).result)
         return context
 
-    def caused_by(self, request: HttpRequest, command_id: UUID) -> Context:
-        """The calls that an operation queued, and the records of the functions that it ran."""
-        found: list[QueuedCall | Record] = []
-        for alias in _settings.databases():
-            calls = visible(QueuedCall.objects.using(alias)).filter(parent_id=command_id)
-            records = visible(Record.objects.using(alias)).filter(parent_id=command_id)
-            # One row too many is read, to see whether there are more.
-            found.extend(calls.with_phase().defer("arguments")[: _MAX_SHOWN + 1])
-            found.extend(records.with_phase().defer("response_body")[: _MAX_SHOWN + 1])
-        rows = sorted(found[:_MAX_SHOWN], key=lambda row: row.created_at)
+    def caused_by(self, request: HttpRequest, operation: Record) -> TreeView:
+        return TreeView(
+            _tree.Tree(operation),
+            partial(self.link_to, request),
+            with_results=self.may(request, "view_response"),
+            with_trail=self.may(request, "view_reconciliation"),
+        )
+
+    def _way_back(self, request: HttpRequest, row: Record) -> Context:
+        """The operations that led to this one."""
+        owners: list[Record] = []
+        if row.is_step:
+            owners += filter(None, [row.operation])
+        elif not row.method:
+            owners = _tree.causes_of(row)
+        origins = {origin.pk: origin for origin in map(_tree.origin_of, owners)}
+        for owner in owners:
+            origins.pop(owner.pk, None)
         return {
-            "is_cut": len(found) > _MAX_SHOWN,
-            "shown": [_display.describe(row) | {"url": self.link_to(request, row)} for row in rows],
+            "owners": [(owner, self.link_to(request, owner)) for owner in owners],
+            "origins": [(origin, self.link_to(request, origin)) for origin in origins.values()],
         }
 
 
@@ -140,6 +157,12 @@ class CommandReceiptAdmin(RecordAdmin[CommandReceipt]):
 def _was_not_resumed_in_time(record: Record) -> bool:
     """Whether time alone made it indeterminate. An attempt that fails stores that state."""
     return record.phase == Phase.INDETERMINATE and record.state != State.INDETERMINATE
+
+
+def _has_deadline(record: Record) -> bool:
+    """One with nothing in doubt may be resumed at any time."""
+    deadline = record.resume_until
+    return deadline is not None and deadline - read_time(record) < FOR_EVER / 2
 
 
 def _in_order(step_names: list[str], found_names: list[str]) -> list[str]:

@@ -2,25 +2,48 @@
 
 import zlib
 from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
 from uuid import UUID
 
 from django.contrib import admin, messages
+from django.contrib.admin.views.main import SEARCH_VAR
 from django.core.exceptions import ImproperlyConfigured
-from django.http import HttpRequest, HttpResponse, QueryDict
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext_lazy
 
 from .. import reconciliation
 from .._encryption import CannotDecrypt
-from .._phases import Phase, State
-from ..models import Record, Reservation
-from . import _display, _filters, _forms, _lists, _stored
-from ._decisions import can_be_settled, has_finished, step_in_the_way
+from .._engine.mode_changes import NO_LONGER_RESUMABLE
+from .._phases import IN_DOUBT, Phase, State, has_phase
+from ..models import QueuedCall, Record, Reservation
+from . import _bulk, _display, _filters, _forms, _lists, _stored
+from ._base import MOST_SUBJECTS
+from ._bulk import Decision
+from ._decisions import can_be_settled, has_finished, may_be_running, step_in_the_way
 from ._display import Context, Text
-from ._reasons import gone, who_settled
+from ._reasons import Action, gone, who_settled
 from ._records import RecordAdmin
-from ._rows import alias_of
+from ._rows import alias_of, read_time, visible
+from ._ticks import Tick
 
-_MAX_RELEASED = 100
+
+def _in_doubt_by(time: datetime) -> Q:
+    has_not_failed_since = Q(failed_at=None) | Q(failed_at__lte=time)
+    was_past_its_time = Q(abandon_at__lte=time) & ~Q(resume_until__gt=time)
+    was_in_doubt = Q(state=State.INDETERMINATE) | was_past_its_time
+    return has_phase(*IN_DOUBT) & Q(created_at__lte=time) & has_not_failed_since & was_in_doubt
+
+
+_RELEASE: Decision[Reservation] = Decision(
+    title=_("It did not happen"),
+    action=Action.RELEASED,
+    carry_out=reconciliation.release,
+    done=ngettext_lazy("Released %d key.", "Released %d keys."),
+    fitted_by=_in_doubt_by,
+)
 
 
 class ReservationAdmin(RecordAdmin[Reservation]):
@@ -40,7 +63,12 @@ class ReservationAdmin(RecordAdmin[Reservation]):
 
     list_filter = (_filters.DatabaseFilter, _filters.ReservationStateFilter, _filters.DAYS)
     actions = ("release_selected",)
-    routes = {"release": "release/", "complete": "<attempt>/complete/", **RecordAdmin.routes}
+    routes = {
+        "release": "release/",
+        "release_all": "release/all/",
+        "complete": "<attempt>/complete/",
+        **RecordAdmin.routes,
+    }
 
     def __init__(self, model: type[Reservation], admin_site: admin.AdminSite) -> None:
         super().__init__(model, admin_site)
@@ -58,9 +86,11 @@ class ReservationAdmin(RecordAdmin[Reservation]):
         to_settle = step or row
         context["step_in_the_way"] = step
         context["can_be_settled"] = can_be_settled(to_settle)
+        context["has_lookup"] = to_settle.settles_within is not None
         if self.has_reconcile_permission(request):
-            context["release_url"] = self.url(request, "release", id=_attempt_of(to_settle))
-            context["complete_url"] = self.url(request, "complete", _attempt_of(to_settle))
+            tick = str(Tick(_attempt_of(to_settle), read_time(row)))
+            context["release_url"] = self.url(request, "release", id=tick)
+            context["complete_url"] = self.url(request, "complete", tick)
             if can_be_settled(to_settle):
                 context["provider_keys"] = _provider_keys(row, request.GET.get("name", "").strip())
         return context
@@ -69,95 +99,82 @@ class ReservationAdmin(RecordAdmin[Reservation]):
         self, request: HttpRequest, template: str, rows: Sequence[Reservation], context: Context
     ) -> HttpResponse:
         if len(rows) == 1:
-            context = {**context, "steps": self.steps(request, rows[0])}
+            [record] = rows
+            operation = self.get_object(request, _operation_id_of(record)) or record
+            context = {
+                **context,
+                "steps": self.steps(request, record),
+                "may_be_running": may_be_running(record) or may_be_running(operation),
+                "has_given_up_call": _given_up_calls(operation).exists(),
+            }
         return super().confirmation(request, template, rows, context)
 
     # It did not happen
 
+    def decisions_about_all(self, request: HttpRequest) -> list[tuple[Text, str]]:
+        is_a_search = bool(request.GET.get(SEARCH_VAR, "").strip())
+        state = request.GET.get("state", "all" if is_a_search else "attention")
+        if state not in ("attention", *IN_DOUBT):
+            return []
+        return self.links_about_all(request, [(_("Release all of these"), "release_all")])
+
+    def release_all_view(self, request: HttpRequest) -> HttpResponse:
+        def make_form(records: list[Reservation]) -> _forms.NoteForm:
+            return _forms.release_form(_forms.posted(request), records)
+
+        return _bulk.AboutAll(self, request, _RELEASE).respond("release", make_form, _kinds_of)
+
     @admin.action(description=_("Release: these did not happen"), permissions=["reconcile"])
-    def release_selected(self, request: HttpRequest, ticks: list[str]) -> HttpResponse:
+    def release_selected(self, request: HttpRequest, ticks: list[Tick]) -> HttpResponse:
         return self._release(request, ticks, answer=None)
 
     def release_view(self, request: HttpRequest) -> HttpResponse:
-        return self._release(request, _forms.chosen_ids(request), _forms.posted(request))
+        return self._release(request, _forms.chosen_ticks(request), _forms.posted(request))
 
     def _release(
-        self, request: HttpRequest, attempts: list[str], answer: QueryDict | None
+        self, request: HttpRequest, ticks: list[Tick], answer: QueryDict | None
     ) -> HttpResponse:
         """Ask about these attempts or, given a valid answer, release them."""
         self.require(request, "reconcile")
-        if len(attempts) > _MAX_RELEASED:
-            message = _("Release at most %(most)s keys at a time.")
-            messages.error(request, message % {"most": _MAX_RELEASED})
-            return self.back_to_list(request)
-
-        records = []
-        for attempt in dict.fromkeys(attempts):
-            record = self._awaiting_decision(request, attempt)
-            if record:
-                records.append(record)
-
+        found = [self._awaiting_decision(request, tick) for tick in ticks]
+        records = list({record.pk: record for record in found if record}.values())
         form = _forms.release_form(answer, records)
+        accepted = records
         if form.is_valid():
-            released = self._release_each(request, records, form)
-            self._warn_of_the_rest(request, attempts, released)
-        else:
-            self._warn_of_the_rest(request, attempts, records)
-            if records:
-                return self._ask_to_release(request, form, records)
-
-        # A step's operation, or a resumable one, keeps its record, whose page says what is next.
-        if len(records) == 1 and (records[0].operation_id or records[0].lease):
-            return self.back_to(request, _operation_id_of(records[0]))
+            accepted = [record for record in records if _RELEASE.tried_on(record, request, form)]
+        accepted_attempts = set(map(_attempt_of, accepted))
+        unfit = [tick for tick in ticks if tick.version not in accepted_attempts]
+        refused = _bulk.refused_ticks(request, _RELEASE, unfit)
+        done = len(accepted) + len(unfit) - len(refused)
+        _bulk.warn_of(request, refused, partial(self._why_not, request), others_remain=bool(done))
+        if records and not form.is_valid():
+            return self._ask_to_release(request, form, records)
+        if done:
+            news = _RELEASE.done % done
+            if done == len(accepted) == 1:
+                news = _("Released %(what)s.") % {"what": _display.name(accepted[0])}
+            self._report(request, news, accepted, _("The next retry will run the work again."))
+        if len(records) == 1:
+            return self._on_from(request, records[0])
         return self.back_to_list(request, records)
-
-    def _release_each(
-        self, request: HttpRequest, records: list[Reservation], form: _forms.NoteForm
-    ) -> list[Reservation]:
-        """Release those that have not changed meanwhile, and return them."""
-        released = []
-        for record in records:
-            try:
-                reconciliation.release(record, by=request.user, **form.cleaned_data)
-            except reconciliation.StateChanged:
-                continue
-            released.append(record)
-        if released:
-            several = _("%(count)s keys") % {"count": len(released)}
-            what = released[0].key if len(released) == 1 else several
-            done = _("Released %(what)s.") % {"what": what}
-            self._report(request, done, released, _("The next retry will run the work again."))
-        return released
-
-    def _warn_of_the_rest(
-        self, request: HttpRequest, attempts: list[str], accepted: list[Reservation]
-    ) -> None:
-        accepted_attempts = {_attempt_of(record) for record in accepted}
-        for attempt in dict.fromkeys(attempts):
-            if attempt not in accepted_attempts:
-                reason = self._why_not(request, attempt)
-                self.warn_of_refused(request, reason, others_remain=bool(accepted))
 
     def _ask_to_release(
         self, request: HttpRequest, form: _forms.NoteForm, records: list[Reservation]
     ) -> HttpResponse:
-        attempts = [_attempt_of(record) for record in records]
-        resumed = len([record for record in records if record.resume_within])
-        of_steps = len([record for record in records if record.operation_id])
+        ticks = [self.tick(record) for record in records]
         subjects = []
-        for record in records:
-            caused = self.caused_by(request, _operation_id_of(record))
-            subjects.append({**_display.describe(record), "caused": caused})
+        for record in records[:MOST_SUBJECTS]:
+            caused = self.caused_by(request, record.operation or record)
+            subjects.append({**_display.describe(record), "caused": caused.nodes})
         # With its one attempt in the address, the page can be opened again after a login.
-        query = {"id": attempts[0]} if len(attempts) == 1 else {}
+        query = {"id": ticks[0]} if len(ticks) == 1 else {}
+        kinds = _kinds_of(records)
         context: Context = {
-            "title": _("Let it resume") if resumed == len(records) else _("It did not happen"),
+            **kinds,
+            "title": _("Let it resume") if kinds["resumed"] == len(records) else _RELEASE.title,
             "action": self.url(request, "release", **query),
             "form": form,
-            "ids": attempts,
-            "freed": len(records) - resumed - of_steps,
-            "of_steps": of_steps,
-            "resumed": resumed,
+            "ids": ticks,
             "subjects": subjects,
         }
         return self.confirmation(request, "release", records, context)
@@ -166,19 +183,27 @@ class ReservationAdmin(RecordAdmin[Reservation]):
 
     def complete_view(self, request: HttpRequest, attempt: str) -> HttpResponse:
         self.require(request, "reconcile")
-        record = self._awaiting_decision(request, attempt)
+        tick = Tick.read(attempt)
+        record = self._awaiting_decision(request, tick)
         if record is None:
-            return self.unchanged(request, _command_id(attempt), self._why_not(request, attempt))
+            return self._not_completed(request, tick)
         form = _forms.completion_form(_forms.posted(request), record)
         if not (form.is_valid() and form.was_previewed()):
             return self._ask_to_complete(request, form, record)
         try:
             reconciliation.complete(record, by=request.user, **form.cleaned_data)
         except reconciliation.StateChanged:
-            return self.unchanged(request, _command_id(attempt), self._why_not(request, attempt))
-        done = _("Completed %(what)s.") % {"what": record.key}
+            return self._not_completed(request, tick)
+        done = _("Completed %(what)s.") % {"what": _display.name(record)}
         self._report(request, done, [record], _("A retry will get what you wrote."))
-        return self.back_to(request, _operation_id_of(record))
+        return self._on_from(request, record, is_kept=True)
+
+    def _not_completed(self, request: HttpRequest, tick: Tick) -> HttpResponse:
+        record = self.get_object(request, tick.id)
+        if record and _bulk.made_already(request, Action.COMPLETED, [tick.id], tick.seen_at):
+            self.succeeded(request, _("Completed %(what)s.") % {"what": _display.name(record)})
+            return self._on_from(request, record, is_kept=True)
+        return self.unchanged(request, tick.id, self._why_not(request, tick))
 
     def _ask_to_complete(
         self, request: HttpRequest, form: _forms.CompletionForm, record: Reservation
@@ -204,10 +229,22 @@ class ReservationAdmin(RecordAdmin[Reservation]):
 
     # What both decisions share
 
-    def _awaiting_decision(self, request: HttpRequest, attempt: str) -> Reservation | None:
+    def _on_from(
+        self, request: HttpRequest, record: Reservation, *, is_kept: bool = False
+    ) -> HttpResponse:
+        """To the page that says what is next for a record that has just been settled."""
+        operation = self.get_object(request, _operation_id_of(record))
+        call_url = self.link_to(request, _given_up_calls(operation or record).first())
+        if call_url:
+            return HttpResponseRedirect(call_url)
+        if is_kept or record.operation_id or record.lease:
+            return self.back_to(request, _operation_id_of(record))
+        return self.back_to_list(request, [record])
+
+    def _awaiting_decision(self, request: HttpRequest, tick: Tick) -> Reservation | None:
         """The record, if this attempt still has the key and can be settled now."""
-        record = self.get_object(request, _command_id(attempt))
-        if record is None or attempt != _attempt_of(record):
+        record = self.get_object(request, tick.id)
+        if record is None or tick.version != _attempt_of(record):
             return None
         if not can_be_settled(record) or step_in_the_way(record):
             return None
@@ -221,7 +258,11 @@ class ReservationAdmin(RecordAdmin[Reservation]):
         refused_keys = set()
         for record in records:
             operation = self.get_object(request, _operation_id_of(record))
-            if operation is None or has_finished(operation):
+            if _given_up_calls(operation or record).exists():
+                outcomes.add(
+                    str(_("A call of it is still given up. Try that again, or discard it."))
+                )
+            elif operation is None or has_finished(operation):
                 if record.operation_id:
                     outcomes.add(str(_("No retry will reach a step whose operation has ended.")))
                 else:
@@ -230,23 +271,40 @@ class ReservationAdmin(RecordAdmin[Reservation]):
                 outcomes.add(str(_("The next retry will resume the operation.")))
             else:
                 refused_keys.add(operation.key)
-        messages.success(request, " ".join([done, *sorted(outcomes)]))
-        for key in sorted(refused_keys):
+        self.succeeded(request, " ".join([done, *sorted(outcomes)]))
+        if refused_keys:
             message = _("Retries of %(key)s are still refused. Its page says why.")
-            messages.warning(request, message % {"key": key})
+            messages.warning(request, message % {"key": ", ".join(sorted(refused_keys))})
 
-    def _why_not(self, request: HttpRequest, attempt: str) -> str:
-        """Why this attempt cannot be settled."""
-        command_id = _command_id(attempt)
-        record = self.get_object(request, command_id)
+    def _why_not(self, request: HttpRequest, tick: Tick) -> str:
+        """Why this attempt cannot be settled. An earlier decision is not what has changed it."""
+        record = self.get_object(request, tick.id)
+        is_open = record is not None and not has_finished(record)
+        if tick.seen_at or not is_open:
+            decision = who_settled(tick.id, since=tick.seen_at)
+            if decision:
+                return decision
         if record is None:
-            return who_settled(command_id) or gone(attempt)
-        if has_finished(record):
-            by_itself = _("the worker of %(key)s finished by itself.") % {"key": record.key}
-            return who_settled(command_id) or by_itself
-        if attempt != _attempt_of(record):
-            return who_settled(command_id) or _why_unfinished_is_refused(record)
-        return _why_unfinished_is_refused(record)
+            return gone(tick.version)
+        if is_open:
+            return _why_unfinished_is_refused(record)
+        return _("the worker of %(key)s finished by itself.") % {"key": record.key}
+
+
+def _kinds_of(records: Sequence[Record]) -> Context:
+    """The numbers that `release.html` gives."""
+    resumed = len([record for record in records if _keeps_its_steps(record)])
+    of_steps = len([record for record in records if record.operation_id])
+    return {"freed": len(records) - resumed - of_steps, "of_steps": of_steps, "resumed": resumed}
+
+
+def _keeps_its_steps(record: Record) -> bool:
+    return bool(record.resume_within) and record.failure != NO_LONGER_RESUMABLE
+
+
+def _given_up_calls(operation: Record) -> QuerySet[QueuedCall]:
+    calls = visible(QueuedCall.objects.using(alias_of(operation))).given_up()
+    return calls.filter(key=operation.key, digest=operation.digest).defer("arguments")
 
 
 def _why_unfinished_is_refused(record: Record) -> str:
@@ -276,10 +334,6 @@ def _attempt_of(record: Record) -> str:
     if record.state == State.RUNNING:
         parts.append("running")
     return ".".join(parts)
-
-
-def _command_id(attempt: str) -> str:
-    return attempt.partition(".")[0]
 
 
 def _operation_id_of(record: Record) -> UUID:

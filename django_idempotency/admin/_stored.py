@@ -109,6 +109,14 @@ def shown(result: Result | None) -> Context | None:
     }
 
 
+def on_one_line(result: Result | None) -> str:
+    """The result of a function or a step. Empty if there is none."""
+    if result is None or result.body is None:
+        return ""
+    tokens = _JSON_TOKEN.findall(result.body.decode(errors="replace"))
+    return storable("".join(f"{each} " if each in ",:" else _unescaped(each) for each in tokens))
+
+
 def _decoded(body: bytes, content_type: str) -> str:
     try:
         _media_type, parameters = parse_header_parameters(content_type)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
 from django import template
@@ -13,6 +14,10 @@ from django.utils.translation import pgettext_lazy
 
 from .. import _settings
 from .._backlog import count_visible
+from .._calls import lanes
+from .._clock import UtcNow
+from .._engine import tenants
+from .._phases import CallPhase, in_call_phase
 from ..models import QueuedCall, Reconciliation, Reservation
 
 # Django imports every tag library, also in a project that has not installed the admin.
@@ -23,6 +28,10 @@ if TYPE_CHECKING:
 
 register = template.Library()
 
+# Of each function. The page must open as quickly with a million.
+_MOST_CALLS = 1000
+_OVERDUE = timedelta(minutes=3)
+
 
 class _Link(NamedTuple):
     """The list that shows a count's rows, and the choice in its state filter."""
@@ -30,6 +39,7 @@ class _Link(NamedTuple):
     model: type[Row]
     state: str
     label: Text
+    is_always_shown: bool = True
 
 
 # By the names of the counts of `idempotency_status`.
@@ -40,8 +50,12 @@ _LINKS = {
     "running": _Link(Reservation, "running", pgettext_lazy("count", "Running")),
     "late_results": _Link(Reconciliation, "attention", pgettext_lazy("count", "Late results")),
     "overdue_calls": _Link(QueuedCall, "due", pgettext_lazy("count", "Calls due")),
-    "slow_calls": _Link(QueuedCall, "running", pgettext_lazy("count", "Calls running too long")),
-    "held_calls": _Link(QueuedCall, "waiting", pgettext_lazy("count", "Lines of held calls")),
+    "slow_calls": _Link(
+        QueuedCall, "running", pgettext_lazy("count", "Calls running too long"), False
+    ),
+    "held_calls": _Link(
+        QueuedCall, "waiting", pgettext_lazy("count", "Lines of held calls"), False
+    ),
     "failing_calls": _Link(QueuedCall, "failing", pgettext_lazy("count", "Calls failing")),
     "given_up_calls": _Link(QueuedCall, "given_up", pgettext_lazy("count", "Calls given up")),
 }
@@ -82,16 +96,30 @@ def _visible_admins(request: HttpRequest) -> dict[type[Row], ConsoleAdmin[Row]]:
 
 def _backlog_of(alias: str, admins: dict[type[Row], ConsoleAdmin[Row]]) -> Context:
     try:
-        backlog = count_visible(alias)
+        backlog = count_visible(alias, _MOST_CALLS)
+        warning = _warning_about_workers(alias) if QueuedCall in admins else None
     except DatabaseError:
         # One shard that is down must not take the admin's front page with it.
         return {"database": alias}
     counts = []
     for name, link in _LINKS.items():
-        if link.model in admins:
+        tally = backlog.tallies[name]
+        if link.model in admins and (tally.count or link.is_always_shown):
             url = admins[link.model].list_url(None, alias, state=link.state)
-            counts.append((link.label, backlog.counts[name], link.state, url))
-    context: Context = {"database": alias, "counts": counts}
-    if backlog.longest_wait:
-        context["since"] = timezone.now() - backlog.longest_wait
-    return context
+            since = timezone.now() - tally.longest_wait if tally.longest_wait else None
+            counts.append({"link": link, "tally": tally, "url": url, "since": since})
+    return {"database": alias, "counts": counts, "warning": warning}
+
+
+def _warning_about_workers(alias: str) -> Context | None:
+    """If a call has been due for some minutes, whether or not it has failed before."""
+    calls = lanes.calls_in(alias).filter(tenants.seen_from_here(alias))
+    overdue = calls.filter(due_at__lte=UtcNow() - _OVERDUE).order_by("due_at")
+    times = [
+        overdue.filter(name=lane.name, queue=lane.queue).values_list("due_at", flat=True).first()
+        for lane in lanes.due_lanes(alias, "")
+    ]
+    earliest = min(filter(None, times), default=None)
+    if earliest is None:
+        return None
+    return {"since": earliest, "is_busy": calls.filter(in_call_phase(CallPhase.RUNNING)).exists()}

@@ -9,10 +9,13 @@ from model_bakery import baker
 from playwright.sync_api import expect, sync_playwright
 
 from django_idempotency import reconciliation
+from django_idempotency.maintenance import run_due
 from django_idempotency.models import QueuedCall, Reconciliation, Reservation
 from example_project.ledger import provider
 from example_project.ledger.models import Account
 from tests.console.test_calls import give_up, page_of
+from tests.console.test_tree import collect, troubles
+from tests.later.functions import hook
 from tests.support.api import KEY, OTHER_KEY, refusal, replayed
 from tests.support.checkout import fail, resumable
 from tests.support.concurrency import PATIENCE, in_thread
@@ -203,6 +206,41 @@ def test_given_up_calls_are_retried_in_bulk_and_discarded_singly(browse):
     browse(steps, viewport=PHONE)
     assert sorted(call.key for call in QueuedCall.objects.due()) == ["a", "b"]
     assert QueuedCall.objects.count() == 2
+
+
+def test_all_of_a_functions_calls_are_retried_with_a_double_click(browse):
+    give_up(*range(140))
+    give_up("other", function=hook)
+
+    def steps(page):
+        page.get_by_role("link", name="Calls given up 141").click()
+        page.get_by_role("link", name="receipt (140)").click()
+        page.get_by_role("link", name="Try all of these again").click()
+        assert page.evaluate("document.body.scrollHeight") < 2 * DESKTOP["height"]
+        page.get_by_label("Note").fill("The provider is back.")
+        page.get_by_role("button", name="Try again").dblclick()
+        expect(page.locator(".messagelist li")).to_have_text(["140 calls are due now."])
+
+    browse(steps, viewport=DESKTOP)
+    assert QueuedCall.objects.due().count() == 140
+
+
+def test_a_failing_mail_is_reached_from_its_order(browse, monkeypatch):
+    monkeypatch.setitem(troubles, ("mail", 7), ConnectionError("The mail server is down."))
+    collect(7)
+    run_due()
+    address = url(collect.record(7))
+
+    def steps(page):
+        page.goto(address)
+        expect(page.locator("#caused")).to_contain_text('"refused"')
+        assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+        page.locator("#unfinished").get_by_role("link", name="tree.mail").click()
+        expect(page.get_by_text("The mail server is down.").first).to_be_visible()
+        page.get_by_role("link", name="tree.collect").click()
+        expect(page.locator("#unfinished")).to_be_visible()
+
+    browse(steps, viewport=PHONE)
 
 
 @pytest.mark.any_database

@@ -86,7 +86,7 @@ def test_the_front_page_has_the_alerts_counts_and_each_leads_to_its_rows(
     call_command("idempotency_status", "--json", stdout=(output := StringIO()))
     *counts, _age = json.loads(output.getvalue()).values()
     tiles = re.findall(r'<a href="([^"]+)"[^>]*>[^<]+<b>(\d+)', text(operator.get("/admin/")))
-    assert sorted(int(count) for _, count in tiles) == sorted(counts)
+    assert sorted(int(count) for _, count in tiles) == [0, 0, *[1] * 6]
     assert sum(counts) == 6
     for address, count in tiles:
         assert operator.get(address).context["cl"].result_count == int(count)
@@ -120,7 +120,9 @@ def test_encrypted_arguments_are_shown_while_their_key_is_listed(operator, setti
 def test_calls_are_retried_in_bulk(each_call, operator):
     form = {"action": "retry_selected", "index": 0, "_selected_action": ticks(operator)}
     page = operator.post(CALLS, form)
-    assert "Left out: waiting is not failing." in text(page)
+    assert "2 were left out. The first: receipt (due) needs no retry. Its state is “Due”." in text(
+        page
+    )
     assert "required" in text(operator.post(RETRY, {"id": page.context["ids"]}))
     assert "2 calls are due now." in decide(operator, RETRY, page.context["ids"])
     assert "checked" in text(operator.get(page_of("given_up")))
@@ -133,7 +135,7 @@ def test_a_call_is_discarded_once(operator):
     give_up("a")
     ids = operator.get(link(operator.get(page_of("a")), "Discard")).context["ids"]
     assert "1 call was discarded." in decide(operator, DISCARD, ids)
-    assert "Nothing was changed: olga already settled a (call disc" in decide(operator, RETRY, ids)
+    assert "olga already settled receipt (a) (call disc" in decide(operator, RETRY, ids)
     page = text(operator.get(f"{AUDIT}{Reconciliation.objects.get().pk}/change/"))
     assert ("checked" in page, "was released" in page, run_due()) == (True, False, 0)
 
@@ -143,17 +145,17 @@ def test_an_old_tab_does_not_discard_a_call_that_was_tried_again(operator):
     seen = ticks(operator)
     reconciliation.retry(QueuedCall.objects.get(), note="fixed")
     give_up()
-    assert "a has changed since you saw it" in decide(operator, DISCARD, seen)
+    assert "already settled receipt (a) (call retried), at 2" in decide(operator, DISCARD, seen)
     assert "no longer queued" in decide(operator, DISCARD, ["nonsense", "\0"])
     assert QueuedCall.objects.given_up().count() == 1
 
 
 def test_a_call_that_has_begun_leads_to_its_record_and_is_not_discarded(operator):
-    give_up("a", function=functions.resumable)
+    give_up("a", function=functions.reservation)
     page = operator.get(page_of("a"))
     assert "/discard/" not in text(page)
     assert link(operator.get(link(page, "Open the record")), "A queued call") == page_of("a")
-    assert "a has begun" in decide(operator, DISCARD, ticks(operator))
+    assert "(a) has begun" in decide(operator, DISCARD, ticks(operator))
 
 
 def test_a_call_that_waits_for_a_person_says_so(operator):
@@ -169,7 +171,7 @@ def test_parents_and_children_are_linked_and_shown_before_a_release(operator, se
     alice.post()
     parent, child = (Record.objects.get(key=key) for key in (KEY, "called"))
     for page in (operator.get(url(parent)), operator.get(RELEASE, {"id": parent.command_id})):
-        assert (link(page, "called"), link(page, "queued")) == (url(child), page_of("queued"))
+        assert (link(page, "inner"), link(page, "receipt")) == (url(child), page_of("queued"))
     for address in (url(child), page_of("queued")):
         assert f'href="{url(parent)}"' in text(operator.get(address))
     assert listed(operator, CALLS, q=parent.command_id) == ["queued"]
@@ -214,18 +216,21 @@ def test_no_list_reads_more_calls_than_it_may_show(postgresql, operator, monkeyp
         cursor.execute("""
             INSERT INTO django_idempotency_queuedcall (
                 id, name, key, digest, module, schema_name, arguments, created_at, waiting_since,
-                due_at, attempts, failure, failing_since, handovers
+                next_try_at, attempts, failure, failing_since, handovers
             )
-            SELECT lpad(to_hex(n), 32, '0')::uuid, 'pay', n, gen_random_uuid(), '', '', '', now(),
+            SELECT lpad(to_hex(n), 32, '0')::uuid,
+                CASE WHEN n % 1000 = 5 THEN 'rare' ELSE 'pay' END,
+                n, gen_random_uuid(), '', '', '', now(),
                 now(), CASE WHEN n % 4 > 0 THEN now() + (n - 20000) * interval '1 s' END, 2, '',
-                CASE WHEN n % 4 < 2 THEN now() END, 0
+                CASE WHEN n % 4 = 1 THEN now() END, 0
             FROM generate_series(1, 40000) n;
             ANALYZE django_idempotency_queuedcall
         """)
         states = [{"state": each} for each in ("all", "given_up", "failing", "due", "waiting")]
-        for query in (*states, {"q": "7"}, {"q": "pay"}):
+        rare = [{"function": "rare"}, {"function": "rare", "state": "failing"}]
+        for query in (*states, *rare, {"q": "7"}, {"q": "pay"}, None):
             with CaptureQueriesContext(connections["default"]) as queries:
-                assert listed(operator, CALLS, **query)
+                assert listed(operator, CALLS, **query) if query else text(operator.get("/admin/"))
             for sql in [each["sql"] for each in queries if "_queuedcall" in each["sql"]]:
                 cursor.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}")
                 assert rows_read(cursor.fetchone()[0][0]["Plan"]) < 5000, sql

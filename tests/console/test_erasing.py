@@ -13,7 +13,7 @@ def test_erasing(one_of_each, operator, key):
     address = url(one_of_each[key], "erase")
     assert "cannot be undone" in text(operator.get(address))
     page = text(operator.post(address, {"note": "privacy request"}, follow=True))
-    assert "No body is stored" in page
+    assert "It was erased." in page
     assert "body-secret" not in page
 
 

@@ -150,7 +150,7 @@ def test_a_nonsensical_filter_is_no_error(operator):
 
 @pytest.mark.parametrize("page", ["/admin/", "/admin/django_idempotency/"])
 def test_the_front_page_shows_how_many_wait(make_stuck, operator, page, monkeypatch):
-    def down(alias):
+    def down(*arguments):
         raise OperationalError
 
     make_stuck()

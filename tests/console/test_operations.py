@@ -107,7 +107,7 @@ def test_a_step_is_completed_from_its_operations_page(operator):
     address = choose(operator, operation(), "It happened")
     assert 'name="status"' not in text(operator.get(address))
     page = complete(operator, address, '{"fee": {"$type": "decimal", "value": "1.10"}}')
-    assert "Completed k/mail. The next retry will resume the operation." in page
+    assert "Completed checkout/mail (k/mail). The next retry will resume the operation." in page
     assert listed(operator, state="interrupted") == ["k"]
     assert attempt()[1] == {"fee": Decimal("1.10")}
 
@@ -131,7 +131,7 @@ def test_an_operation_waits_for_its_step(operator):
     assert "Retries of k are still refused" in page
     assert "next retry will" not in page
     page = release(operator, choose(operator, operation(), "Let it resume"))
-    assert "Released k. The next retry will resume the operation." in page
+    assert "Released checkout (k). The next retry will resume the operation." in page
 
 
 def test_completing_a_step_too_late_promises_no_retry(operator):
@@ -149,10 +149,8 @@ def test_a_released_step_whose_worker_went_on_is_in_its_operations_history(opera
         reconciliation.release(step("mail"), note="not in the log", worker_stopped=True)
     for browser in (staff("lim", "view_reservation"), operator):
         page = text(browser.get(url(operation())))
-        assert ("mail” after it was released" in page, "Not done" in page) == (
-            True,
-            False,
-        )
+        assert "mail” after it was settled" in page
+        assert "Not done" not in page
         assert ("not in the log" in page) == (browser is operator)
     assert listed(operator, AUDIT, q="k") == ["k/mail", "k/mail"]
 
@@ -224,7 +222,7 @@ def test_a_release_waives_the_ticked_steps(operator):
     address = choose(operator, operation(), "Let it resume")
     assert 'name="reached" value="order"' in text(operator.get(address))
     assert "valid choice" in release(operator, address, reached=["ordre"])
-    assert "Released k." in release(operator, address, reached=["order"])
+    assert "Released checkout (k)." in release(operator, address, reached=["order"])
     assert (attempt(lambda op: "new code"), Reconciliation.objects.count()) == ("new code", 1)
     assert "Waived" in text(operator.get(url(operation())))
 
@@ -245,7 +243,7 @@ def test_a_decision_is_for_the_attempt_that_was_shown(operator):
         assert "k has changed since you saw it" in page
     reconciliation.release(operation(), note="checked", by="sam")
     attempt(lambda op: op.step("order", write, mode="receipt"))
-    assert "sam already settled k (released), at 2" in release(operator, releasing)
+    assert "sam already settled checkout (k) (released), at 2" in release(operator, releasing)
     assert Reconciliation.objects.count() == 1
 
 
@@ -300,7 +298,7 @@ def test_a_function_is_completed_shown_and_erased(operator, send):
     entry = Reconciliation.objects.get()
     assert "<pre>null</pre>" in text(operator.get(f"{AUDIT}{entry.pk}/change/"))
     erasing = choose(operator, send.record(), "Erase the result")
-    assert "No result is stored" in text(operator.post(erasing, {"note": "x"}, follow=True))
+    assert "It was erased." in text(operator.post(erasing, {"note": "x"}, follow=True))
 
 
 def test_a_step_is_erased_only_with_its_completed_operation(operator):

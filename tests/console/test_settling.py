@@ -54,7 +54,8 @@ def test_a_stale_tick_leaves_the_newer_attempt_alone(make_stuck, operator):
     make_stuck()
     make_stuck("never shown")
     page = submit_ticks(operator, ticked, select_across=1)
-    assert page.context["ids"] == [str(other.command_id)]
+    [tick] = page.context["ids"]
+    assert tick.startswith(str(other.command_id))
     assert "sam already settled" in text(page)
 
 
@@ -118,8 +119,8 @@ def test_rows_that_were_settled_meanwhile_are_named(make_stuck, operator, serve,
     reconciliation.complete(by_sam, status=204, note="paid", by="sam")
     reconciliation.erase_response(by_sam, note="asked", by="eve")
     page = text(submit_ticks(operator, ticked))
-    assert "Left out: sam already settled by sam (completed), at 2" in page
-    assert "Left out: the worker of slow finished by itself." in page
+    first_reason = "(sam already settled by sam|the worker of slow finished by itself)"
+    assert re.search(f"2 were left out. The first: {first_reason}", page)
     assert "You are releasing 2 reservations" in page
     assert page.count("pay_77") == 2
     reconciliation.release(waiting[0], note="not paid", by="sam")

@@ -8,6 +8,7 @@ import pytest
 from django.contrib.auth.models import Permission, User
 from django.core.management.sql import emit_post_migrate_signal
 from django.db import transaction
+from django.test import Client
 
 from django_idempotency.models import Record
 from tests.support.api import refusal
@@ -48,6 +49,14 @@ def test_the_consoles_words_agree_with_their_nouns(make_stuck, serve, alice, cli
     assert listed(client, q="anônimo") == ["stuck"]
     page = client.post(url(stuck, "complete"), {**COMPLETION, "body": "{x"})
     assert "não é um JSON válido: veja a linha 1, coluna 2." in text(page)
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_the_examples_error_pages_are_translated_and_lead_back(status):
+    browser = Client(enforce_csrf_checks=True, headers=PORTUGUESE)
+    page = browser.post("/login/") if status == 403 else browser.get("/nowhere/")
+    assert page.status_code == status
+    assert '<a href="/send/">Voltar ao formulário</a>' in page.text
 
 
 def test_permissions_are_named_in_the_projects_language(settings):

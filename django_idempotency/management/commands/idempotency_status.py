@@ -25,11 +25,12 @@ class Command(BaseCommand):
         if minutes is not None and not minutes >= 0:
             raise CommandError("--fail-if-older-than takes zero or more minutes.")
         backlog = count_everywhere(_settings.databases())
+        counts = {name: tally.count for name, tally in backlog.tallies.items()}
         if backlog.longest_wait is None:
-            self._print(backlog.counts, oldest_age_seconds=None, as_json=options["json"])
+            self._print(counts, oldest_age_seconds=None, as_json=options["json"])
             return
         seconds = backlog.longest_wait.total_seconds()
-        self._print(backlog.counts, oldest_age_seconds=int(seconds), as_json=options["json"])
+        self._print(counts, oldest_age_seconds=int(seconds), as_json=options["json"])
         if minutes is not None and seconds > minutes * 60:
             waited = int(seconds // 60)
             raise CommandError(f"Some work has waited {waited} minute(s) to be finished.")
