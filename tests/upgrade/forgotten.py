@@ -34,6 +34,10 @@ def send_all(cases):
     return survivors
 
 
+def has_a_working_worker():
+    return hasattr(maintenance, "run_due") and not _fails(maintenance.run_due)
+
+
 def operate():
     """The operator's calls that did not fail."""
     calls = [maintenance.purge_expired]
@@ -61,14 +65,3 @@ def _fails(call):
     except (reconciliation.StateChanged, reconciliation.WorkerMayBeRunning):
         pass  # It could read the table.
     return False
-
-
-def answers_to(cases):
-    """What each retry got, or None if it raised."""
-    answers = []
-    for case in cases:
-        try:
-            answers.append(project.send(case).answer)
-        except Exception:
-            answers.append(None)
-    return answers

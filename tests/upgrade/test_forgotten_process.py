@@ -9,8 +9,8 @@ from django.db import connection
 
 from tests.support.servers import IN_CI
 
-from . import cases, project, tables
-from .releases import FORMAT_1, V2_0, NoHistory, only, process_of
+from . import cases, tables
+from .releases import FORMAT_1, NoHistory, only, process_of
 
 pytestmark = pytest.mark.slow
 
@@ -25,25 +25,25 @@ def call(release):
         yield lambda name, *arguments: in_release(f"tests.upgrade.forgotten:{name}", *arguments)
 
 
-# No migration has yet shut out a process of 2.0.
-@only(FORMAT_1)
 def test_it_fails_runs_no_handler_and_changes_no_row(release, alice, call):
     stored = cases.read(release)
     with tables.left_by(release, stored):
-        assert call("read_rows") > len(stored)
         assert call("send_all", stored[:1])  # Until the migration, it works.
     migrated = tables.contents()
 
     assert call("send_all", stored) == []
     assert call("send_all", [replace(case, key=str(uuid4())) for case in stored]) == []
-    assert call("operate") == []
+    assert not call("has_a_working_worker")
     assert tables.contents() == migrated
 
 
-@only([V2_0])
-def test_it_cannot_replay_a_response_past_the_middleware_that_masks_it(release, alice, call):
-    case = cases.Case("receipt", key=str(uuid4()))
-    assert project.send(case).outcome == "ran"
-    before = tables.contents()
-    assert call("answers_to", [case]) == [None]
-    assert tables.contents() == before
+# Version 2.0 can still purge, erase, and decide about a row that it read before the migration.
+@only(FORMAT_1)
+def test_its_operator_changes_no_row(release, alice, call):
+    stored = cases.read(release)
+    with tables.left_by(release, stored):
+        assert call("read_rows") > len(stored)
+    migrated = tables.contents()
+
+    assert call("operate") == []
+    assert tables.contents() == migrated
