@@ -16,6 +16,7 @@ PARTS = (
     "adapters",
     "steps",
     "worker",
+    "backlogs",
     "throughput",
     "privacy",
     "growth",
@@ -54,6 +55,7 @@ def main():
         )
         from . import (
             adapters,
+            backlogs,
             endurance,
             fingerprints,
             growth,
@@ -73,7 +75,8 @@ def main():
             "adapters": lambda: adapters.measure(rounds=2 if quick else 100),
             "transfer": lambda: transfer.measure(postgres, rounds=2 if quick else 100),
             "steps": lambda: steps.measure(postgres, rounds=2 if quick else 100),
-            "worker": lambda: worker.measure(postgres, is_quick=quick),
+            "worker": lambda: worker.measure(is_quick=quick),
+            "backlogs": lambda: backlogs.measure(postgres, is_quick=quick),
             "endurance": lambda: endurance.measure(seconds=6 if quick else 3600),
             "throughput": lambda: throughput.measure(*(1, 0.5) if quick else (4, 2)),
             "privacy": lambda: privacy.measure(postgres, [300 if quick else 100_000]),

@@ -20,6 +20,13 @@ def other(key):
     pass
 
 
+@once("benchmark.notify", key=lambda key, _: key, serial_by=lambda _, line: line, mode="receipt")
+def notify(key, merchant):
+    if merchant == "down":
+        raise ConnectionError
+    work(0)
+
+
 @once(
     "benchmark.mishap",
     key=lambda key, kind: key,

@@ -1,4 +1,4 @@
-"""The worker beside two other queues, taking calls behind a backlog, and queueing them."""
+"""The worker beside two other queues, and the cost of queueing a call."""
 
 import random
 import time
@@ -6,16 +6,15 @@ from collections import defaultdict
 from functools import partial
 from statistics import median
 
-from django.db import connection, connections
+from django.db import connection
 
 from django_idempotency import once
-from django_idempotency._calls import lanes, taking
 from django_idempotency.models import QueuedCall
 from tests.app.models import Entry
 
 from . import calls
 from .contenders import Ours, OursReconnecting, PgQueuer, Procrastinate
-from .harness import Database, interleaved_medians, new_key, print_table
+from .harness import interleaved_medians, new_key, print_table
 
 CONTENDERS = {
     "`idempotency_worker`": Ours(),
@@ -23,16 +22,6 @@ CONTENDERS = {
     "procrastinate 3.10": Procrastinate(),
     "PgQueuer 1.6": PgQueuer(),
 }
-# Each copy is due a little later than the last.
-COPIES = """
-INSERT INTO django_idempotency_queuedcall
-SELECT (jsonb_populate_record(call, jsonb_build_object(
-    'id', gen_random_uuid(), 'key', gen_random_uuid(), 'next_try_at', due, 'hand_over_at', due
-))).*
-FROM django_idempotency_queuedcall call, generate_series(1, %s) n,
-    LATERAL (SELECT now() + %s::interval + n * interval '1 ms' AS due) times
-"""
-BATCH = 20
 
 
 def seconds_to_start(contender):
@@ -83,49 +72,6 @@ def measure_rates(turns, size):
     )
 
 
-class Backlog(Database):
-    def __init__(self, postgres, name, function, size, due_in):
-        super().__init__(postgres, name)
-        function.later(new_key())
-        with connection.cursor() as cursor:
-            cursor.execute(COPIES, [size, due_in])
-            cursor.execute("VACUUM ANALYZE django_idempotency_queuedcall")
-
-    def next_round(self):
-        self.use()
-        for _ in range(BATCH):
-            calls.call.later(new_key())
-        return self.take
-
-    def take(self):
-        due = lanes.due_lanes("default", "")
-        [lane] = [lane for lane in due if lane.name == "benchmark.call"]
-        taken = taking.take_batch(lane, BATCH)
-        assert len(taken) == BATCH
-        taking.delete(taken)
-
-
-def measure_taking(postgres, rounds, most):
-    original = connections["default"]
-    kinds = {
-        "100 due": (calls.call, 100, "-1 day"),
-        f"{most:,} due": (calls.call, most, "-1 day"),
-        f"{most:,} delayed": (calls.call, most, "1 day"),
-        f"{most:,} of another function": (calls.other, most, "-1 day"),
-    }
-    cases = {
-        label: Backlog(postgres, f"calls_{number}", *kind).next_round
-        for number, (label, kind) in enumerate(kinds.items())
-    }
-    seconds = interleaved_medians(cases, rounds, batch=1)
-    connections["default"] = original
-    print_table(
-        f"Finding, taking and deleting a batch of {BATCH}: {rounds} times.",
-        ["Behind", "ms"],
-        [[label, f"{seconds[label] * 1000:.2f}"] for label in cases],
-    )
-
-
 def bare_insert(key):
     with connection.cursor() as cursor:
         cursor.execute(
@@ -161,7 +107,6 @@ def measure_queueing(rounds):
     )
 
 
-def measure(postgres, *, is_quick):
+def measure(*, is_quick):
     measure_rates(*(1, 40) if is_quick else (3, 2000))
     measure_queueing(rounds=1 if is_quick else 20)
-    measure_taking(postgres, *(2, 100) if is_quick else (50, 1_000_000))
