@@ -6,11 +6,15 @@ They have their own store, which no rollback of ours can reach.
 import sqlite3
 from collections.abc import Sequence
 from contextlib import closing
+from datetime import timedelta
 from typing import Any
 
 from django.conf import settings
 from django.core.mail import EmailMessage
 from django.core.mail.backends.base import BaseEmailBackend
+
+# This stand-in never commits after a call to it has ended. A real provider may take minutes.
+SETTLES_WITHIN = timedelta(0)
 
 _SCHEMA = """
 PRAGMA synchronous = OFF;

@@ -19,8 +19,11 @@ def reconcile(reservation: Reservation, *, worker_stopped: bool = False) -> None
     if reservation.view_name != "payout-list":
         return
     # Decided before asking: a worker that is still alive can pay just after the provider's "no".
-    too_old_to_run = timezone.now() - reservation.created_at > LONGEST_REQUEST
-    has_ended = worker_stopped or too_old_to_run or bool(reservation.failure)
+    now = timezone.now()
+    ended_at = reservation.failed_at or reservation.created_at + LONGEST_REQUEST
+    if worker_stopped:
+        ended_at = min(ended_at, now)
+    has_settled = now - ended_at >= provider.SETTLES_WITHIN
     key = reservation.downstream_key("payout")
     references = provider.references(key)
     # If someone else settles it first, the error takes the ledger's part back with it.
@@ -32,7 +35,7 @@ def reconcile(reservation: Reservation, *, worker_stopped: bool = False) -> None
             reconciliation.complete(
                 reservation, status=201, body=body, note=f"The provider has {references[0]}."
             )
-        elif has_ended:
+        elif has_settled:
             reconciliation.release(
                 reservation, note="The provider has no such payout.", worker_stopped=True
             )

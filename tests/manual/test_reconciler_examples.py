@@ -1,6 +1,7 @@
 """The manual's reconciler and the example project's are safe to copy."""
 
 from contextlib import suppress
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -8,15 +9,17 @@ from model_bakery import baker
 
 from django_idempotency.models import Record, Reservation
 from django_idempotency.reconciliation import WorkerMayBeRunning
+from django_idempotency.testing import advance
 from example_project.ledger import provider, reconciler
 from example_project.ledger.models import Account, Payout
-from tests.support.api import let_time_pass, replayed
+from tests.support.api import replayed
 from tests.support.manual import examples
 
 
 @pytest.fixture(params=["manual", "example project"])
-def reconcile(request):
+def reconcile(request, monkeypatch):
     if request.param == "example project":
+        monkeypatch.setattr(provider, "SETTLES_WITHIN", timedelta(minutes=10))
         return reconciler.reconcile
     (code,) = [code for code in examples("docs/reconciliation.md") if "def reconcile" in code]
     exec(code, names := {"provider": provider})
@@ -43,13 +46,22 @@ def pay(reservation):
 
 
 def abandon(**since):
-    Record.objects.update(state="running", failure="")
-    let_time_pass(**since)
+    Record.objects.update(state="running", failure="", failed_at=None)
+    advance(timedelta(**since))
     return Reservation.objects.indeterminate().get()
 
 
-def test_a_release_undoes_what_the_view_saved(reconcile, stuck, pay_out):
+def test_a_provider_that_commits_after_the_time_out_is_not_asked_twice(reconcile, stuck, pay_out):
     reconcile(stuck)
+    pay(stuck)
+    assert pay_out().status_code == 503
+    reconcile(stuck)
+    assert replayed(pay_out())
+
+
+def test_a_release_undoes_what_the_view_saved(reconcile, stuck, pay_out):
+    advance(timedelta(minutes=11))
+    reconcile(Reservation.objects.get())
     assert (Payout.objects.count(), Account.objects.get().balance) == (0, 100)
     assert (pay_out().status_code, Account.objects.get().balance) == (201, 90)
 
