@@ -1,6 +1,7 @@
 """The manual's recipes for scopes do what it says."""
 
 from itertools import permutations
+from uuid import uuid4
 
 import pytest
 from django.db import connection, models
@@ -16,6 +17,10 @@ from rest_framework_api_key.permissions import HasAPIKey
 
 from django_idempotency import presets
 from django_idempotency._views.tables import table_of
+from django_idempotency.maintenance import run_due
+from django_idempotency.models import QueuedCall
+from django_idempotency.testing import assert_idempotent
+from tests.app.models import Entry
 from tests.manual.test_docs import example
 from tests.support.api import KEY, Caller, replayed
 
@@ -129,3 +134,56 @@ def test_a_handshake_needs_no_id_and_an_event_does(payments):
     assert answers == [{"challenge": "a"}, {"challenge": "b"}]
     for body in ({"id": 1, "status": "paid"}, ["challenge"]):
         assert Caller().post(body, key=None).status_code == 400
+
+
+@pytest.fixture
+def recipe(mount):
+    def load(view):
+        names = example("docs/scopes.md", f"class {view}")
+        names["Entry"] = Entry
+        mount(names[view].as_view(**OPEN))
+        return names
+
+    return load
+
+
+def item(reference, code, date):
+    return {"reference": reference, "code": code, "amount": 5, "date": date}
+
+
+def test_a_batchs_items_are_applied_once_however_they_are_grouped(recipe):
+    recipe("BatchWebhook")
+    deliveries = [
+        [item("a", "paid", "09:00"), item("b", "paid", "09:00")],
+        [item("b", "paid", "09:05"), item("a", "refunded", "09:05"), item("b", "paid", "09:06")],
+    ]
+    for items in deliveries * 2:
+        assert Caller().post({"items": items}, key=None).status_code == 204
+        run_due(raise_errors=True)
+    assert sorted(Entry.objects.values_list("owner", flat=True)) == [
+        "a paid",
+        "a refunded",
+        "b paid",
+    ]
+    assert not QueuedCall.objects.exists()
+
+
+def test_each_ping_is_looked_into_and_a_payment_is_credited_once(recipe):
+    names = recipe("PingWebhook")
+    for status, credits in [("open", 0), ("paid", 1), ("paid", 1)]:
+        names["fetch_payment"] = lambda payment_id, status=status: {"status": status, "amount": 5}
+        assert Caller().post({"id": "tr_1"}, key=None).status_code == 204
+        assert run_due(raise_errors=True) == 1
+        assert Entry.objects.count() == credits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("view", ["BatchWebhook", "PingWebhook"])
+def test_a_delivery_has_one_effect_whatever_crashes(recipe, view):
+    recipe(view)["fetch_payment"] = lambda payment_id: {"status": "paid", "amount": 5}
+
+    def deliver_again(key):
+        Caller().post({"id": key, "items": [item(key, "paid", str(uuid4()))]}, key=None)
+        run_due()
+
+    assert_idempotent(deliver_again, Entry.objects.count)
