@@ -234,7 +234,7 @@ def test_a_projects_set_local_reaches_the_handler(postgresql, mode, serve, alice
 
 
 def test_the_manuals_vacuum_setting(postgresql, db):
-    (sql,) = examples("docs/scaling.md", "sql")
+    (sql,) = examples("docs/performance.md", "sql")
     with transaction.atomic(), connection.cursor() as cursor:
         cursor.execute(sql)
         cursor.execute(

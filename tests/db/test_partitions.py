@@ -29,7 +29,7 @@ def indexes():
 def partition(postgresql):
     def apply():
         names, loader = {}, MigrationLoader(connection)
-        exec(next(code for code in examples("docs/scaling.md") if "PARTITION" in code), names)
+        exec(next(code for code in examples("docs/performance.md") if "PARTITION" in code), names)
         migration = names["Migration"]("partition", "app")
         with connection.schema_editor() as editor:
             migration.apply(loader.project_state(migration.dependencies), editor)

@@ -36,11 +36,18 @@ def definitions(source):
     return {node.name: node for node in tree.body if hasattr(node, "name")}
 
 
-def test_the_listings_are_the_examples_code():
-    ledger = ROOT / "example_project/ledger"
-    real = definitions("".join((ledger / f).read_text() for f in ("checkout.py", "batches.py")))
-    shown = definitions("".join(EXCERPTS))
-    assert {"OrderViewSet", "settle", "pay_out"} <= set(shown)
+@pytest.mark.parametrize(
+    ("excerpts", "files"),
+    [
+        (EXCERPTS, ["ledger/checkout"]),
+        (examples("docs/billing.md"), ["billing/renewals", "billing/payouts", "billing/webhooks"]),
+    ],
+    ids=["checkouts", "billing"],
+)
+def test_the_listings_are_the_examples_code(excerpts, files):
+    real = definitions("".join((ROOT / f"example_project/{file}.py").read_text() for file in files))
+    shown = definitions("".join(excerpts))
+    assert len(shown) > 5
     for name, node in shown.items():
         # How a viewset lists its rows is no part of the story.
         real[name].body = [each for each in real[name].body if "queryset" not in ast.unparse(each)]

@@ -52,7 +52,7 @@ def example(page, name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_examples_run_and_links_lead_somewhere(page):
     # These have tests of their own: a project's files, excerpts, and code that connects receivers.
-    if page.name not in ("tutorial.md", "checkouts.md", "runbook.md"):
+    if page.name not in ("tutorial.md", "checkouts.md", "billing.md", "runbook.md"):
         for code in examples(page):
             run(code)
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -14,8 +14,9 @@ PACKAGE = ROOT / "django_idempotency"
 ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 MODULES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
-# Django's, in its manual or in the admin's addresses, and those of Python's named tuples.
-DOCUMENTED = {"_meta", "_state", "_db", "_changelist_filters", "_make", "_replace", "_fields"}
+# Django's, in its manual or in the admin's addresses, and those of Python's own library.
+DOCUMENTED = {"_meta", "_state", "_db", "_changelist_filters"}
+DOCUMENTED |= {"_make", "_replace", "_fields", "_exit"}
 # Undocumented, though no underscore says so.
 PRIVATE_IN_EFFECT = {
     *("run_on_commit", "needs_rollback", "savepoint_ids", "atomic_blocks", "commit_on_exit"),
