@@ -25,7 +25,7 @@ class TransferSerializer(ModelSerializer):
 
 
 def example(number):
-    names = {"__name__": "manual", "TransferSerializer": TransferSerializer}
+    names = {"__name__": "manual", "Account": Account, "TransferSerializer": TransferSerializer}
     exec(examples("docs/tasks.md")[number], names)
     return names
 
