@@ -91,5 +91,6 @@ def _posted_secrets(request: Any, marked: list[str]) -> set[str]:
 
 def tell_of_replay(response: Any, request: Any) -> None:
     """The page that a replay redirects to would say "Money sent", as if it had been sent again."""
-    if 300 <= response.status_code < 400:
+    htmx_redirects = any(name in response for name in ("HX-Redirect", "HX-Location", "HX-Refresh"))
+    if htmx_redirects or 300 <= response.status_code < 400:
         messages.info(request, str(ALREADY_SENT), fail_silently=True)

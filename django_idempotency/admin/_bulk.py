@@ -100,8 +100,8 @@ def warn_of(
 class AboutAll(Generic[RowT]):
     """One request to the page that decides about all that a list matches.
 
-    Its address has the list's query. It leaves alone what has come into that state since the
-    operator was told the number.
+    Its address has the list's query, and its form names the rows that were counted. It leaves alone
+    any other row, and one that has changed since.
     """
 
     def __init__(
@@ -124,9 +124,12 @@ class AboutAll(Generic[RowT]):
             rows = self._matching(seen_at)
         except IncorrectLookupParameters:
             return HttpResponseRedirect(self._admin.list_url(None))
+        counted = set(self._request.POST.get("counted", "").split())
+        if seen_at:
+            rows = [row for row in rows if row.pk.hex in counted]
         form = make_form(rows)
         if seen_at and form.is_valid():
-            self._carry_out(rows, form, seen_at)
+            self._carry_out(rows, form, seen_at, len(counted))
         elif rows:
             return self._ask(template, rows, {**describe(rows), "form": form})
         else:
@@ -147,12 +150,16 @@ class AboutAll(Generic[RowT]):
         context |= {
             "title": self._decision.title,
             "seen_at": _ticks.stamp_of(seen_at),
+            # One field holds them all, since Django limits the number of fields.
+            "counted": " ".join(row.pk.hex for row in rows),
             "back_url": self._list_url,
             "is_only_the_first": len(rows) == _MOST_AT_ONCE,
         }
         return self._admin.confirmation(self._request, template, rows, context)
 
-    def _carry_out(self, rows: list[RowT], form: _forms.NoteForm, seen_at: datetime) -> None:
+    def _carry_out(
+        self, rows: list[RowT], form: _forms.NoteForm, seen_at: datetime, counted: int
+    ) -> None:
         deadline = time.monotonic() + _MOST_SECONDS
         left = len(rows)
         for row in rows:
@@ -163,8 +170,9 @@ class AboutAll(Generic[RowT]):
         done = len(made_already(self._request, self._decision.action, None, seen_at))
         if done:
             self._admin.succeeded(self._request, self._decision.done % done)
-        else:
-            messages.warning(self._request, _("Nothing was changed, since they have all moved on."))
+        if done + left < counted:
+            message = _("%(count)s of them had changed since you saw them, and were left alone.")
+            messages.warning(self._request, message % {"count": counted - done - left})
         if left:
             message = _("There was no time for the last %(count)s. Do the same again.")
             messages.warning(self._request, message % {"count": left})

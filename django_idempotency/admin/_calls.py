@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial
 
 from django.contrib import admin, messages
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
@@ -36,6 +36,16 @@ def _failed_by(time: datetime) -> Q:
     return _given_up_by(time) | (in_call_phase(CallPhase.FAILING) & Q(failing_since__lte=time))
 
 
+def _could_be_discarded_by(time: datetime) -> Q:
+    """A reservation, the call's own or one of its steps, has to be settled first."""
+    unsettled = Record.objects.filter(state__in=UNRESOLVED).exclude(mode=Mode.RESUMABLE)
+    its_record = Record.objects.filter(digest=OuterRef("digest"))
+    its_steps = unsettled.filter(operation_id=OuterRef("command_id"))
+    is_itself_unsettled = Exists(unsettled.filter(digest=OuterRef("digest")))
+    has_unsettled_step = Exists(its_record.filter(Exists(its_steps)))
+    return _given_up_by(time) & ~is_itself_unsettled & ~has_unsettled_step
+
+
 _DECISIONS: dict[str, Decision[QueuedCall]] = {
     "retry": Decision(
         title=_("Try again"),
@@ -49,7 +59,7 @@ _DECISIONS: dict[str, Decision[QueuedCall]] = {
         action=Action.DISCARDED,
         carry_out=reconciliation.discard,
         done=ngettext_lazy("%d call was discarded.", "%d calls were discarded."),
-        fitted_by=_given_up_by,
+        fitted_by=_could_be_discarded_by,
     ),
 }
 

@@ -16,7 +16,7 @@ from .._phases import IN_DOUBT, UNFINISHED_PHASES, Phase, State, in_phase
 from ..models import CommandReceipt, QueuedCall, Reconciliation, Record
 from . import _display, _filters, _stored, _tree
 from ._base import as_uuid
-from ._decisions import has_finished, may_be_running
+from ._decisions import may_be_running
 from ._display import Context
 from ._keys import KeyAdmin
 from ._reasons import Action
@@ -79,8 +79,7 @@ class RecordAdmin(KeyAdmin[_Record]):
         """What `steps.html` shows: the operation's steps, in the order in which they began."""
         if not operation.step_names:
             return {}
-        # Someone who finishes an operation by hand needs what its steps returned.
-        with_results = not has_finished(operation) and self.may(request, "view_response")
+        with_results = self.may(request, "view_response")
         records = operation.steps.with_phase()
         if not with_results:
             records = records.defer("response_body")
@@ -109,7 +108,7 @@ class RecordAdmin(KeyAdmin[_Record]):
             "needs_a_person": step.phase in IN_DOUBT and step.settles_within is None,
             "will_be_asked_about": step.phase in IN_DOUBT and step.settles_within is not None,
         }
-        if with_result:
+        if with_result and context["url"]:
             context["stored"] = _stored.shown(_stored.read(step).result)
         return context
 

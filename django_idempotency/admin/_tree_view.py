@@ -66,7 +66,8 @@ class TreeView:
             self._room -= 1
             if self._room >= 0:
                 context = self._describe(node)
-                if node.record and node.record.completed_at:
+                # A result needs the permission for its record's own page too.
+                if node.record and node.record.completed_at and self._link_to(node.record):
                     self._with_a_result.append((node.record, context))
                 context["children"] = self._children_of(node)
                 shown.append(context)

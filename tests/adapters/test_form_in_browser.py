@@ -223,6 +223,23 @@ def test_a_form_that_stays_on_its_page(tab, network, mount, sender):
 
 
 @in_each_browser
+def test_the_answer_to_another_request_does_not_split_a_double_click(tab, network):
+    tab.evaluate(f"""void (() => {{
+        {enter(30)}
+        document.querySelector("button").name = "send";
+        window.quote = new FormData(document.forms[0]);
+        dispatchEvent(new CustomEvent("htmx:configRequest", {{detail: {{formData: quote}}}}));
+    }})()""")
+    answer_the_quote = """dispatchEvent(new CustomEvent("htmx:beforeOnLoad", {detail: {
+        requestConfig: {formData: quote}, xhr: {status: 200, getResponseHeader: () => null}
+    }}))"""
+    network.hold_next = "POST"
+    tab.leave(f"{SEND}; {ONCE_HELD}.then(() => {{ {answer_the_quote}; {SEND} }})")
+    assert network.posts == 2
+    assert transfers() == [30]
+
+
+@in_each_browser
 def test_a_script_that_sends_the_form_itself_says_when_it_is_answered(tab, network):
     tab.evaluate("""void document.forms[0].addEventListener("submit", async (event) => {
         event.preventDefault();

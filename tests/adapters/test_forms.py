@@ -14,7 +14,7 @@ from django.contrib.auth.models import User
 from django.contrib.messages import get_messages
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import OperationalError
-from django.http import HttpResponse, HttpResponseRedirect, StreamingHttpResponse
+from django.http import HttpResponse, StreamingHttpResponse
 from django.middleware.csrf import rotate_token
 from django.shortcuts import redirect
 from django.template import engines
@@ -251,8 +251,9 @@ def test_a_refusal_links_to_the_forms_page(serve, referrer, link):
     assert re.findall(r'href="(.*?)"', visitor.post(amount=99).text) == [link]
 
 
-def test_a_visitor_whose_post_is_replayed_is_told_so(serve):
-    serve(lambda request: HttpResponseRedirect("/sent/"))
+@pytest.mark.parametrize(("status", "header"), [(302, "Location"), (200, "HX-Redirect")])
+def test_a_visitor_whose_post_is_replayed_is_told_so(serve, status, header):
+    serve(lambda request: HttpResponse(status=status, headers={header: "/sent/"}))
     visitor = Visitor()
     assert not get_messages(visitor.post().wsgi_request)
     [message] = get_messages(visitor.post().wsgi_request)

@@ -6,6 +6,7 @@ from secrets import token_urlsafe
 
 import pytest
 from django.contrib.auth.models import User
+from django.utils import timezone
 
 from django_idempotency import current, reconciliation
 from django_idempotency.admin import _bulk, _failures
@@ -85,6 +86,41 @@ def test_all_that_match_are_released(operator):
     fail(reservation, "later")
     assert confirm(operator, page) == ["Released 120 keys."]
     assert sorted(listed(operator)) == ["later", "other"]
+
+
+def test_a_row_that_was_not_counted_is_left_alone(operator):
+    fail(reservation, "a", "b", "hidden")
+    Reservation.objects.filter(key="hidden").update(waits_until=timezone.now() + timedelta(hours=1))
+    page = follow(operator, RESERVATIONS, "Release all", state="attention")
+    Reservation.objects.update(waits_until=None)
+    fail(reservation, "later")
+    fields = {name: page.context[name] for name in ("seen_at", "counted")}
+    asked_again = operator.post(page.wsgi_request.get_full_path(), {**fields, "note": " "})
+    assert confirm(operator, asked_again) == ["Released 2 keys."]
+    assert sorted(listed(operator)) == ["hidden", "later"]
+
+
+def test_a_double_click_does_not_decide_a_second_batch(operator, monkeypatch):
+    give_up(*range(5))
+    monkeypatch.setattr(_bulk, "_MOST_AT_ONCE", 2)
+    page = follow(operator, CALLS, "Discard all", state="given_up")
+    for _click in range(2):
+        assert confirm(operator, page) == ["2 calls were discarded."]
+    assert QueuedCall.objects.count() == 3
+
+
+def test_calls_that_cannot_be_discarded_are_not_counted_or_are_named(operator):
+    give_up("unsettled", function=reservation)
+    body.act = lambda: current().step("mail", raising(GiveUp()), mode="reservation")
+    charge.later("with an unsettled step")
+    run_due()
+    give_up("a", "b", "c")
+    page = follow(operator, CALLS, "Discard all", state="given_up")
+    assert "These 3 calls" in text(page)
+    reconciliation.retry(QueuedCall.objects.get(key="c"), note="Mended")
+    done, left_alone = confirm(operator, page)
+    assert done == "2 calls were discarded."
+    assert left_alone.startswith("1 of them had changed")
 
 
 def test_a_double_click_and_a_stale_page_each_get_one_true_sentence(operator):

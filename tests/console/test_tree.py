@@ -71,6 +71,9 @@ def test_a_finished_order_shows_each_part_once_with_its_short_results(place, ope
     assert '"refused"' in tree
     assert section(operator, order, "unfinished") == ""
     assert "refused" not in section(staff("vic", *VIEW), order, "caused")
+    of_receipts = staff("rita", "view_commandreceipt", "view_response")
+    assert "refused" not in section(of_receipts, order, "caused")
+    assert '"refused"' in text(operator.get(url(settle.record(1))))
 
 
 @pytest.mark.parametrize(("where", "name"), [("refund", "tree.settle"), ("mail", "tree.mail")])

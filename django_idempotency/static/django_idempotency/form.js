@@ -8,15 +8,15 @@
   const STORE = "django_idempotency.sent";
   const ALREADY_SENT = document.currentScript?.dataset.alreadySent ?? "";
 
-  // The keys that this page has sent: "sent", then "answered" and then "edited".
+  // The keys that this page has sent: "sent", then "answered" and then "edited". One that the
+  // browser itself has posted is "leaving", since only the next page can answer it.
   const stages = new Map();
   addEventListener("pagehide", () => stages.clear());
 
   // What each key was sent with, in this tab. Only a checksum is kept, and no password is in it.
   const sentAnswers = () => new Map(JSON.parse(sessionStorage[STORE] ?? "[]"));
   function rememberAnswers(key, answers) {
-    const sent = sentAnswers();
-    if (!sent.has(key)) sessionStorage[STORE] = JSON.stringify([...sent.set(key, answers)].slice(-100));
+    sessionStorage[STORE] = JSON.stringify([...sentAnswers().set(key, answers)].slice(-100));
   }
 
   function checksum(data, form) {
@@ -53,14 +53,14 @@
   // `data` is what is about to be sent. It gets the key too.
   function chooseKey(data) {
     const field = fields().find((each) => each.value === data.get(FIELD));
-    if (!field) return;
+    if (!field || stages.get(field.value) === "leaving") return;
     const answers = checksum(data, field.form);
     const stage = stages.get(field.value);
     const hasOtherAnswers = (sentAnswers().get(field.value) ?? answers) !== answers;
     if (stage === "edited" || (stage !== "sent" && hasOtherAnswers)) field.value = freshKey(field.value);
     data.set(FIELD, field.value);
     stages.set(field.value, "sent");
-    rememberAnswers(field.value, answers);
+    if (!sentAnswers().has(field.value)) rememberAnswers(field.value, answers);
     setKeyOfEntry(field, field.value);
     field.form?.querySelector(".idempotency-already-sent")?.remove();
   }
@@ -87,6 +87,14 @@
   });
   on("submit", ({ target, submitter }) => keyOf(target) && chooseKey(new FormData(target, submitter)));
   on("idempotency:answered", ({ target }) => hearAnswer(keyOf(target), 200, () => null));
+
+  // This one listens last. A request for a quote, say, may have carried the key before this post.
+  addEventListener("submit", ({ target, submitter, defaultPrevented }) => {
+    const key = keyOf(target);
+    if (!key || defaultPrevented || stages.get(key) === "leaving") return;
+    stages.set(key, "leaving");
+    rememberAnswers(key, checksum(new FormData(target, submitter), target));
+  });
 
   // htmx 2. By itself, it would show no refusal.
   on("htmx:configRequest", ({ detail }) => chooseKey(detail.formData));
