@@ -10,7 +10,7 @@ from django_idempotency.models import Record
 from tests.support.checkout import fail, write
 
 
-@once("credit", key=lambda number: number, mode="receipt")
+@once("many.credit", key=lambda number: number, mode="receipt")
 def credit(number):
     return write()
 
