@@ -15,6 +15,7 @@ from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
 
 from django_idempotency import Policy, idempotent, signals
+from django_idempotency._calls.registry import registry
 from django_idempotency._engine import format_1
 from django_idempotency._http.statements import _begin_watching, watch_requests
 from django_idempotency.models import Record, Reservation
@@ -84,6 +85,15 @@ def real_transactions(request, django_db_setup, django_db_blocker):
         for alias in ("default", "other"):
             assert not connections[alias].in_atomic_block
             _empty(connections[alias], django_db_setup)
+
+
+@pytest.fixture(autouse=True)
+def no_namesakes_left():
+    """Tests give one name to various functions, which would fail a later test's system check."""
+    yield
+    for by_path in registry.values():
+        for later_namesake in list(by_path)[1:]:
+            del by_path[later_namesake]
 
 
 def _empty(database, tables):
