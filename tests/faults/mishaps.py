@@ -31,17 +31,22 @@ def arrange():
         mock.patch(f"django_idempotency.{target}", lambda *arguments: None).start()
     if settings.PLANTED == "dropped-calls":
         running.run = partial(_dropping, running.run, running.Outcome(is_done=True))
-    chance = 0.15 if settings.PLANTED in _BUGS else 0.01
-    provider.transfer = partial(_with_mishaps, provider.transfer, chance)
+    by_bug = {"no-holds": _be_slow, "no-time-limit": _hang, "unreported-deaths": _die}
+    if settings.PLANTED in by_bug:
+        # A short run makes some twenty transfers, and needs several of the mishap that shows it.
+        chance, mishaps = 0.5, [by_bug[settings.PLANTED]]
+    else:
+        chance, mishaps = 0.01, list(by_bug.values())
+    provider.transfer = partial(_with_mishaps, provider.transfer, chance, mishaps)
 
 
 def _dropping(run, done, *arguments):
     return done if random.random() < 0.5 else run(*arguments)
 
 
-def _with_mishaps(transfer, chance, **details):
+def _with_mishaps(transfer, chance, mishaps, **details):
     if random.random() < chance:
-        random.choice([_be_slow, _hang, _die])()
+        random.choice(mishaps)()
     return transfer(**details)
 
 

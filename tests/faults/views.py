@@ -105,8 +105,9 @@ def deliver_task(request):
 def work_for_an_hour(request):
     """The worker, in a process that gunicorn replaces at the price of a fork."""
     call_command("idempotency_worker", once=True)
-    advance(timedelta(hours=1))
-    call_command("idempotency_worker", once=True)
+    for _half in range(2):  # A whole hour without a worker would be past `resume_within`.
+        advance(timedelta(minutes=31))
+        call_command("idempotency_worker", once=True)
     return JsonResponse({})
 
 
