@@ -79,7 +79,7 @@ def tally(folder):
     noted = folder / "mishaps"
     counts = Counter(noted.read_text().splitlines() if noted.exists() else [])
     log = (folder / "queue_workers").read_text()
-    counts["deaths reported"] = log.count("its process was killed by SIGKILL")
+    counts["deaths reported"] = log.count("failed: its process was killed by SIGKILL")
     counts["time limits reported"] = log.count("killed at its time_limit")
     return counts
 
