@@ -8,7 +8,7 @@ from django.core import checks
 from django.db import transaction
 
 from django_idempotency import presets, queues
-from django_idempotency._calls import handing_over, queueing
+from django_idempotency._calls import handing_over, queueing, registry
 from django_idempotency.maintenance import run_due
 from django_idempotency.models import QueuedCall
 from tests.app.models import Entry
@@ -122,7 +122,9 @@ def test_a_queue_in_a_database_cannot_roll_back_the_callers_writes(settings, sha
         ({"BACKEND": "django_tasks_db.DatabaseBackend"}, ["E042"]),
     ],
 )
-def test_django_tasks_needs_a_worker_and_its_queue(settings, backend, expected):
+def test_django_tasks_needs_a_worker_and_its_queue(settings, monkeypatch, backend, expected):
+    # Other functions that the suite has imported name queues of their own.
+    monkeypatch.setattr(registry, "all_functions", registry.registry["hook"].values)
     settings.IDEMPOTENCY_QUEUE = "django_idempotency.queues.django_tasks"
     settings.TASKS = {"default": backend}
     errors = checks.run_checks(tags=["django_idempotency"])
