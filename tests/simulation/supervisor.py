@@ -65,11 +65,14 @@ class Supervised(Watcher):
     def after_time_has_passed(self):
         if self._is_over or self._worker.is_killed:
             return
+        # The holds were renewed all along, and so up to the limit.
+        self._renew_holds()
         if self._world.now >= self._began + TIME_LIMIT:
             self._worker.is_killed = True
             self._worker.connection.end_session()
             self._account_for_death("a time limit")
-            return
+
+    def _renew_holds(self):
         self._holds_call = False
         with self._on_its_own_connection():
             for record in self._held:
