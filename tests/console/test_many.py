@@ -48,6 +48,7 @@ def fail(function, *keys, error=None):
     run_due()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("label", "done"),
     [("Try all", "140 calls are due now."), ("Discard all", "140 calls were discarded.")],
@@ -79,6 +80,7 @@ def test_what_there_was_no_time_for_is_said(operator, monkeypatch):
     assert "no time for the last 2" in confirm(operator, page)[-1]
 
 
+@pytest.mark.slow
 def test_all_that_match_are_released(operator):
     fail(reservation, *range(120))
     fail(functions.brief_reservation, "other")
