@@ -14,6 +14,9 @@ from .clerk import SECONDS_TO_ANSWER, Answer, Clerk, Order
 from .processes import Child
 from .runner import Death, Reconnect, Runner
 
+# A call that has run for this long may go on for much longer.
+_STUCK_SECONDS = 0.5
+
 
 class RunnerProcess(Child):
     def __init__(self) -> None:
@@ -35,6 +38,10 @@ class RunnerProcess(Child):
     @property
     def call(self) -> Call | None:
         return self.job if isinstance(self.job, Call) else None
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.call is not None and time.monotonic() - self.since > _STUCK_SECONDS
 
     def begin(self, job: Call | Death) -> None:
         self.job = job

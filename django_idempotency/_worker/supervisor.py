@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import wait
-from typing import Any
 
 from django.db import connections
 
@@ -25,8 +24,6 @@ _SECONDS_BETWEEN_ROUNDS = 0.05
 _LONGEST_SLEEP = 0.1
 _SECONDS_BETWEEN_RENEWALS = 1.0
 _SECONDS_AFTER_A_FAILED_START = 1
-# A call that has run for this long may go on for much longer.
-_STUCK_SECONDS = 0.5
 _MOST_IDLE_SECONDS = 60
 
 
@@ -87,24 +84,26 @@ class Supervisor:
         by_pipe = {child.pipe: child for child in self._children() if not child.pipe.closed}
         for pipe in wait(list(by_pipe), max(seconds, 0)):
             child = by_pipe[pipe]  # type: ignore[index]
-            self._hear(child, child.receive())
+            message = child.receive()
+            if isinstance(child, RunnerProcess):
+                self._hear_runner(child, message)
+            elif isinstance(child, ClerkProcess) and isinstance(message, Answer):
+                self._hear_clerk(child, message)
 
-    def _hear(self, child: Any, message: object) -> None:
+    def _hear_runner(self, runner: RunnerProcess, message: object) -> None:
         match message:
-            case Answer():
-                self._hear_answer(child, message)
             case Limits():
-                child.set_limits(message)
+                runner.set_limits(message)
             case Holding(records):
-                child.held = records
+                runner.held = records
             case Storing(seconds):
-                child.let_store(seconds)
+                runner.let_store(seconds)
             case Finished(is_done, is_spoilt):
-                self._end_job(child, is_done=is_done)
+                self._end_job(runner, is_done=is_done)
                 if is_spoilt:
-                    child.dismiss()
+                    runner.dismiss()
 
-    def _hear_answer(self, clerk: ClerkProcess, answer: Answer) -> None:
+    def _hear_clerk(self, clerk: ClerkProcess, answer: Answer) -> None:
         order = clerk.end(answer)
         if order.is_poll:
             self._shares.set_due(clerk.alias, answer.due)
@@ -140,8 +139,7 @@ class Supervisor:
         self._start_runners()
 
     def _is_jammed(self) -> bool:
-        long_ago = time.monotonic() - _STUCK_SECONDS
-        return sum(runner.since < long_ago for runner in self._with_calls()) >= self._processes
+        return sum(runner.is_stuck for runner in self._runners) >= self._processes
 
     def _may_start(self, lane: Lane) -> bool:
         """They take turns on SQLite, where the clerk's write could fail a call's transaction."""
@@ -151,8 +149,7 @@ class Supervisor:
     def _may_instruct(self, clerk: ClerkProcess) -> bool:
         if not clerk.is_sqlite:
             return clerk.is_idle
-        long_ago = time.monotonic() - _STUCK_SECONDS
-        return clerk.is_idle and all(runner.since < long_ago for runner in self._on(clerk.alias))
+        return clerk.is_idle and all(runner.is_stuck for runner in self._on(clerk.alias))
 
     def _instruct(self, clerk: ClerkProcess) -> None:
         if not self._may_instruct(clerk):
@@ -160,7 +157,7 @@ class Supervisor:
         order = self._orders[clerk.alias]
         if not self._stop_signals:
             order.take = self._shares.to_take(clerk.alias)
-            order.in_hand = self._slow_calls(clerk.alias) if order.take else []
+            order.in_hand = self._stuck_calls(clerk.alias) if order.take else []
             order.is_poll = time.monotonic() >= clerk.next_poll
         self._add_renewals(clerk, order)
         is_urgent = order.take or order.is_poll or order.running or order.held or order.unstarted
@@ -168,10 +165,9 @@ class Supervisor:
             clerk.begin(order)
             self._orders[clerk.alias] = Order()
 
-    def _slow_calls(self, alias: str) -> list[str]:
+    def _stuck_calls(self, alias: str) -> list[str]:
         """Their holds may lapse while the clerk waits for its database."""
-        long_ago = time.monotonic() - _STUCK_SECONDS
-        return [each.call.id for each in self._on(alias) if each.call and each.since < long_ago]
+        return [runner.call.id for runner in self._on(alias) if runner.call and runner.is_stuck]
 
     def _add_renewals(self, clerk: ClerkProcess, order: Order) -> None:
         runners = self._with_calls()
@@ -207,7 +203,7 @@ class Supervisor:
                 runner.dismiss()
             return
         for message in runner.last_messages():
-            self._hear(runner, message)
+            self._hear_runner(runner, message)
         if runner.call:
             self._deaths.append(Death(runner.call, cause, runner.limits, runner.held))
             self._end_job(runner, is_done=False)
@@ -260,11 +256,11 @@ class Supervisor:
     def _runners_wanted(self) -> int:
         if _settings.queue():
             return 0
-        mourners = sum(isinstance(runner.job, Death) for runner in self._runners)
-        mourners = min(mourners + len(self._deaths), self._processes)
+        being_stored = sum(isinstance(runner.job, Death) for runner in self._runners)
+        for_deaths = min(being_stored + len(self._deaths), self._processes)
         if self._stop_signals:
-            return len(self._with_calls()) + mourners
-        return self._shares.processes_wanted() + mourners
+            return len(self._with_calls()) + for_deaths
+        return self._shares.processes_wanted() + for_deaths
 
     def _start_runners(self) -> None:
         if time.monotonic() >= self._no_start_before:
