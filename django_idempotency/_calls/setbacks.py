@@ -108,9 +108,9 @@ def _store(call: Call, setback: Setback, give_up_after: timedelta) -> QueuedCall
         if setback.blocker:
             columns |= _waiting_for_a_person(call, setback.blocker)
         else:
-            columns |= _next_try(call, found, found.now, setback, give_up_after)
+            columns |= _retry_or_give_up(call, found, found.now, setback, give_up_after)
         call.own_row().update(**columns)
-    return call.row().first()
+    return call.row().defer("arguments").first()
 
 
 def _waiting_for_a_person(call: Call, blocker: UUID | str) -> dict[str, Any]:
@@ -119,33 +119,41 @@ def _waiting_for_a_person(call: Call, blocker: UUID | str) -> dict[str, Any]:
     return schedule.no_longer_failing() | next_try | {"waits_for": blocker}
 
 
-def _next_try(
+def _retry_or_give_up(
     call: Call, found: QueuedCall, now: datetime, setback: Setback, give_up_after: timedelta
 ) -> dict[str, Any]:
-    began = found.tried_at or now
-    since = found.retrying_since or found.failing_since or began
-    columns: dict[str, Any] = {
+    tried_at = found.tried_at or now
+    retrying_since = found.retrying_since or found.failing_since or tried_at
+    give_up_at = retrying_since + give_up_after
+    if setback.is_final or (now >= give_up_at and _has_known_end(call, setback)):
+        return _given_up(setback, found, retrying_since)
+    columns = {"waits_for": None, "retrying_since": retrying_since, "give_up_at": give_up_at}
+    return columns | _next_try(call, setback, failing_since=found.failing_since or tried_at)
+
+
+def _has_known_end(call: Call, setback: Setback) -> bool:
+    return not setback.was_cut_off or may_give_up_unseen(call)
+
+
+def _given_up(setback: Setback, found: QueuedCall, retrying_since: datetime) -> dict[str, Any]:
+    return {
+        **schedule.due(None),
         "waits_for": None,
-        "retrying_since": since,
-        "give_up_at": since + give_up_after,
+        "failing_since": None,
+        "retrying_since": found.failing_since or retrying_since,
+        "give_up_at": UtcNow(),
+        "failure": setback.failure or found.failure or "it waited for all of its give_up_after",
     }
-    is_out_of_time = now >= since + give_up_after
-    if is_out_of_time and setback.was_cut_off:
-        is_out_of_time = may_give_up_unseen(call)
-    if setback.is_final or is_out_of_time:
-        return columns | {
-            **schedule.due(None),
-            "failing_since": None,
-            "retrying_since": found.failing_since or since,
-            "give_up_at": UtcNow(),
-            "failure": setback.failure or found.failure or "it waited for all of its give_up_after",
-        }
+
+
+def _next_try(call: Call, setback: Setback, failing_since: datetime) -> dict[str, Any]:
     if setback.delay is not None:
-        next_try = schedule.due(UtcNow() + max(setback.delay, _SHORTEST_DELAY))
-        return columns | next_try | {"failing_since": None}
+        delay = max(setback.delay, _SHORTEST_DELAY)
+        return schedule.due(UtcNow() + delay) | {"failing_since": None}
+    columns = schedule.due(UtcNow() + schedule.pause_after(call.attempt))
     if setback.failure:
-        columns["failing_since"] = found.failing_since or began
-    return columns | schedule.due(UtcNow() + schedule.pause_after(call.attempt))
+        columns["failing_since"] = failing_since
+    return columns
 
 
 def _failure_columns(call: Call, setback: Setback) -> dict[str, Any]:
