@@ -12,12 +12,20 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
 from .. import _ids, _settings, reconciliation
-from .._phases import UNRESOLVED, CallPhase, Mode, Phase, Wait, in_call_phase
+from .._phases import (
+    UNFINISHED_PHASES,
+    UNRESOLVED,
+    CallPhase,
+    Mode,
+    Phase,
+    Wait,
+    has_phase,
+    in_call_phase,
+)
 from ..models import QueuedCall, Reconciliation, Record
 from . import _bulk, _display, _filters, _lists, _stored, _tree
 from ._base import ConsoleAdmin, as_uuid, unquoted
 from ._bulk import Decision
-from ._decisions import has_finished
 from ._display import Context, Text
 from ._forms import NoteForm, chosen_ticks, posted
 from ._lists import Matches
@@ -37,13 +45,15 @@ def _failed_by(time: datetime) -> Q:
 
 
 def _could_be_discarded_by(time: datetime) -> Q:
-    """A reservation, the call's own or one of its steps, has to be settled first."""
-    unsettled = Record.objects.filter(state__in=UNRESOLVED).exclude(mode=Mode.RESUMABLE)
-    its_record = Record.objects.filter(digest=OuterRef("digest"))
-    its_steps = unsettled.filter(operation_id=OuterRef("command_id"))
-    is_itself_unsettled = Exists(unsettled.filter(digest=OuterRef("digest")))
-    has_unsettled_step = Exists(its_record.filter(Exists(its_steps)))
-    return _given_up_by(time) & ~is_itself_unsettled & ~has_unsettled_step
+    return _given_up_by(time) & ~_has_a_record_to_settle()
+
+
+def _has_a_record_to_settle() -> Q:
+    """Discarding ends only an operation that has stopped, and has no reservation in doubt."""
+    unfinished = Record.objects.filter(has_phase(*UNFINISHED_PHASES))
+    steps = unfinished.filter(operation_id=OuterRef("command_id")).exclude(mode=Mode.RESUMABLE)
+    cannot_be_ended = Q(resume_within=None) | has_phase(Phase.RUNNING) | Exists(steps)
+    return Q(Exists(unfinished.filter(cannot_be_ended, digest=OuterRef("digest"))))
 
 
 _DECISIONS: dict[str, Decision[QueuedCall]] = {
@@ -277,18 +287,10 @@ def _objection(call: QueuedCall, decision: str) -> str:
         return _("%(key)s needs no retry. Its state is “%(state)s”.") % facts
     if call.phase != CallPhase.GIVEN_UP:
         return _("%(key)s is not given up. Its state is “%(state)s”.") % facts
-    record = _record_of(call)
-    if record and _must_be_settled_first(record):
+    stored = QueuedCall.objects.using(alias_of(call)).filter(pk=call.pk)
+    if stored.filter(_has_a_record_to_settle()).exists():
         return _("%(key)s has begun. Settle its record, or try it again.") % facts
     return ""
-
-
-def _must_be_settled_first(record: Record) -> bool:
-    if has_finished(record):
-        return False
-    if not record.resume_within or record.phase == Phase.RUNNING:
-        return True
-    return record.steps.filter(state__in=UNRESOLVED).exclude(mode=Mode.RESUMABLE).exists()
 
 
 def _consequences(decision: str, calls: Sequence[QueuedCall]) -> Context:

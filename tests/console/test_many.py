@@ -125,6 +125,19 @@ def test_calls_that_cannot_be_discarded_are_not_counted_or_are_named(operator):
     assert left_alone.startswith("1 of them had changed")
 
 
+def test_a_call_whose_operation_runs_elsewhere_is_not_offered_for_discarding(operator):
+    give_up("a", function=charge)
+
+    def run_directly(stall):
+        body.act = stall
+        charge("a", card="argument-secret")
+
+    with stalled(run_directly):
+        assert set(operator.get(page_of("a")).context["decisions"]) == {"retry"}
+        answer = operator.get(f"{DISCARD}all/", {"state": "given_up"}, follow=True)
+        assert "Nothing in this list can be decided" in text(answer)
+
+
 def test_a_double_click_and_a_stale_page_each_get_one_true_sentence(operator):
     give_up(*range(40))
     page = operator.get(RETRY, {"id": ticks(operator)})
