@@ -42,10 +42,10 @@ def _replay(adapter: Adapter, attempt: Attempt) -> Any:
         stored = pages.with_fresh_nonce(StoredResponse.of_result(row.result), adapter.http_request)
     if stored.error:
         raise stored_responses.as_error(stored)
+    if adapter.required_policy.key_from is key_from_field:
+        stored = pages.telling_of_replay(stored, adapter.http_request)
     response = adapter.replay(stored, str(row.command_id))
     response[adapter.required_policy.dialect.replay_header] = "true"
-    if adapter.required_policy.key_from is key_from_field:
-        pages.tell_of_replay(response, adapter.http_request)
     return response
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from dataclasses import replace
+from html.parser import HTMLParser
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import messages
 from django.core.exceptions import BadRequest, SuspiciousOperation
 from django.http.multipartparser import MultiPartParserError
 from django.template import context_processors
-from django.utils.html import escape
+from django.utils.datastructures import CaseInsensitiveMapping
+from django.utils.html import escape, format_html
 from django.utils.translation import gettext_lazy
 
 from .._engine.fingerprints import is_secret
@@ -26,6 +28,7 @@ ALREADY_SENT = gettext_lazy("This form had been sent already, so nothing was don
 ALL_FIELDS = "__ALL__"
 # Stored with a page's headers, and never sent.
 _NONCE_HEADER = "Idempotency-Nonce"
+_HTMX_REDIRECTS = ("HX-Redirect", "HX-Location", "HX-Refresh")
 
 
 def nonce(request: Any) -> Any:
@@ -89,8 +92,35 @@ def _posted_secrets(request: Any, marked: list[str]) -> set[str]:
     return secrets - {""}
 
 
-def tell_of_replay(response: Any, request: Any) -> None:
-    """The page that a replay redirects to would say "Money sent", as if it had been sent again."""
-    htmx_redirects = any(name in response for name in ("HX-Redirect", "HX-Location", "HX-Refresh"))
-    if htmx_redirects or 300 <= response.status_code < 400:
+def telling_of_replay(stored: StoredResponse, request: Any) -> StoredResponse:
+    """Or the visitor would read "Money sent", as if it had been sent again."""
+    headers = CaseInsensitiveMapping(stored.headers)
+    if 300 <= stored.status < 400 or any(name in headers for name in _HTMX_REDIRECTS):
         messages.info(request, str(ALREADY_SENT), fail_silently=True)
+        return stored
+    if not _is_page(stored):
+        return stored
+    place = _BodyFinder.end_of_tag(stored.body)
+    if place is None:
+        return stored  # It is a fragment, and the form's script tells the visitor.
+    notice = format_html('<p class="idempotency-already-sent" role="status">{}</p>', ALREADY_SENT)
+    in_any_charset = notice.encode("ascii", "xmlcharrefreplace")
+    return replace(stored, body=stored.body[:place] + in_any_charset + stored.body[place:])
+
+
+class _BodyFinder(HTMLParser):
+    """A script or a comment may hold the text `<body>` too, so a search would not do."""
+
+    _end: int | None = None
+
+    @classmethod
+    def end_of_tag(cls, page: bytes) -> int | None:
+        finder = cls()
+        # As one line of Latin-1, each column is the offset of a byte.
+        finder.feed(page.decode("latin-1").replace("\n", " "))
+        return finder._end
+
+    def handle_starttag(self, tag: str, attrs: object) -> None:
+        if tag == "body" and self._end is None:
+            _line, column = self.getpos()
+            self._end = column + len(self.get_starttag_text() or "")

@@ -1,5 +1,6 @@
 """HTML forms under `presets.FORM`, as a browser posts them."""
 
+import html
 import re
 from datetime import timedelta
 from secrets import token_urlsafe
@@ -258,6 +259,19 @@ def test_a_visitor_whose_post_is_replayed_is_told_so(serve, status, header):
     assert not get_messages(visitor.post().wsgi_request)
     [message] = get_messages(visitor.post().wsgi_request)
     assert "sent already" in str(message)
+
+
+@pytest.mark.parametrize("charset", ["utf-8", "latin-1"])
+def test_a_replayed_page_says_so_at_its_top(serve, settings, charset):
+    settings.LANGUAGE_CODE = "pt-br"
+    head = "<title>São</title>\r\n<!-- <body> --><script>'<body>'</script>\n<BODY\nid='a>b'>"
+    content = "<h1>Money sent</h1>"
+    kind = f"text/html; charset={charset}"
+    serve(lambda request: HttpResponse(head + content, content_type=kind))
+    visitor = Visitor()
+    assert visitor.post().text == head + content
+    notice = visitor.post().text.removeprefix(head).removesuffix(content)
+    assert re.fullmatch(r"<p [^<]*>Este formulário já [^<]*</p>", html.unescape(notice))
 
 
 def policy_as_django_csp_sets_it(get_response):
