@@ -17,6 +17,7 @@ from django.utils.translation import ngettext_lazy
 from .. import reconciliation
 from .._encryption import CannotDecrypt
 from .._engine.mode_changes import NO_LONGER_RESUMABLE
+from .._engine.trail import LATE_SUCCESS
 from .._phases import IN_DOUBT, Phase, State, has_phase
 from ..models import QueuedCall, Record, Reservation
 from . import _bulk, _display, _filters, _forms, _lists, _stored
@@ -37,12 +38,17 @@ def _in_doubt_by(time: datetime) -> Q:
     return has_phase(*IN_DOUBT) & Q(created_at__lte=time) & has_not_failed_since & was_in_doubt
 
 
+def _could_be_released_by(time: datetime) -> Q:
+    """Among thousands, nobody would notice the one that is known to have succeeded."""
+    return _in_doubt_by(time) & ~Q(failure=LATE_SUCCESS)
+
+
 _RELEASE: Decision[Reservation] = Decision(
     title=_("It did not happen"),
     action=Action.RELEASED,
     carry_out=reconciliation.release,
     done=ngettext_lazy("Released %d key.", "Released %d keys."),
-    fitted_by=_in_doubt_by,
+    fitted_by=_could_be_released_by,
 )
 
 
@@ -295,7 +301,12 @@ def _kinds_of(records: Sequence[Record]) -> Context:
     """The numbers that `release.html` gives."""
     resumed = len([record for record in records if _keeps_its_steps(record)])
     of_steps = len([record for record in records if record.operation_id])
-    return {"freed": len(records) - resumed - of_steps, "of_steps": of_steps, "resumed": resumed}
+    return {
+        "freed": len(records) - resumed - of_steps,
+        "of_steps": of_steps,
+        "resumed": resumed,
+        "succeeded": [_display.name(each) for each in records if each.failure == LATE_SUCCESS],
+    }
 
 
 def _keeps_its_steps(record: Record) -> bool:

@@ -111,6 +111,30 @@ def test_a_double_click_does_not_decide_a_second_batch(operator, monkeypatch):
     assert QueuedCall.objects.count() == 3
 
 
+@pytest.fixture
+def late_success():
+    def run(stall):
+        body.act = stall
+        reservation("late")
+
+    with stalled(run):
+        advance(timedelta(minutes=6))
+        reconciliation.release(reservation.record("late"), note="Gone", worker_stopped=True)
+    return reservation.record("late")
+
+
+def test_a_key_that_is_known_to_have_succeeded_is_not_released_with_all(operator, late_success):
+    fail(reservation, "a", "b")
+    page = follow(operator, RESERVATIONS, "Release all")
+    assert confirm(operator, page) == ["Released 2 keys."]
+    assert listed(operator) == ["late"]
+
+
+def test_whoever_chooses_that_key_is_warned(operator, late_success):
+    page = follow(operator, url(late_success), "It did not happen")
+    assert "A worker has reported success for: reservation (late)" in text(page)
+
+
 def test_calls_that_cannot_be_discarded_are_not_counted_or_are_named(operator):
     give_up("unsettled", function=reservation)
     body.act = lambda: current().step("mail", raising(GiveUp()), mode="reservation")
