@@ -12,7 +12,7 @@ from django.db.models.functions import Coalesce
 from ._calls import lanes
 from ._clock import UtcNow, elapsed
 from ._engine import tenants
-from ._phases import CallPhase, Wait, in_call_phase
+from ._phases import STOPPED, CallPhase, Phase, Wait, in_call_phase, in_phase
 from .models import (
     IS_STEP,
     QueuedCall,
@@ -78,8 +78,8 @@ class Backlog:
     def _add_calls(self, calls: QueuedCallQuerySet) -> None:
         its_lanes = lanes.all_lanes(calls.db)
         most = self.most_calls
-        for part in lanes.in_index_order(calls, CallPhase.DUE, its_lanes):
-            self._add("overdue_calls", part.exclude(waiting_for=Wait.TURN), F("due_at"), most)
+        for part in lanes.in_index_order(_free_to_run(calls), CallPhase.DUE, its_lanes):
+            self._add("overdue_calls", part, F("due_at"), most)
         for part in lanes.in_index_order(calls, CallPhase.FAILING, its_lanes):
             self._add("failing_calls", part, F("failing_since"), most)
         for part in lanes.in_index_order(calls, CallPhase.GIVEN_UP, its_lanes):
@@ -111,6 +111,13 @@ class Backlog:
         if found["earliest"]:
             wait = elapsed(found["earliest"], found["now"])
             tally.longest_wait = max(wait, tally.longest_wait or timedelta(0))
+
+
+def _free_to_run(calls: QueuedCallQuerySet) -> QueuedCallQuerySet:
+    """A call that waits for its line, or for a record in doubt, is counted as that."""
+    stopped = Record.objects.using(calls.db).filter(in_phase(*STOPPED)).with_phase()
+    in_doubt = stopped.exclude(phase=Phase.INTERRUPTED).values("digest")
+    return calls.exclude(waiting_for=Wait.TURN).exclude(waits_for__in=in_doubt)
 
 
 def on_first_attempt(records: RecordQuerySet[Record]) -> RecordQuerySet[Record]:

@@ -53,7 +53,6 @@ CALL_LABELS: dict[str, Text] = {
     CallPhase.DUE: _("Due"),
     CallPhase.WAITING: _("Waiting"),
 }
-_WAITS_FOR_A_PERSON = (CallPhase.WAITING, Wait.PERSON)
 MODES: dict[str, Text] = {
     Mode.RECEIPT: _("receipt"),
     Mode.RESERVATION: _("reservation"),
@@ -97,14 +96,21 @@ def badge_of(state: str, text: Text) -> str:
 
 def state_of(row: Record | QueuedCall) -> str:
     """What gives it its colour."""
-    if isinstance(row, QueuedCall) and (row.phase, row.waiting_for) == _WAITS_FOR_A_PERSON:
-        return Phase.BLOCKED
-    return row.phase
+    if not (isinstance(row, QueuedCall) and _is_waiting(row)):
+        return row.phase
+    return Phase.BLOCKED if row.waiting_for == Wait.PERSON else CallPhase.WAITING
+
+
+def _is_waiting(call: QueuedCall) -> bool:
+    """One that waits for a person or its turn comes due only so that a worker looks again."""
+    if call.phase == CallPhase.DUE:
+        return call.waiting_for in (Wait.PERSON, Wait.TURN)
+    return call.phase == CallPhase.WAITING
 
 
 def label(row: Record | QueuedCall) -> Text:
     if isinstance(row, QueuedCall):
-        return WAITS[row.waiting_for] if row.phase == CallPhase.WAITING else CALL_LABELS[row.phase]
+        return WAITS[row.waiting_for] if _is_waiting(row) else CALL_LABELS[row.phase]
     if row.phase == Phase.DISCARDED and row.is_step:
         return _("Left unfinished")
     is_called_a_receipt = row.mode == Mode.RECEIPT and not row.operation_id

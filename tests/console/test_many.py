@@ -207,6 +207,21 @@ def test_a_failing_operation_is_counted_once(operator):
     assert re.findall(r">([\w ]+) <b>1<", text(operator.get("/admin/"))) == ["Calls failing"]
 
 
+@pytest.mark.parametrize("function", [reservation, charge], ids=["its record", "a step"])
+def test_a_call_that_waits_for_a_person_still_says_so_without_a_worker(operator, function):
+    time_out = raising(TimeoutError())
+    body.act = time_out
+    if function is charge:
+        body.act = lambda: current().step("mail", time_out, mode="reservation")
+    function.later("a")
+    run_due()
+    advance(timedelta(minutes=20))
+    assert re.findall(r">([\w ]+) <b>1<", text(operator.get("/admin/"))) == ["Indeterminate"]
+    page = text(operator.get(page_of("a")))
+    assert ">Waits for a person<" in page
+    assert "needs a decision" in page
+
+
 def test_a_failing_call_says_why_and_when(operator):
     fail(receipt, "a", error=ValueError("No such <b>PaymentMethod"))
     page = operator.get(page_of("a"))

@@ -46,6 +46,20 @@ def test_a_missing_worker_is_noticed():
     assert alarm() == {"overdue_calls": 1}
 
 
+def test_so_it_is_once_the_record_that_a_call_waited_for_has_settled_itself(body):
+    def run_directly(stall):
+        body.act = stall
+        reservation(1)
+
+    with stalled(run_directly):
+        advance(timedelta(minutes=6))
+        reservation.later(1)
+        run_due()
+        advance(timedelta(minutes=11))
+        assert alarm() == {"abandoned": 1}
+    assert alarm() == {"overdue_calls": 1}
+
+
 @pytest.mark.parametrize(("error", "count"), [(OSError, "failing"), (GiveUp, "given_up")])
 def test_so_is_a_call_that_does_not_succeed(body, error, count):
     body.act = raising(error())
