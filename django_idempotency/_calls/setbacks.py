@@ -7,6 +7,7 @@ import traceback
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
+from types import TracebackType
 from typing import Any
 from uuid import UUID
 
@@ -162,7 +163,7 @@ def _failure_columns(call: Call, setback: Setback) -> dict[str, Any]:
 
 
 def _details(call: Call, error: BaseException) -> str | None:
-    described = traceback.TracebackException.from_exception(error)
+    described = traceback.TracebackException(type(error), error, _from_the_function(error))
     details = {
         "message": str(described)[:_MOST_OF_MESSAGE],
         "traceback": _shortened("".join(described.format())),
@@ -171,6 +172,14 @@ def _details(call: Call, error: BaseException) -> str | None:
         return Seal(call.digest, call.id).failure_details(json.dumps(storable(details)))
     except ImproperlyConfigured:
         return None  # The encryption keys are unusable, and the log has the exception.
+
+
+def _from_the_function(error: BaseException) -> TracebackType | None:
+    """The worker's own frames come first, and would fill the page's first screen."""
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__name__", "").startswith("django_idempotency."):
+        entry = entry.tb_next
+    return entry or error.__traceback__
 
 
 def _shortened(text: str) -> str:

@@ -95,7 +95,8 @@ def test_a_call_keeps_its_last_exception(body):
     receipt.later("k")
     run_due()
     assert details()["message"].startswith("No such PaymentMethod")
-    assert "functions.py" in details()["traceback"]
+    _heading, first_frame, *_rest = details()["traceback"].splitlines()
+    assert first_frame.endswith("in _any_arguments")
     assert the_call().failed_at >= the_call().tried_at
 
 
