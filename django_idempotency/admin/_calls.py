@@ -12,6 +12,7 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
 from .. import _ids, _settings, reconciliation
+from .._calls.registry import registry
 from .._phases import (
     UNFINISHED_PHASES,
     UNRESOLVED,
@@ -296,7 +297,9 @@ def _objection(call: QueuedCall, decision: str) -> str:
 def _consequences(decision: str, calls: Sequence[QueuedCall]) -> Context:
     """What `decide.html` tells the operator."""
     context: Context = {"decision": decision, "count": len(calls)}
-    if decision == "discard":
+    if decision == "retry":
+        context["has_retention"] = any(_may_have_a_retention(call.name) for call in calls)
+    else:
         begun = 0
         steps_in_doubt: Counter[str] = Counter()
         for operations in _unfinished_operations_of(calls):
@@ -307,6 +310,12 @@ def _consequences(decision: str, calls: Sequence[QueuedCall]) -> Context:
             steps_in_doubt.update(unfinished.values_list("view_name", flat=True))
         context |= {"begun": begun, "steps_in_doubt": steps_in_doubt.most_common(10)}
     return context
+
+
+def _may_have_a_retention(name: str) -> bool:
+    """This process may not have imported the function."""
+    functions = registry.get(name, {}).values()
+    return not functions or any(function.rules.retention for function in functions)
 
 
 def _unfinished_operations_of(calls: Sequence[QueuedCall]) -> Iterator[QuerySet[Record]]:

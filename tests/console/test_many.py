@@ -15,7 +15,15 @@ from django_idempotency.maintenance import run_due
 from django_idempotency.models import QueuedCall, Reconciliation, Reservation
 from django_idempotency.testing import advance
 from tests.later import functions
-from tests.later.functions import body, charge, ordered, raising, receipt, reservation
+from tests.later.functions import (
+    body,
+    brief_receipt,
+    charge,
+    ordered,
+    raising,
+    receipt,
+    reservation,
+)
 from tests.support.checkout import stalled
 from tests.support.console import AUDIT, CALLS, RESERVATIONS, VIEW, link, listed, staff, text, url
 from tests.support.servers import ROOT
@@ -160,6 +168,12 @@ def test_a_call_whose_operation_runs_elsewhere_is_not_offered_for_discarding(ope
         assert set(operator.get(page_of("a")).context["decisions"]) == {"retry"}
         answer = operator.get(f"{DISCARD}all/", {"state": "given_up"}, follow=True)
         assert "Nothing in this list can be decided" in text(answer)
+
+
+@pytest.mark.parametrize(("function", "is_warned"), [(receipt, False), (brief_receipt, True)])
+def test_a_retry_warns_of_a_retention_only_if_there_is_one(operator, function, is_warned):
+    give_up("a", function=function)
+    assert ("retention" in text(follow(operator, page_of("a"), "Try again"))) == is_warned
 
 
 def test_a_double_click_and_a_stale_page_each_get_one_true_sentence(operator):
