@@ -116,7 +116,7 @@ class Backlog:
 def _free_to_run(calls: QueuedCallQuerySet) -> QueuedCallQuerySet:
     """A call that waits for its line, or for a record in doubt, is counted as that."""
     stopped = Record.objects.using(calls.db).filter(in_phase(*STOPPED)).with_phase()
-    in_doubt = stopped.exclude(phase=Phase.INTERRUPTED).values("digest")
+    in_doubt = stopped.exclude(Q(phase=Phase.INTERRUPTED)).values("digest")
     return calls.exclude(waiting_for=Wait.TURN).exclude(waits_for__in=in_doubt)
 
 
