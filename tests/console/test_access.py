@@ -50,6 +50,7 @@ def addresses(one_of_each, make_stuck):
 
 
 @pytest.mark.parametrize("missing", EVERYTHING)
+@pytest.mark.slow
 def test_each_page_and_post_needs_its_permissions(addresses, one_of_each, missing):
     browser, before = staff("sam", *set(EVERYTHING) - {missing}), snapshot()
     form = {"id": one_of_each["indeterminate"].command_id, **COMPLETION}

@@ -176,6 +176,7 @@ def test_a_retry_warns_of_a_retention_only_if_there_is_one(operator, function, i
     assert ("retention" in text(follow(operator, page_of("a"), "Try again"))) == is_warned
 
 
+@pytest.mark.slow
 def test_a_double_click_and_a_stale_page_each_get_one_true_sentence(operator):
     give_up(*range(40))
     page = operator.get(RETRY, {"id": ticks(operator)})

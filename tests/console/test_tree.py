@@ -116,6 +116,7 @@ def test_a_discarded_call_stays_with_who_and_why(place, operator, where):
     assert "by hand" not in section(staff("vic", "view_commandreceipt"), order, "caused")
 
 
+@pytest.mark.slow
 def test_a_batch_is_summed_up_and_costs_no_more_queries(place, operator):
     def queries_for(order):
         with CaptureQueriesContext(connection) as queries:

@@ -15,6 +15,7 @@ def credit(number):
     return write()
 
 
+@pytest.mark.slow
 def test_their_hooks_run_however_many_there_are():
     count, sent = sys.getrecursionlimit() + 1, []
     with transaction.atomic():

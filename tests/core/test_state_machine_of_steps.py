@@ -225,6 +225,7 @@ class History:
         assert list(Entry.objects.values_list("owner", flat=True)) == orders
 
 
+@pytest.mark.slow
 def test_any_interleaving_agrees_with_the_model():
     reached = Counter()
     for seed in range(14):

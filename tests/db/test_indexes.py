@@ -52,6 +52,7 @@ def assert_on_an_index(action, statements=6):
     assert [scan for scan in found if scan[0] == "Seq Scan" or scan[1] > RECORDS / 20] == []
 
 
+@pytest.mark.slow
 def test_everything_stays_on_an_index(postgresql, client, serve, alice):
     seed(RECORDS, every_kind=True)
     client.force_login(User.objects.create_superuser("olga"))
@@ -86,6 +87,7 @@ def test_everything_stays_on_an_index(postgresql, client, serve, alice):
         assert_on_an_index(action)
 
 
+@pytest.mark.slow
 def test_a_search_stays_on_an_index(postgresql, client, monkeypatch):
     seed(RECORDS, every_kind=True)
     oldest = Reservation.objects.filter(method="POST").earliest("created_at")

@@ -47,6 +47,7 @@ def test_every_record_is_in_one_phase_and_every_phase_occurs(phases):
 
 
 @pytest.mark.parametrize("phase", OWN_PHASES)
+@pytest.mark.slow
 def test_the_indexed_filter_misses_only_receipts_that_were_committed_halfway(phases, phase):
     records = Record.objects.exclude(state=State.COMPLETED, completed_at=None)
     assert digests(records.filter(in_phase(phase))) == digests(records.filter(has_phase(phase)))

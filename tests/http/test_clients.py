@@ -91,12 +91,14 @@ def curl(program, url, alice):
     return post
 
 
+@pytest.mark.slow
 def test_curl_retry(serve, curl, attempts):
     serve(policy=presets.RECEIPT)
     assert curl('{"amount": 10}')["id"] == Entry.objects.get().pk
     assert attempts == [KEY, KEY]
 
 
+@pytest.mark.slow
 def test_python_javascript_and_a_file_write_one_request(serve, curl, program, tmp_path):
     body = {"name": "João / 🧾", "amount": 10.5, "lines": [{"sku": 7, "note": None}]}
     literal = "{lines: [{note: null, sku: 7}], amount: 10.50, name: 'João / 🧾'}"

@@ -21,11 +21,13 @@ def check(serve, alice):
 
 
 @pytest.mark.parametrize("mode", ["receipt", "reservation"])
+@pytest.mark.slow
 def test_queued_calls_are_run_and_crashed(check, mode, body):
     check(lambda request: BY_MODE[mode].later(request.idempotency.key))
     assert len(body.runs) > 5
 
 
+@pytest.mark.slow
 def test_expect_says_how_many_effects_an_operation_has(check):
     with pytest.raises(AssertionError, match=r"had 2 effect\(s\), not 1"):
         check(queue_and_create)

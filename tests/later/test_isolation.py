@@ -125,6 +125,7 @@ def test_a_module_that_fails_to_import_says_so(tmp_path, monkeypatch, caplog):
 @pytest.mark.parametrize(
     "apps", [("cachalot", "django_idempotency"), ("django_idempotency", "cachalot")]
 )
+@pytest.mark.slow
 def test_cachalot_caches_none_of_our_reads(apps):
     command = [sys.executable, "-m", "tests.later.cached", *apps]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)

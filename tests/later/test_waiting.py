@@ -46,6 +46,7 @@ def inner(key):
 
 
 @pytest.mark.parametrize("where", ["itself", "receipt", "reservation", "resumable"])
+@pytest.mark.slow
 def test_a_call_waits_through_a_long_outage_and_alarms_nobody(body, caplog, where):
     def act(work):
         return work() if where == "itself" else current().step("pay", work, mode=where)

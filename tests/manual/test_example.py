@@ -156,6 +156,7 @@ def test_a_forged_webhook_cannot_use_up_an_event_id(ledger):
 
 
 @pytest.mark.parametrize("view", ["transfer", "payout", "customer", "cliente", "batch", "deposit"])
+@pytest.mark.slow
 def test_the_views_survive_a_crash_anywhere(ledger, alice, view):
     def post(body, path, header="Idempotency-Key"):
         return lambda key: alice.post(body, path=path, key=None, headers={header: key})

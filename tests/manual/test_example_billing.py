@@ -109,6 +109,7 @@ def merchants():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_merchants_get_signed_events_in_order_though_one_hangs(merchants, monkeypatch):
     def in_order(path):
         return [(path, "invoice.declined"), (path, "invoice.paid")]

@@ -47,6 +47,7 @@ def test_clear_rows_and_old_ones_are_brought_to_the_first_key(use_keys, serve, a
     assert _encryption.key_id(Reconciliation.objects.get().response_headers) in key_ids()
 
 
+@pytest.mark.slow
 def test_rotating_under_traffic(encrypted, use_keys, serve, alice, mode, row_locks):
     handler = serve()
     answers = {key: alice.post(key=key).content for key in KEYS}

@@ -41,6 +41,7 @@ def checkout(mail_mode):
 
 
 @pytest.mark.parametrize("effects", [Entry.objects.count, emails], ids=["orders", "emails"])
+@pytest.mark.slow
 def test_a_sound_checkout_passes(sender, effects):
     assert_idempotent(sender(checkout("reservation")), effects)
     assert {record.step_name for record in Reservation.objects.indeterminate()} == {"mail"}
@@ -56,6 +57,7 @@ def test_it_reports_an_effect_outside_any_step(sender):
 
 
 @pytest.mark.parametrize("mail_mode", ["receipt", "resumable"])
+@pytest.mark.slow
 def test_it_reports_an_effect_in_a_step_that_may_repeat(sender, mail_mode):
     with pytest.raises(AssertionError, match=r"2 effect.*step that may run again"):
         assert_idempotent(sender(checkout(mail_mode)), emails)

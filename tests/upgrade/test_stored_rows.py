@@ -6,6 +6,7 @@ from decimal import Decimal
 from functools import partial
 from io import StringIO
 
+import pytest
 from django.core.management import call_command
 
 from django_idempotency import maintenance, reconciliation, testing
@@ -59,12 +60,14 @@ def test_a_retry_replays_resumes_or_is_refused(stored):
         assert_gets_its_due(case)
 
 
+@pytest.mark.slow
 def test_another_request_under_a_stored_key_is_a_conflict(stored):
     for case in each(stored, "completed", "indeterminate", *INTERRUPTED):
         if not case.target.startswith("webhook"):  # Its key alone decides.
             assert send(case, altered=True).outcome == "conflict", case
 
 
+@pytest.mark.slow
 def test_the_models_show_what_was_stored(stored):
     shared = ("command_id", "key", "request_id", "actor", "view_name", "method", "path", "failure")
     records = {*Reservation.objects.all(), *CommandReceipt.objects.all()}
@@ -79,6 +82,7 @@ def test_the_models_show_what_was_stored(stored):
         )
 
 
+@pytest.mark.slow
 def test_a_record_and_its_steps_give_the_downstream_key_that_the_handler_got(stored):
     for case in each(stored):
         if case.state not in ("released", "late_success", "user_erased"):
@@ -95,6 +99,7 @@ def release_all_but_operations(record):
         reconciliation.release(record, worker_stopped=True, **NOTE)
 
 
+@pytest.mark.slow
 def test_the_reconciler_gets_what_is_blocked_and_a_release_lets_it_run(stored, settings):
     settings.IDEMPOTENCY_RECONCILER = f"{__name__}.release_all_but_operations"
     settings.IDEMPOTENCY_ENCRYPTION_KEYS = [ENCRYPTION_KEY]
@@ -109,6 +114,7 @@ def test_the_reconciler_gets_what_is_blocked_and_a_release_lets_it_run(stored, s
             assert_runs_anew(case)
 
 
+@pytest.mark.slow
 def test_what_is_blocked_can_be_completed(stored):
     for case in each(stored, *BLOCKED):
         record = record_of(case.command_id)
@@ -123,6 +129,7 @@ def test_what_is_blocked_can_be_completed(stored):
 
 
 @only(SINCE_1_1)
+@pytest.mark.slow
 def test_an_overdue_operation_resumes_once_it_is_released(stored):
     for case in each(stored, "overdue"):
         operation = record_of(case.command_id)
@@ -148,6 +155,7 @@ def assert_can_be_finished(case):
 
 
 @only(SINCE_1_1)
+@pytest.mark.slow
 def test_an_interrupted_operation_can_be_finished_without_its_client(stored, settings):
     settings.SECRET_KEY_FALLBACKS = [SETTINGS["SECRET_KEY"]]
     interrupted = {case.command_id for case in stored if case.state in INTERRUPTED}
@@ -164,6 +172,7 @@ def test_an_operation_with_a_secret_can_be_finished_under_a_new_secret_key(store
             assert_can_be_finished(case)
 
 
+@pytest.mark.slow
 def test_an_erased_response_is_gone_and_its_key_stays_used(stored):
     for case in each(stored, *REPLAYED):
         reconciliation.erase_response(record_of(case.command_id), **NOTE)
@@ -175,6 +184,7 @@ def test_an_erased_response_is_gone_and_its_key_stays_used(stored):
         assert set(bodies) == {(None,)}
 
 
+@pytest.mark.slow
 def test_erasing_a_user_leaves_only_what_is_unresolved(release, stored, alice, settings):
     settings.IDEMPOTENCY_ENCRYPTION_KEYS = [ENCRYPTION_KEY]
     hers = [case for case in stored if any("alice" in r.get("actor", "") for r in rows_of([case]))]
@@ -198,6 +208,7 @@ def test_erasing_a_user_leaves_only_what_is_unresolved(release, stored, alice, s
         assert_gets_its_due(case, "user_erased" if is_erased else None)
 
 
+@pytest.mark.slow
 def test_the_purge_takes_what_has_expired_with_its_steps(stored):
     kept = [case for case in stored if case.state != "expired"]
     assert maintenance.purge_expired().deleted == len(stored) - len(kept) > 0
@@ -206,6 +217,7 @@ def test_the_purge_takes_what_has_expired_with_its_steps(stored):
     assert Reconciliation.objects.count() == len(rows_of(stored, "reconciliation"))
 
 
+@pytest.mark.slow
 def test_everything_can_be_encrypted_under_a_new_key(stored, settings):
     assert "payee" in str(tables.contents())
     settings.IDEMPOTENCY_ENCRYPTION_KEYS = [NEW_KEY, ENCRYPTION_KEY]
