@@ -17,16 +17,18 @@ from . import calls
 from .contenders import Ours
 from .harness import Database, interleaved_medians, new_key, print_table
 
-# Each copy is due a little later than the last. Random ids and keys would take minutes to index.
+# Each copy is due a little later than the last.
 COPIES = """
 INSERT INTO django_idempotency_queuedcall
-SELECT (jsonb_populate_record(call, jsonb_build_object(
-    'id', serial::uuid, 'key', serial, 'next_try_at', due, 'hand_over_at', due,
-    'attempts', %(has_failed)s::int, 'failing_since', CASE WHEN %(has_failed)s THEN now() END
-))).*
-FROM django_idempotency_queuedcall call, generate_series(1, %(size)s) n,
+SELECT copy.*
+FROM django_idempotency_queuedcall call,
+    generate_series(1, %(size)s) n,
+    lpad(to_hex(n), 32, '0') serial,
     LATERAL (SELECT now() + %(due_in)s::interval + n * interval '1 ms' AS due) times,
-    lpad(to_hex(n), 32, '0') serial
+    jsonb_populate_record(call, jsonb_build_object(
+        'id', serial::uuid, 'key', serial, 'next_try_at', due, 'hand_over_at', due,
+        'attempts', %(has_failed)s::int, 'failing_since', CASE WHEN %(has_failed)s THEN now() END
+    )) copy
 """
 BATCH = 20
 CALLS = "/console/admin/django_idempotency/queuedcall/"
