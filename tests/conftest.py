@@ -26,7 +26,7 @@ from tests.support.servers import IN_CI, NotInstalled, find_program
 
 _FILLED_BY_MIGRATE = {"auth_permission", "django_content_type", "django_migrations"}
 # With --share, a server leaves these folders to SQLite, and SQLite leaves the rest to the server.
-_SHARE_OF_SQLITE = {"adapters", "console", "http", "manual", "rollout"}
+_SHARE_OF_SQLITE = {"adapters", "console", "http", "manual"}
 _NEVER_SHARED = {"contract", "db"}
 
 
