@@ -418,7 +418,8 @@ class QueuedCall(models.Model):
         default_permissions = ("view",)
         indexes = (
             # With an index on `due_at` alone, a planner may walk past other functions' calls.
-            models.Index(fields=["name", "queue", "due_at"], name="idempotency_call_lane"),
+            # The queue comes first, so that a poll cannot take the index of phases for this one.
+            models.Index(fields=["queue", "name", "due_at"], name="idempotency_call_lane"),
             models.Index(fields=["hand_over_at"], name="idempotency_call_hand_over"),
             models.Index(fields=["key"], name="idempotency_call_key"),
             SparseIndex(fields=["parent_id"], name="idempotency_call_parent"),

@@ -18,34 +18,34 @@ _TABLE = QueuedCall._meta.db_table
 # Each statement skips along the index from lane to lane, so the number of calls costs nothing.
 _ON_POSTGRESQL = f"""
 WITH RECURSIVE lanes AS (
-    (SELECT name, queue, next_try_at FROM {_TABLE} ORDER BY 1, 2, 3 LIMIT 1)
+    (SELECT queue, name, next_try_at FROM {_TABLE} ORDER BY 1, 2, 3 LIMIT 1)
     UNION ALL
     SELECT following.* FROM lanes, LATERAL (
-        SELECT name, queue, next_try_at FROM {_TABLE}
-        WHERE (name, queue) > (lanes.name, lanes.queue) ORDER BY 1, 2, 3 LIMIT 1
+        SELECT queue, name, next_try_at FROM {_TABLE}
+        WHERE (queue, name) > (lanes.queue, lanes.name) ORDER BY 1, 2, 3 LIMIT 1
     ) following
 )
 SELECT name, queue, next_try_at <= statement_timestamp() FROM lanes
 """
 _ON_MYSQL = f"""
-SELECT name, queue, min(next_try_at) <= UTC_TIMESTAMP(6) FROM {_TABLE} GROUP BY name, queue
+SELECT name, queue, min(next_try_at) <= UTC_TIMESTAMP(6) FROM {_TABLE} GROUP BY queue, name
 """
 _ON_SQLITE = f"""
-WITH RECURSIVE names(name) AS (
-    SELECT min(name) FROM {_TABLE}
+WITH RECURSIVE queues(queue) AS (
+    SELECT min(queue) FROM {_TABLE}
     UNION ALL
-    SELECT (SELECT min(name) FROM {_TABLE} WHERE name > names.name)
-    FROM names WHERE name IS NOT NULL
-), lanes(name, queue) AS (
-    SELECT name, (SELECT min(queue) FROM {_TABLE} WHERE name = names.name) FROM names
+    SELECT (SELECT min(queue) FROM {_TABLE} WHERE queue > queues.queue)
+    FROM queues WHERE queue IS NOT NULL
+), lanes(queue, name) AS (
+    SELECT queue, (SELECT min(name) FROM {_TABLE} WHERE queue = queues.queue) FROM queues
     UNION ALL
-    SELECT name, (SELECT min(queue) FROM {_TABLE} WHERE name = lanes.name AND queue > lanes.queue)
-    FROM lanes WHERE queue IS NOT NULL
+    SELECT queue, (SELECT min(name) FROM {_TABLE} WHERE queue = lanes.queue AND name > lanes.name)
+    FROM lanes WHERE name IS NOT NULL
 )
 SELECT name, queue,
-    (SELECT min(next_try_at) FROM {_TABLE} WHERE name = lanes.name AND queue = lanes.queue)
+    (SELECT min(next_try_at) FROM {_TABLE} WHERE queue = lanes.queue AND name = lanes.name)
         <= strftime('%Y-%m-%d %H:%M:%f', 'now')
-FROM lanes WHERE queue IS NOT NULL
+FROM lanes WHERE name IS NOT NULL
 """
 _LANES = {"postgresql": _ON_POSTGRESQL, "mysql": _ON_MYSQL, "sqlite": _ON_SQLITE}
 

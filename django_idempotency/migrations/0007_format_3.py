@@ -27,7 +27,7 @@ _OF_CALLS: dict[str, models.Field] = {
     "waiting_for": models.CharField(choices=_WAITS, db_default="", max_length=11),
 }
 _INDEXES_OF_CALLS = [
-    models.Index(fields=["name", "queue", "due_at"], name="idempotency_call_lane"),
+    models.Index(fields=["queue", "name", "due_at"], name="idempotency_call_lane"),
     models.Index(fields=["name", "failing_since", "due_at"], name="idempotency_call_phase"),
     SparseIndex(fields=["report_by"], name="idempotency_call_running"),
     SparseIndex(fields=["line", "created_at", "id"], name="idempotency_call_line"),
