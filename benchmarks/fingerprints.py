@@ -1,5 +1,6 @@
 """How the fingerprint's time grows with the body, and what it costs beside parsing that body."""
 
+import gc
 import json
 from functools import partial
 
@@ -32,6 +33,9 @@ post = partial(APIRequestFactory(HTTP_HOST="localhost").post, content_type="appl
 
 
 def measure(rounds):
+    # Or a full collection, of all that the earlier parts have left, would fall on one case.
+    gc.collect()
+    gc.freeze()
     measure_growth(rounds)
     measure_against_parsing(rounds)
 
