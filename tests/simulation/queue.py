@@ -5,9 +5,20 @@ from unittest import mock
 
 from django.db import connection
 
-from django_idempotency._calls import running
+from django_idempotency._calls import lanes, running
 
 from .model import Call
+
+
+def settling_ties():
+    """Calls that are due together come in their order on disk, which no seed fixes."""
+    due_calls = lanes.Lane.due_calls
+
+    def in_a_fixed_order(lane):
+        calls = due_calls(lane)
+        return calls.order_by(*calls.query.order_by, "id")
+
+    return mock.patch.object(lanes.Lane, "due_calls", in_a_fixed_order)
 
 
 def watching_the_worker(keys):

@@ -12,7 +12,7 @@ from django_idempotency.models import PastCall, QueuedCall, Reconciliation, Reco
 from . import events, model, reconciler, supervisor
 from .application import FUNCTIONS
 from .model import Call, Key
-from .queue import watching_the_worker
+from .queue import settling_ties, watching_the_worker
 from .world import ABANDON_AFTER, RETENTION, World
 
 YEARS, KEYS = 4, 60
@@ -60,7 +60,7 @@ class _Year:
         world.events.clear()
 
     def play(self):
-        with watching_the_worker(self._keys):
+        with watching_the_worker(self._keys), settling_ties():
             self._world.take_turns(self._act, until=lambda: not self._wanted)
             if not self._world.violation:
                 self._recover()
